@@ -1,0 +1,1 @@
+"""Errors, strict settings I/O, atomic files, fingerprints and seeds."""

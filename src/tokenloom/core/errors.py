@@ -1,0 +1,36 @@
+"""The errors that tokenloom raises on purpose. The command prints them without a traceback."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class TokenloomError(Exception):
+    """A failure whose cause is known and named in the message, such as a full disk."""
+
+
+class InputError(TokenloomError, ValueError):
+    """A mistake in a setting, an argument or a file. The message names the cause and the fix."""
+
+
+class DamagedError(InputError):
+    """Something that tokenloom stored is incomplete, or no longer matches its checksum."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `InputError(message)` unless `condition` holds."""
+    if not condition:
+        raise InputError(message)
+
+
+def require_integer(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse anything but an integer of at least `minimum`. Booleans and 64.0 are not integers."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `word`, or all of them if none is near."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

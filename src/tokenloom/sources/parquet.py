@@ -1,0 +1,41 @@
+"""Records from Parquet, a batch at a time."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from tokenloom.core.errors import InputError
+from tokenloom.sources.columns import fold
+from tokenloom.sources.decoding import BLOCK_BYTES, read_blocks
+
+
+def read_parquet(
+    path: Path, encoding: str | None = None, names: Collection[str] = ()
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row after its number, from 1. If any columns have one of the folded `names`, only those are read.
+
+    `encoding` is unused: Parquet strings are always UTF-8.
+    """
+    import pyarrow
+    import pyarrow.parquet
+
+    row = 1
+    with ExitStack() as stack:
+        source: Path | IO[bytes] = path
+        if path.suffix.lower() == ".gz":  # Parquet is read from its end, and gzip cannot seek
+            source = stack.enter_context(tempfile.TemporaryFile())
+            source.writelines(read_blocks(path))
+        try:
+            file = pyarrow.parquet.ParquetFile(
+                source, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            stack.enter_context(file)
+            columns = [name for name in file.schema_arrow.names if fold(name) in names] or None
+            for batch in file.iter_batches(batch_size=256, columns=columns, use_threads=False):
+                yield from enumerate(batch.to_pylist(), row)
+                row += len(batch)
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            problem = f"damaged, or not a Parquet file ({error}). Copy or export it again."
+            raise InputError(f"{path}, row {row}: {problem}") from None

@@ -1,0 +1,43 @@
+import logging
+
+import pytest
+
+from tokenloom.core.errors import InputError
+from tokenloom.sources.files import find_files
+
+READABLE = ["a, b.TXT", "诗/c.jsonl.gz"]
+OTHER = [".git/d.txt", "~$a.csv", "e.py", "run/run.json", "run/.lock", "run/logs/metrics.jsonl"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "data [v1]"
+    for name in READABLE + OTHER:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def test_folder_skips_what_is_not_data(folder, caplog):
+    caplog.set_level(logging.INFO)
+    (folder / "诗" / "loop").symlink_to(folder)
+    assert find_files(str(folder)) == [folder / name for name in READABLE]
+    assert "4 item(s)" in caplog.text
+    assert "1 hidden, 1 .py, 1 run folder, 1 Office lock" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [("**", READABLE), ("*", READABLE), ("**/*.json*", READABLE[1:]), ("*.py", ["e.py"]), ("e.py", ["e.py"])],
+)
+def test_globs_and_home(folder, monkeypatch, pattern, names):
+    monkeypatch.setenv("HOME", str(folder))
+    assert find_files(f"~/{pattern}") == [folder / name for name in names]
+
+
+def test_nothing_to_read(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        find_files(str(tmp_path / "no" / "such.txt"))
+    (tmp_path / "a.pdf").touch()
+    with pytest.raises(InputError, match=r"no readable file \(skipped: 1 .pdf\)"):
+        find_files(str(tmp_path))

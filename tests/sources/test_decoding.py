@@ -6,9 +6,7 @@ from tokenloom.core.errors import InputError
 from tokenloom.sources import decoding
 
 FRENCH = "Le café était très animé.\n“À bientôt”, dit-elle.\n"
-CHINESE = (
-    "孤征越清江，游子悲路长。二旬倏已满，三千眇未央。\n草杂今古色，岩留冬夏霜。寄怀中山旧，举酒莫相忘。\n"
-)
+CHINESE = "孤征越清江，游子悲路长。二旬倏已满，三千眇未央。\n草杂今古色，岩留冬夏霜。寄怀中山旧，举酒莫相忘。\n"
 JAPANESE = "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n" * 3
 WIDE = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 

@@ -17,6 +17,10 @@ class DamagedError(InputError):
     """Something that tokenloom stored is incomplete, or no longer matches its checksum."""
 
 
+class WorkerLost(TokenloomError):
+    """Another worker of the run has ended. The cause lies with that one."""
+
+
 def require(condition: object, message: str) -> None:
     """Raise `InputError(message)` unless `condition` holds."""
     if not condition:

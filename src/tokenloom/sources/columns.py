@@ -20,9 +20,7 @@ def fold(name: str) -> str:
 
 def is_turn(value: object) -> bool:
     """Whether `value` is one message of a conversation."""
-    return isinstance(value, dict) and (
-        {"role", "content"} <= value.keys() or {"from", "value"} <= value.keys()
-    )
+    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
 
 
 def as_text(value: object) -> str | None:

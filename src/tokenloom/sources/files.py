@@ -65,9 +65,7 @@ def _walk(folder: Path, skipped: dict[Path, str], seen: set[Path]) -> Iterator[P
             yield from _visit(entry, skipped, seen)
 
 
-def _visit(
-    entry: Path, skipped: dict[Path, str], seen: set[Path], any_suffix: bool = False
-) -> Iterator[Path]:
+def _visit(entry: Path, skipped: dict[Path, str], seen: set[Path], any_suffix: bool = False) -> Iterator[Path]:
     if entry.name.startswith("."):
         skipped[entry] = "hidden"
     elif entry.name.startswith("~$"):

@@ -17,9 +17,7 @@ _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files joined end to end keep their byt
 _COLLECTIONS = {"data", "texts", "documents", "records", "items", "rows"}
 
 
-def read_json_lines(
-    path: Path, encoding: str | None = None, names: Collection[str] = ()
-) -> Iterator[tuple[int, Any]]:
+def read_json_lines(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
     """The value on each line that is not blank. A misnamed JSON array is read as `read_json` would."""
     if _Window(path, encoding).peek() == "[":
         yield from read_json(path, encoding, names)
@@ -33,9 +31,7 @@ def read_json_lines(
                 raise line_error(path, line, _explain(error, advice)) from None
 
 
-def read_json(
-    path: Path, encoding: str | None = None, names: Collection[str] = ()
-) -> Iterator[tuple[int, Any]]:
+def read_json(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
     """The items of an array, of the one array that an object wraps, or else each top-level value.
 
     `names` are folded field names that the caller expects: an object that holds one is itself a record.

@@ -1,0 +1,11 @@
+from .core.errors import InputError as InputError
+from .core.errors import TokenloomError as TokenloomError
+from .data.batches import Batch as Batch
+from .data.examples import Example as Example
+from .infer.load import load as load
+from .infer.text_model import TextModel as TextModel
+from .models.config import ModelConfig as ModelConfig
+from .train.api import train as train
+from .train.config import TrainConfig as TrainConfig
+from .train.context import TrainContext as TrainContext
+from .train.evaluate import evaluate as evaluate

@@ -1,0 +1,69 @@
+"""What a checkpoint folder holds, and reading its manifest. Nothing here needs PyTorch.
+
+step-00000040/
+    manifest.json     the step, metrics, whatever the trainer adds, and a checksum of every file
+    model/            model.safetensors, model.json, tokenizer.json: usable alone
+    state/            optimizer.safetensors, optimizer.json: what only resuming needs
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.core import files
+from tokenloom.core.errors import DamagedError
+
+VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "model.safetensors"
+MODEL_RECORD = "model.json"
+TOKENIZER = "tokenizer.json"
+OPTIMIZER_TENSORS = "state/optimizer.safetensors"
+OPTIMIZER_VALUES = "state/optimizer.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint folder and what its manifest says."""
+
+    path: Path
+    step: int
+    """The number of steps taken."""
+    epoch: float | None
+    """The number of epochs taken, with the fraction of the current one."""
+    metrics: dict[str, float]
+    extra: dict[str, Any]
+    """What the trainer stored: for `tokenloom train`, the settings and the state of the run."""
+    files: dict[str, str]
+    """The SHA-256 of each file."""
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        return cls(path, **files.read_record(path / MANIFEST, "checkpoint", VERSION))
+
+    def verify(self) -> None:
+        """Raise `DamagedError` if any file is missing or has changed."""
+        files.verify(self.path, self.files)
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def scan(folder: Path) -> tuple[list[Checkpoint], dict[Path, DamagedError]]:
+    """The checkpoints in `folder` by step, and why each other folder with such a name is not one.
+
+    Only manifests are read. File times are never trusted, nor is a name that its manifest denies.
+    """
+    checkpoints, broken = [], {}
+    for path in folder.glob("step-*"):
+        if re.fullmatch(r"step-\d{8,}", path.name) and path.is_dir():
+            try:
+                checkpoint = Checkpoint.open(path)
+                if folder_name(checkpoint.step) != path.name:
+                    raise DamagedError(f"{path} holds step {checkpoint.step}, not the step in its name.")
+                checkpoints.append(checkpoint)
+            except DamagedError as error:
+                broken[path] = error
+    return sorted(checkpoints, key=lambda checkpoint: checkpoint.step), broken

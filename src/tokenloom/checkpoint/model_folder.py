@@ -1,0 +1,45 @@
+"""The `model/` folder: weights, the settings that build the network, and the tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.checkpoint.format import MODEL_RECORD, TOKENIZER, VERSION
+from tokenloom.core import files
+from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.models.config import ModelConfig
+from tokenloom.text.existing import read_backend
+from tokenloom.text.tokenizer import TOKENIZERS, JsonTokenizer, Tokenizer
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFolder":
+        return cls(path, files.read_record(path / MODEL_RECORD, "model", VERSION))
+
+    def verify(self) -> None:
+        files.verify(self.path, self.record["files"])
+
+    @property
+    def settings(self) -> ModelConfig:
+        """For a user's own network, only the context and the vocabulary size; `kind` is None."""
+        return from_dict(ModelConfig, self.record["settings"], "model.")
+
+    def tokenizer(self) -> JsonTokenizer | None:
+        """None if the model was trained on ids alone, or with a user's own tokenizer object."""
+        about = self.record["tokenizer"]
+        return about and TOKENIZERS[about["kind"]](read_backend(self.path / TOKENIZER), about["eot_id"])
+
+
+def describe_model(path: Path, settings: ModelConfig, tokenizer: Tokenizer | None, step: int, parameters: int) -> None:
+    """Complete a folder that holds the weights."""
+    about = None
+    if isinstance(tokenizer, JsonTokenizer):
+        (path / TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
+        about = {"kind": tokenizer.kind, "eot_id": tokenizer.eot_id}
+    record = {"step": step, "parameters": parameters, "settings": to_dict(settings), "tokenizer": about}
+    files.write_record(path / MODEL_RECORD, "model", VERSION, record | {"files": files.checksums(path)})

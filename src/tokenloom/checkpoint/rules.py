@@ -1,0 +1,90 @@
+"""Rules that pick one checkpoint among many."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenloom.checkpoint.format import MANIFEST, Checkpoint, scan
+from tokenloom.core.errors import DamagedError, InputError, require
+
+log = logging.getLogger(__name__)
+
+StrPath = str | os.PathLike[str]
+
+_SYNTAX = re.compile(r"latest|(step|epoch):(\d+)|best(?::([^:]+)(?::(min|max))?)?")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """latest, step:N, epoch:N, best, best:METRIC or best:METRIC:max. Anything else is a path."""
+
+    kind: str
+    number: int = 0
+    metric: str = "val_loss"
+    highest: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        if match := _SYNTAX.fullmatch(text):
+            _, number, metric, mode = match.groups()
+            return cls(text.partition(":")[0], int(number or 0), metric or "val_loss", mode == "max")
+        looks_like_rule = not text or re.match(r"(latest|step|epoch|best):", text)
+        require(not looks_like_rule, f"{text!r} is not a checkpoint rule. A rule is {cls.__doc__}")
+        return cls("path")
+
+    def rank(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """Those of `checkpoints` (in order of step) that match, the rule's first choice first."""
+        if self.kind == "best":
+            scored = [c for c in checkpoints if math.isfinite(c.metrics.get(self.metric, math.nan))]
+            return sorted(scored, key=lambda c: c.metrics[self.metric], reverse=self.highest)
+        if self.kind in ("step", "epoch"):
+            checkpoints = [c for c in checkpoints if getattr(c, self.kind) == self.number]
+        return [] if self.kind == "path" else list(reversed(checkpoints))
+
+
+def find_checkpoint(folder: StrPath, rule: str = "latest", search: Sequence[StrPath] = ()) -> Checkpoint:
+    """The checkpoint that `rule` picks in `folder`, with its files verified.
+
+    A damaged one is passed over for the rule's next choice, with a warning. A relative path is
+    looked for in each of `search`, by default in `folder`.
+    """
+    folder, parsed = Path(folder), Rule.parse(rule)
+    if parsed.kind == "path":
+        checkpoint = Checkpoint.open(find_path(rule, search or [folder], MANIFEST))
+        checkpoint.verify()
+        return checkpoint
+    checkpoints, broken = scan(folder)
+    for error in broken.values():
+        log.warning("%s Passing over that checkpoint.", error)
+    for checkpoint in parsed.rank(checkpoints):
+        try:
+            checkpoint.verify()
+            return checkpoint
+        except DamagedError as error:
+            log.warning("%s Passing over that checkpoint.", error)
+            broken[checkpoint.path] = error
+    present = [_describe(c) for c in checkpoints if c.path not in broken] + [str(e) for e in broken.values()]
+    raise InputError(f"No checkpoint in {folder} matches {rule!r}. {_listing(present)}")
+
+
+def find_path(name: str, search: Sequence[StrPath], holding: str = "") -> Path:
+    """The first `name` in the folders of `search` that exists, and has a file `holding` if given."""
+    places = [Path(folder).expanduser() for folder in search]
+    for place in places:
+        if ((path := place / Path(name).expanduser()) / holding).exists():
+            return path
+    present = [str(checkpoint.path) for place in places for checkpoint in scan(place)[0]]
+    raise InputError(f"There is no checkpoint {name} in {', '.join(map(str, places))}. {_listing(present)}")
+
+
+def _describe(checkpoint: Checkpoint) -> str:
+    facts = ({} if checkpoint.epoch is None else {"epoch": checkpoint.epoch}) | checkpoint.metrics
+    return "  ".join([checkpoint.path.name, *(f"{name} {value:.4g}" for name, value in facts.items())])
+
+
+def _listing(lines: Sequence[str]) -> str:
+    return "\n  ".join(["What is there:", *lines]) if lines else "There are no checkpoints there."

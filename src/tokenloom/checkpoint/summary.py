@@ -1,0 +1,51 @@
+"""What a run, a checkpoint or a weights file holds, as plain values."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from tokenloom.checkpoint.format import WEIGHTS, scan
+from tokenloom.checkpoint.locate import CHECKPOINTS, locate
+from tokenloom.core.errors import DamagedError
+from tokenloom.core.fingerprints import file_fingerprint
+
+
+def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
+    """`weights_sha256` is that of the weights file, which holds nothing but the tensors."""
+    found = locate(model, rule)
+    if found.folder is None:
+        sizes = {
+            "parameters": _count_numbers(found.weights),
+            "weights_sha256": file_fingerprint(found.weights),
+        }
+        return {"path": str(found.weights), "step": None} | sizes
+    record = found.folder.record
+    summary = {
+        "path": str((found.checkpoint or found.folder).path),
+        "step": record["step"],
+        "parameters": record["parameters"],
+        "weights_sha256": record["files"][WEIGHTS],
+        "model": record["settings"],
+        "tokenizer": record["tokenizer"] and record["tokenizer"]["kind"],
+    }
+    if checkpoint := found.checkpoint:
+        summary |= {"epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
+        if "config" in checkpoint.extra:
+            summary["planned_steps"] = checkpoint.extra["config"]["train"]["steps"]
+            summary |= {name: checkpoint.extra[name] for name in ("data", "environment")}
+    if others := scan(Path(model).expanduser() / CHECKPOINTS)[0]:
+        summary["checkpoints"] = [
+            {"step": other.step} | {name: value for name, value in other.metrics.items() if "loss" in name}
+            for other in others
+        ]
+    return summary
+
+
+def _count_numbers(path: Path) -> int:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None

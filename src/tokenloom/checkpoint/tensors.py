@@ -1,0 +1,129 @@
+"""A model's weights and an optimizer's state as named tensors, in and out of safetensors files."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from tokenloom.checkpoint.format import OPTIMIZER_TENSORS, OPTIMIZER_VALUES, VERSION
+from tokenloom.checkpoint.rules import StrPath
+from tokenloom.core import files
+from tokenloom.core.errors import DamagedError, InputError, require
+
+Tensors = dict[str, Tensor]
+
+
+class Optimizer(Protocol):
+    """The part of `torch.optim.Optimizer` that training and checkpoints use."""
+
+    param_groups: list[dict[str, Any]]
+    state: Any
+
+    def step(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+def copy_weights(model: nn.Module) -> Tensors:
+    """A copy on the CPU, under the same names whether or not the model is compiled or wrapped."""
+    return {_plain(name): _copy(tensor) for name, tensor in unwrap(model).state_dict().items()}
+
+
+def save_weights(model: nn.Module, path: StrPath) -> None:
+    """Write the weights alone to one `.safetensors` file, atomically."""
+    with files.staged(Path(path)) as partial:
+        write_tensors(partial, copy_weights(model))
+
+
+def load_weights(model: nn.Module, path: StrPath) -> None:
+    """Load a `.safetensors` file. Each missing, extra or misshapen tensor is named, and none loads."""
+    found, state = read_tensors(Path(path)), unwrap(model).state_dict()
+    wanted = {_plain(name): tensor for name, tensor in state.items()}
+    problems = [f"{name} is missing" for name in wanted if name not in found]
+    problems += [f"{name} is not in the model" for name in found if name not in wanted]
+    problems += [
+        f"{name} has shape {tuple(found[name].shape)}, not {tuple(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in found and found[name].shape != tensor.shape
+    ]
+    more = [f"and {len(problems) - 12} more"] if len(problems) > 12 else []
+    require(not problems, "\n  ".join([f"{path} does not fit the model:", *problems[:12], *more]))
+    unwrap(model).load_state_dict({name: found[_plain(name)] for name in state})
+
+
+def copy_optimizer(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors, dict[str, Any]]:
+    """A copy of the state, as tensors and as JSON, keyed by parameter name and not by position."""
+    names = _names(model, optimizer)
+    state = {f"{names[p]}/{key}": value for p in optimizer.state for key, value in optimizer.state[p].items()}
+    tensors = {key: _copy(value) for key, value in state.items() if isinstance(value, Tensor)}
+    groups = [{**group, "params": [names[p] for p in group["params"]]} for group in optimizer.param_groups]
+    values = {"groups": groups, "state": {key: value for key, value in state.items() if key not in tensors}}
+    try:
+        return tensors, json.loads(json.dumps(values, default=float))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"This optimizer's state is more than tensors and JSON values: {error}.") from None
+
+
+def load_optimizer(
+    model: nn.Module, optimizer: Optimizer, checkpoint: Path, only: Collection[Tensor] | None = None
+) -> None:
+    """Restore the optimizer from a checkpoint folder; if given, the state of `only` these parameters."""
+    require((checkpoint / OPTIMIZER_VALUES).exists(), f"{checkpoint} was saved without an optimizer.")
+    values, names = json.loads((checkpoint / OPTIMIZER_VALUES).read_bytes()), _names(model, optimizer)
+    layout = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
+    same = layout == [group["params"] for group in values["groups"]]
+    require(same, f"The optimizer saved in {checkpoint} has other parameter groups than this one.")
+    state: dict[str, dict[str, Any]] = {names[p]: {} for p in (names if only is None else only)}
+    for key, value in (read_tensors(checkpoint / OPTIMIZER_TENSORS) | values["state"]).items():
+        name, _, entry = key.rpartition("/")
+        if name in state:  # The copy lets go of the file, which retention may delete.
+            state[name][entry] = value.clone() if isinstance(value, Tensor) else value
+    optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values["groups"]})
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    try:
+        # One entry only: safetensors writes several in a random order, and the file's hash would vary.
+        safetensors.torch.save_file(dict(tensors), path, metadata={"tokenloom": str(VERSION)})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private to the user.
+
+
+def read_tensors(path: Path) -> Tensors:
+    require(path.is_file(), f"{path} does not exist.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get("tokenloom", "1")
+            known = version.isdecimal() and int(version) <= VERSION
+            require(known, f"{path} has weights format {version}, newer than this tokenloom. Upgrade tokenloom.")
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except safetensors.SafetensorError as error:
+        raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile` and `DistributedDataParallel`."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    return unwrap(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
+
+
+def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
+    names: dict[Tensor, str] = {p: _plain(name) for name, p in unwrap(model).named_parameters()}
+    inside = all(p in names for group in optimizer.param_groups for p in group["params"])
+    require(inside, "The optimizer has parameters that are not the model's.")
+    return names
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # Left by submodules that were compiled one by one.
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,70 @@
+"""The settings of a run as flags: one for each field of its dataclasses, with that field's docstring."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import types
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from tokenloom.cli.parsing import parse
+from tokenloom.core.settings import flatten, to_dict
+from tokenloom.train.config import TrainConfig
+
+_BOOLEANS = {"true": True, "false": False}
+_FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help="A settings file. Flags override it.", help_behavior_hint="")
+
+
+def read_settings(arguments: Sequence[str]) -> TrainConfig:
+    """The settings file, if one is named, overridden by the flags that are given."""
+    file = ("file", Annotated[Path | None, _FILE, tyro.conf.Positional], None)
+    flags = to_dict(parse(_flags(TrainConfig, file), "train", arguments))
+    config = TrainConfig.from_toml(flags.pop("file")) if "file" in flags else TrainConfig()
+    return config.override(flatten(flags))
+
+
+def field_docs(cls: type) -> dict[str, str]:
+    """The string under each field of a dataclass, which Python itself throws away."""
+    definition = ast.parse(inspect.getsource(cls)).body[0]
+    assert isinstance(definition, ast.ClassDef)
+    return {
+        ast.unparse(field.target): ast.literal_eval(doc.value)
+        for field, doc in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
+    }
+
+
+def _flags(cls: Any, *extra: tuple[str, Any, Any]) -> Any:
+    """A twin of `cls` whose fields default to None, which tells a given flag from an absent one."""
+    fields, docs = list(extra), field_docs(cls)
+    for field in dataclasses.fields(cls):
+        hint: Any = field.type
+        if dataclasses.is_dataclass(hint):
+            section = _flags(hint)
+            fields.append((field.name, section, section()))
+        elif not any(map(dataclasses.is_dataclass, typing.get_args(hint))):  # Lists of tables are for files.
+            default = "" if field.default in (None, ()) else f"(default: {str(field.default).lower()})"
+            option = tyro.conf.arg(help=docs[field.name], help_behavior_hint=default)
+            spelling = (_BOOLEAN, tyro.conf.FlagConversionOff) if hint in (bool, bool | None) else ()
+            fields.append((field.name, Annotated[hint | None, option, *spelling], None))
+    return dataclasses.make_dataclass(cls.__name__, fields, frozen=True, namespace={"__doc__": cls.__doc__})
+
+
+_BOOLEAN = tyro.constructors.PrimitiveConstructorSpec(
+    nargs=1,
+    metavar="{true,false}",
+    instance_from_str=lambda words: _boolean(words[0]),
+    is_instance=lambda value: isinstance(value, bool | types.NoneType),
+    str_from_instance=lambda value: [str(value).lower()],
+)
+
+
+def _boolean(word: str) -> bool:
+    if word.lower() not in _BOOLEANS:
+        raise ValueError(f"expected true or false, not {word!r}")
+    return _BOOLEANS[word.lower()]

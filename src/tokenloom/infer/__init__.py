@@ -1,0 +1,1 @@
+"""Loading a model for use, and generating with it."""

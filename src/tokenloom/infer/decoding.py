@@ -1,0 +1,62 @@
+"""Running a model over several growing sequences: prefill each, then advance all together."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tokenloom.models.base import Model, StatefulModel
+
+
+class CachedDecoder:
+    """Each prompt is read alone into its own row of the state, so no padding can change an answer.
+
+    When a row's state is full, it starts again from the last half of its tokens. That costs one
+    prefill every half a context, where a window that slid by one token would cost one a token.
+    """
+
+    def __init__(self, model: StatefulModel, prompts: Sequence[list[int]], room: int, device: torch.device):
+        self._model, self._device = model, device
+        self._capacity = max(map(len, prompts)) + room
+        self._capacity = min(self._capacity, model.max_positions or self._capacity)
+        self._windows = [prompt[-self._capacity :] for prompt in prompts]
+        self._state = model.new_state(len(prompts), self._capacity)
+        self.logits = torch.stack([self._prefill(row) for row in range(len(prompts))])
+
+    def advance(self, tokens: dict[int, int]) -> None:
+        """Append a token to each row named. The other rows end, and the rest close ranks."""
+        if len(tokens) < len(self._windows):
+            self._state = self._state.select(list(tokens))
+            self._windows = [self._windows[row] for row in tokens]
+        for row, token in enumerate(tokens.values()):
+            if len(self._windows[row]) == self._capacity:
+                del self._windows[row][: (self._capacity + 1) // 2]
+                self._prefill(row)
+            self._windows[row].append(token)
+        ids = torch.tensor(list(tokens.values()), device=self._device)[:, None]
+        logits, self._state = self._model(ids, self._state)
+        self.logits = logits[:, -1]
+
+    def _prefill(self, row: int) -> Tensor:
+        window = self._windows[row]
+        state, logits = self._model.new_state(1, len(window)), torch.empty(1, 1, 0)
+        if window:  # With a context of one token, nothing is left after a restart.
+            logits, state = self._model(torch.tensor([window], device=self._device), state)
+        self._state.put(row, state)
+        return logits[0, -1]
+
+
+class PlainDecoder:
+    """For a model without a state: it reads the last `context` tokens of each row at every step."""
+
+    def __init__(self, model: Model, prompts: Sequence[list[int]], context: int | None, device: torch.device):
+        self._model, self._context, self._device = model, context or 0, device
+        self._read(prompts)
+
+    def advance(self, tokens: dict[int, int]) -> None:
+        self._read([[*self._windows[row], token] for row, token in tokens.items()])
+
+    def _read(self, rows: Sequence[list[int]]) -> None:
+        self._windows: list[list[int]] = [row[-self._context :] for row in rows]
+        ids = (torch.tensor([window], device=self._device) for window in self._windows)
+        self.logits = torch.stack([self._model(row)[0][0, -1] for row in ids])

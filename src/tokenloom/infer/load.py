@@ -1,0 +1,129 @@
+"""Loading weights, in whichever form they were saved, into whichever form they are wanted."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from tokenloom.checkpoint.locate import Located, locate
+from tokenloom.checkpoint.rules import StrPath
+from tokenloom.checkpoint.tensors import load_weights
+from tokenloom.core.errors import InputError, require
+from tokenloom.core.settings import fill, from_dict, read_table
+from tokenloom.infer.text_model import TextModel
+from tokenloom.models.build import build_model, pick_device
+from tokenloom.models.config import ModelConfig, resolve_model
+from tokenloom.models.lstm import LSTM
+from tokenloom.text.existing import open_tokenizer
+from tokenloom.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A loaded network with its tokenizer, if it has one, and its settings."""
+
+    model: nn.Module
+    tokenizer: Tokenizer | None
+    settings: ModelConfig
+
+
+class Logits(nn.Module):
+    """The inference form of a GPT: ids (batch, time) to logits (batch, time, vocabulary)."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.network(ids)[0]
+
+
+class Stepper(nn.Module):
+    """The inference form of an LSTM: (ids, hidden, cell) to (last logits, hidden, cell).
+
+    ids are (batch,) or (batch, time), logits (batch, vocabulary), and both states
+    (layers, batch, width). States that are not given start at zero.
+    """
+
+    def __init__(self, network: LSTM) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(
+        self, ids: Tensor, hidden: Tensor | None = None, cell: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        require((hidden is None) == (cell is None), "Give both the hidden and the cell state, or neither.")
+        logits, state = self.network(ids.reshape(len(ids), -1), None if hidden is None else (hidden, cell))
+        return logits[:, -1], state.hidden, state.cell
+
+
+def load(
+    path: StrPath,
+    *,
+    rule: str | None = None,
+    device: str | None = None,
+    settings: ModelConfig | StrPath | None = None,
+    tokenizer: Tokenizer | StrPath | None = None,
+    model: nn.Module | None = None,
+) -> TextModel:
+    """Load a run, a checkpoint, a `model/` folder or a weights file, ready to `generate`.
+
+    `rule` picks among a run's checkpoints; by default its `checkpoint.deploy` does. Weights alone
+    need `settings` (a `ModelConfig` or a config.toml) and `tokenizer` (an object or a path).
+    A network or tokenizer of your own is not stored as code, so pass it again.
+    """
+    artifact = load_located(locate(path, rule), pick_device(device), settings, tokenizer, model)
+    if artifact.tokenizer is None:
+        raise InputError(f"{path} holds no tokenizer. From Python, pass tokenizer=, or use load_artifact.")
+    return TextModel(artifact.model.eval(), artifact.tokenizer, artifact.settings.context)
+
+
+def load_artifact(
+    path: StrPath,
+    form: Literal["training", "inference"] = "inference",
+    *,
+    rule: str | None = None,
+    device: str | None = "cpu",
+    settings: ModelConfig | StrPath | None = None,
+    tokenizer: Tokenizer | StrPath | None = None,
+    model: nn.Module | None = None,
+) -> Artifact:
+    """Load as `load` does, but give the bare network, for code of your own.
+
+    The training form is the network as it was saved, ready for an optimizer. The inference form
+    has no dropout and no gradients, and takes and gives plain tensors: see `Logits` and `Stepper`.
+    """
+    require(form in ("training", "inference"), f"form is 'training' or 'inference', not {form!r}.")
+    artifact = load_located(locate(path, rule), pick_device(device), settings, tokenizer, model)
+    if form == "training":
+        return artifact
+    network = artifact.model.requires_grad_(False)
+    return replace(artifact, model=(Stepper(network) if isinstance(network, LSTM) else Logits(network)).eval())
+
+
+def load_located(
+    found: Located,
+    device: torch.device,
+    settings: ModelConfig | StrPath | None = None,
+    tokenizer: Tokenizer | StrPath | None = None,
+    model: nn.Module | None = None,
+) -> Artifact:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = open_tokenizer(os.fspath(tokenizer))
+    elif tokenizer is None and found.folder:
+        tokenizer = found.folder.tokenizer()
+    if settings is None:
+        settings = found.folder.settings if found.folder else ModelConfig()
+        what = "a network of your own" if found.folder else "weights alone"
+        fix = "model= or settings="
+        require(model is not None or settings.kind, f"{found.weights} holds {what}. From Python, pass {fix}.")
+    elif not isinstance(settings, ModelConfig):
+        settings = from_dict(ModelConfig, read_table(Path(settings)).get("model", {}), "model.")
+    if model is None:
+        settings = resolve_model(fill(settings, vocab_size=tokenizer and tokenizer.vocab_size))
+        model = build_model(settings)
+    load_weights(model, found.weights)
+    return Artifact(model.to(device), tokenizer, settings)

@@ -1,0 +1,1 @@
+"""The networks, and the seam that a user's own fits."""

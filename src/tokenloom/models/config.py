@@ -1,0 +1,133 @@
+"""Settings of the networks, and their named sizes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenloom.core.errors import require, require_integer
+from tokenloom.core.settings import fill
+
+Size = Literal["1m", "5m", "15m", "50m", "125m", "350m", "1b"]
+
+# Layers, width and context.
+SIZES: dict[str, dict[Size, tuple[int, int, int]]] = {
+    "gpt": {
+        "1m": (4, 128, 128),
+        "5m": (6, 256, 256),
+        "15m": (8, 384, 512),
+        "50m": (12, 576, 1024),
+        "125m": (15, 768, 1024),
+        "350m": (26, 1024, 2048),
+        "1b": (20, 2048, 2048),
+    },
+    "lstm": {
+        "1m": (2, 224, 64),
+        "5m": (2, 512, 128),
+        "15m": (3, 768, 128),
+        "50m": (3, 1408, 256),
+        "125m": (4, 1920, 256),
+        "350m": (4, 3328, 256),
+        "1b": (4, 5632, 256),
+    },
+}
+MAX_PARAMETERS = 20_000_000_000
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The network. A width that is not set follows from the named size."""
+
+    kind: Literal["gpt", "lstm"] | None = None
+    """Default: gpt."""
+    size: Size | None = None
+    """A named size, in parameters. Default: from the size of the data."""
+    layers: int | None = None
+    """Transformer blocks, or LSTM layers."""
+    width: int | None = None
+    """Width of the residual stream, or of the LSTM's state."""
+    context: int | None = None
+    """Tokens in a training example, and the most that a GPT attends to."""
+    heads: int | None = None
+    """GPT: query heads."""
+    kv_heads: int | None = None
+    """GPT: key and value heads, a divisor of heads. Default: heads, or a quarter from 16 heads up."""
+    head_width: int | None = None
+    """GPT: width of a head. Default: width / heads."""
+    mlp_width: int | None = None
+    """GPT: hidden width of the SwiGLU. Default: about 8/3 of width."""
+    rope_base: float | None = None
+    """GPT: base of the rotary frequencies. Default: 10,000."""
+    embedding_width: int | None = None
+    """LSTM: width of the token embeddings. Default: half of width."""
+    vocab_size: int | None = None
+    """Default: the tokenizer's. Needed only for examples that come without one."""
+    tied: bool | None = None
+    """Use the token embeddings as the output layer too. Default: true."""
+    dropout: float | None = None
+    """Probability of dropout while training. Default: 0."""
+
+    def __post_init__(self) -> None:
+        widths = ("width", "head_width", "mlp_width", "embedding_width")
+        for name in ("layers", "context", "heads", "kv_heads", "vocab_size", *widths):
+            if getattr(self, name) is not None:
+                require_integer(f"model.{name}", getattr(self, name))
+        require(0 <= (self.dropout or 0) < 1, f"model.dropout must be in [0, 1), not {self.dropout}.")
+        require(self.rope_base is None or self.rope_base > 1, "model.rope_base must be above 1.")
+
+
+def resolve_model(config: ModelConfig) -> ModelConfig:
+    """Fill in every width, and refuse a model that cannot be built."""
+    config = fill(config, kind="gpt", size="1m", tied=True, dropout=0.0)
+    assert config.kind and config.size
+    layers, width, context = SIZES[config.kind][config.size]
+    width = config.width or width
+    config = fill(config, layers=layers, width=width, context=context)
+    if config.kind == "lstm":
+        config = fill(config, embedding_width=max(1, width // 2))
+    else:
+        config = _resolve_attention(config, width)
+        config = fill(config, mlp_width=max(32, round(width * 8 / 3 / 32) * 32), rope_base=10_000.0)
+    count = count_parameters(config)
+    require(
+        count <= MAX_PARAMETERS,
+        f"This model would have {count:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+        "Lower model.width or model.layers.",
+    )
+    return config
+
+
+def _resolve_attention(config: ModelConfig, width: int) -> ModelConfig:
+    wanted = max(1, width // (config.head_width or (32 if width <= 256 else 64)))
+    heads = config.heads or next((n for n in range(wanted, 0, -1) if width % (2 * n) == 0), 1)
+    require(
+        config.head_width or width % heads == 0,
+        f"model.width ({width}) must be a multiple of model.heads ({heads}). Change one of them.",
+    )
+    head_width = config.head_width or width // heads
+    require(
+        head_width % 2 == 0,
+        f"Rotary embeddings need heads of even width, not {head_width}. "
+        f"Change model.width ({width}), model.heads ({heads}) or model.head_width.",
+    )
+    kv_heads = config.kv_heads or (heads // 4 if heads >= 16 and heads % 4 == 0 else heads)
+    require(heads % kv_heads == 0, f"model.kv_heads ({kv_heads}) must divide model.heads ({heads}).")
+    return fill(config, heads=heads, kv_heads=kv_heads, head_width=head_width)
+
+
+def count_parameters(config: ModelConfig) -> int:
+    """The size of a resolved model, without building it."""
+    assert config.layers and config.width
+    width, tables = config.width, (config.vocab_size or 0) * (1 if config.tied else 2)
+    if config.kind == "lstm":
+        assert config.embedding_width
+        inputs = config.embedding_width + (config.layers - 1) * width
+        cells = 4 * width * (inputs + config.layers * (width + 2))
+        return cells + (tables + width) * config.embedding_width + (config.vocab_size or 0)
+    assert config.heads and config.kv_heads and config.head_width and config.mlp_width
+    attention = 2 * config.head_width * (width * (config.heads + config.kv_heads) + 1)
+    return config.layers * (attention + 3 * width * config.mlp_width + 2 * width) + (tables + 1) * width
+
+
+def activation_bytes(config: ModelConfig) -> int:
+    """Roughly what training on one example of full length keeps in memory, in float32."""
+    per_token = 100 * (config.width or 256) * (config.layers or 4) + 12 * (config.vocab_size or 0)
+    return per_token * (config.context or 1)

@@ -1,0 +1,156 @@
+"""A decoder-only transformer with Qwen3's shape and tensor names.
+
+Shapes: B batch, T time, W width, H heads, D head width.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tokenloom.core.errors import require
+from tokenloom.models.config import ModelConfig
+
+NORM_EPS = 1e-6
+
+
+@dataclass
+class KVCache:
+    """Preallocated keys and values. Each row has its own length, so nothing is ever padded."""
+
+    entries: Tensor  # (layers, 2, B, key-value heads, capacity, D)
+    lengths: list[int]
+
+    def select(self, rows: Sequence[int]) -> "KVCache":
+        return KVCache(self.entries[:, :, list(rows)], [self.lengths[row] for row in rows])
+
+    def put(self, row: int, other: "KVCache") -> None:
+        length = self.lengths[row] = other.lengths[0]
+        self.entries[:, :, row, :, :length] = other.entries[:, :, 0, :, :length]
+
+
+class Attend(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+
+
+def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def attend_cached(q: Tensor, k: Tensor, v: Tensor, entries: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    """Write k and v into one layer's cache at `positions` (B, T), then attend to all that is there."""
+    index = positions[:, None, :, None].expand_as(k)
+    keys = entries[0].scatter_(2, index, k.to(entries.dtype))[:, :, : mask.shape[-1]]
+    values = entries[1].scatter_(2, index, v.to(entries.dtype))[:, :, : mask.shape[-1]]
+    return F.scaled_dot_product_attention(q, keys, values, attn_mask=mask, enable_gqa=True)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE, pairing entry i with entry i + D/2. The first half of `sin` is already negated."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, kv_heads: int, head_width: int) -> None:
+        super().__init__()
+        self.head_width = head_width
+        self.q_proj = nn.Linear(width, heads * head_width, bias=False)
+        self.k_proj = nn.Linear(width, kv_heads * head_width, bias=False)
+        self.v_proj = nn.Linear(width, kv_heads * head_width, bias=False)
+        self.o_proj = nn.Linear(heads * head_width, width, bias=False)
+        self.q_norm = nn.RMSNorm(head_width, NORM_EPS)
+        self.k_norm = nn.RMSNorm(head_width, NORM_EPS)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, D)
+        v = self.v_proj(x).view(heads)
+        # Under autocast the projections are bfloat16, and the norms are computed in full precision.
+        q = rotate(self.q_norm(self.q_proj(x).view(heads).to(x.dtype)), cos, sin)
+        k = rotate(self.k_norm(self.k_proj(x).view(heads).to(x.dtype)), cos, sin)
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, hidden, bias=False)
+        self.up_proj = nn.Linear(width, hidden, bias=False)
+        self.down_proj = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        assert config.width and config.heads and config.kv_heads and config.head_width and config.mlp_width
+        self.input_layernorm = nn.RMSNorm(config.width, NORM_EPS)
+        self.self_attn = Attention(config.width, config.heads, config.kv_heads, config.head_width)
+        self.post_attention_layernorm = nn.RMSNorm(config.width, NORM_EPS)
+        self.mlp = SwiGLU(config.width, config.mlp_width)
+        self.dropout = nn.Dropout(config.dropout or 0.0)
+        # Each block starts as the identity, so depth needs no long warm-up.
+        nn.init.zeros_(self.self_attn.o_proj.weight)
+        nn.init.zeros_(self.mlp.down_proj.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, attend))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class GPT(nn.Module):
+    """RMSNorm, RoPE, QK-norm, grouped-query attention and SwiGLU."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        assert config.vocab_size and config.width and config.layers and config.context
+        assert config.head_width and config.rope_base
+        self.config = config
+        self.max_positions = config.context
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
+        nn.init.normal_(self.embed_tokens.weight, std=0.02)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.width, NORM_EPS)
+        # A tied model has no second tensor, so no copy or load can untie it.
+        self.lm_head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
+
+        frequencies = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2) / config.head_width)
+        angles = torch.outer(torch.arange(config.context), frequencies)[:, None]  # (context, 1, D/2)
+        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
+        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+
+    def new_state(self, rows: int, capacity: int) -> KVCache:
+        assert self.config.kv_heads and self.config.head_width
+        shape = (len(self.layers), 2, rows, self.config.kv_heads, capacity, self.config.head_width)
+        return KVCache(self.norm.weight.new_zeros(shape), [0] * rows)
+
+    def forward(self, ids: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
+        """Logits (B, T, vocabulary). A cache from `new_state` is continued, and updated in place."""
+        time = ids.shape[1]
+        end = time + (max(state.lengths) if state else 0)
+        require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
+        attends: list[Attend]
+        if state is None:
+            cos, sin = self.cos[:time], self.sin[:time]
+            attends = [attend_causally] * len(self.layers)
+        else:
+            steps = torch.arange(end, device=ids.device)
+            positions = torch.tensor(state.lengths, device=ids.device)[:, None] + steps[:time]
+            cos, sin = self.cos[positions], self.sin[positions]
+            mask = steps <= positions[:, None, :, None]  # (B, 1, T, end)
+            attends = [partial(attend_cached, entries=e, positions=positions, mask=mask) for e in state.entries]
+            state.lengths = [length + time for length in state.lengths]
+
+        x = self.embed_tokens(ids)
+        for block, attend in zip(self.layers, attends, strict=True):
+            x = block(x, cos, sin, attend)
+        return F.linear(self.norm(x), (self.lm_head or self.embed_tokens).weight), state

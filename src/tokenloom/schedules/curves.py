@@ -1,0 +1,172 @@
+"""A schedule is a pure function from the step to a factor on the learning rate."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal, get_args
+
+from tokenloom.core.errors import require, require_integer, suggest
+
+Kind = Literal[
+    "warmup_stable_decay",
+    "cosine",
+    "cosine_with_warmup",
+    "cosine_with_restarts",
+    "polynomial_with_warmup",
+    "linear_with_warmup",
+    "constant_with_warmup",
+    "inverse_sqrt",
+]
+Phase = Literal["warmup", "stable", "decay", "done"]
+
+
+class ScheduleKind(StrEnum):
+    """The schedules. Each member is also its name as a string."""
+
+    WARMUP_STABLE_DECAY = "warmup_stable_decay"
+    COSINE = "cosine"
+    COSINE_WITH_WARMUP = "cosine_with_warmup"
+    COSINE_WITH_RESTARTS = "cosine_with_restarts"
+    POLYNOMIAL_WITH_WARMUP = "polynomial_with_warmup"
+    LINEAR_WITH_WARMUP = "linear_with_warmup"
+    CONSTANT_WITH_WARMUP = "constant_with_warmup"
+    INVERSE_SQRT = "inverse_sqrt"
+
+
+_DEFAULT_DECAY = 0.3
+_ENDLESS = ("constant_with_warmup", "inverse_sqrt")  # These do not depend on the length of the run.
+# Each falls from 1 to 0 as its argument goes from 0 to 1.
+_DESCENTS: dict[str, Callable[[float], float]] = {
+    "linear": lambda x: 1 - x,
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+    "1-sqrt": lambda x: 1 - math.sqrt(x),
+}
+_USED_BY = {
+    "cycles": ("cosine", "cosine_with_warmup", "cosine_with_restarts"),
+    "power": ("polynomial_with_warmup",),
+    "stable_steps": ("warmup_stable_decay",),
+    "decay_steps": ("warmup_stable_decay",),
+    "decay": ("warmup_stable_decay",),
+}
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """How the learning rate changes. A length is a number of steps, or a fraction of the run."""
+
+    kind: Kind = "warmup_stable_decay"
+    """Only the default lets a finished run be made longer."""
+    warmup_steps: int | float | None = None
+    """Length of the warm-up. Default: from the width of the model; none for cosine."""
+    min_lr_ratio: float = 0.01
+    """The floor, as a fraction of the peak rate."""
+    cycles: float | None = None
+    """Waves of a cosine (default: half a wave), or descents with restarts (default: 4)."""
+    power: float | None = None
+    """Exponent of the polynomial. Default: 1."""
+    stable_steps: int | float | None = None
+    """Warmup-stable-decay: length of the plateau. Default: all that the other phases leave."""
+    decay_steps: int | float | None = None
+    """Warmup-stable-decay: length of the decay. Default: the rest after stable_steps, or 0.3."""
+    decay: Literal["linear", "cosine", "1-sqrt"] | None = None
+    """Warmup-stable-decay: shape of the decay. Default: linear."""
+    start_at_zero: bool = False
+    """Warm up as step / warmup_steps, so that the first update has a rate of zero."""
+    clip_floor: bool = False
+    """Cut the curve off at the floor instead of rescaling it to end there."""
+
+    def __post_init__(self) -> None:
+        kinds = get_args(Kind)
+        require(self.kind in kinds, f"There is no schedule {self.kind!r}. {suggest(str(self.kind), kinds)}")
+        for name, users in _USED_BY.items():
+            unused = getattr(self, name) is not None and self.kind not in users
+            require(not unused, f"schedule.{name} has no effect on {self.kind}, only on {', '.join(users)}.")
+        for name in ("warmup_steps", "stable_steps", "decay_steps"):
+            length = getattr(self, name)
+            if length is not None and not (isinstance(length, float) and 0 <= length <= 1):
+                require_integer(f"schedule.{name}, unless a fraction of the run,", length, 0)
+        require(0 <= self.min_lr_ratio <= 1, "schedule.min_lr_ratio must be between 0 and 1.")
+        require(self.power is None or self.power > 0, "schedule.power must be above 0.")
+        require(self.cycles is None or self.cycles > 0, "schedule.cycles must be above 0.")
+        if self.kind == "cosine_with_restarts":
+            require((self.cycles or 0) % 1 == 0, "schedule.cycles counts descents, and must be whole.")
+        require(self.decay in (None, *_DESCENTS), f"schedule.decay must be one of {', '.join(_DESCENTS)}.")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A curve laid over a run. `step` counts the updates already made, so the first is step 0."""
+
+    config: ScheduleConfig
+    total_steps: int | None
+
+    def __post_init__(self) -> None:
+        if self.total_steps is None:
+            require(self.config.kind in _ENDLESS, f"{self.config.kind} needs total_steps.")
+            require(not isinstance(self.config.warmup_steps, float), "A fraction needs total_steps.")
+            return
+        require_integer("total_steps", self.total_steps)
+        require(
+            self.warmup <= self.decay_start <= self.decay_end <= self.total_steps,
+            f"The schedule's phases do not fit in a run of {self.total_steps} steps. "
+            f"Shorten the warm-up ({self.warmup} steps), stable_steps or decay_steps, or train for longer.",
+        )
+
+    @cached_property
+    def warmup(self) -> int:
+        return self._steps(self.config.warmup_steps or 0)
+
+    @cached_property
+    def decay_start(self) -> int:
+        config, total = self.config, self.total_steps or 0
+        if config.kind != "warmup_stable_decay":
+            return self.warmup
+        if config.stable_steps is not None:
+            return self.warmup + self._steps(config.stable_steps)
+        if config.decay_steps is None:  # The default gives way to a long warm-up.
+            return max(self.warmup, total - self._steps(_DEFAULT_DECAY))
+        return total - self._steps(config.decay_steps)
+
+    @cached_property
+    def decay_end(self) -> int:
+        if self.config.decay_steps is None:
+            return self.total_steps or 0
+        return self.decay_start + self._steps(self.config.decay_steps)
+
+    def phase(self, step: int) -> Phase:
+        if step < self.warmup:
+            return "warmup"
+        if self.total_steps is not None and step >= self.decay_end:
+            return "done"
+        return "stable" if step < self.decay_start or self.config.kind == "constant_with_warmup" else "decay"
+
+    def __call__(self, step: int) -> float:
+        """The factor on the peak rate for this update."""
+        config, floor = self.config, self.config.min_lr_ratio
+        if step < self.warmup:
+            return (step if config.start_at_zero else step + 1) / self.warmup
+        if step < self.decay_start or config.kind == "constant_with_warmup":
+            return 1.0
+        if config.kind == "inverse_sqrt":
+            timescale = self.warmup or 10_000
+            return max(floor, math.sqrt(timescale / (step - self.warmup + timescale)))
+        height = self._descend(step - self.decay_start, self.decay_end - self.decay_start)
+        return max(floor, height) if config.clip_floor else floor + (1 - floor) * height
+
+    def _descend(self, done: int, length: int) -> float:
+        """The height of the curve, from 1 to 0. Past its end it stays where it ended."""
+        config = self.config
+        progress = done / length if done < length else 1.0
+        if config.kind == "cosine_with_restarts":
+            # In integers, because cycles * progress % 1 can round to just short of a restart.
+            within = done * int(config.cycles or 4) % length / length if done < length else 1.0
+            return _DESCENTS["cosine"](within)
+        if config.kind in ("cosine", "cosine_with_warmup"):
+            return _DESCENTS["cosine"](2 * (config.cycles or 0.5) * progress)
+        return _DESCENTS[config.decay or "linear"](progress) ** (config.power or 1)
+
+    def _steps(self, length: int | float) -> int:
+        # Rounded down, so that fractions which add up to 1 always fit. 1e-9 keeps 0.29 * 100 at 29.
+        return int(length * (self.total_steps or 0) + 1e-9) if isinstance(length, float) else length

@@ -1,0 +1,60 @@
+"""Opening a tokenizer that someone else made."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+
+from tokenloom.core.errors import InputError, require
+from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer
+
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
+    """Open a tokenizer.json, a folder that holds one, or a Hugging Face repository by name."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "tokenizer.json"
+    elif not path.exists() and path.suffix != ".json":
+        path = _download(name)
+    require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
+    backend = read_backend(path)
+    eot_token = eot_token or _declared_end(path.with_name("tokenizer_config.json"))
+    for token in [eot_token] if eot_token else _USUAL_ENDS:
+        if (eot_id := backend.token_to_id(token)) is not None:
+            return JsonTokenizer(backend, eot_id)
+    problem = f"has no token {eot_token!r}" if eot_token else "declares no end-of-text token"
+    raise InputError(f"The tokenizer {name} {problem}. Name one of its tokens with --tokenizer.eot-token.")
+
+
+def read_backend(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # `tokenizers` raises the base class.
+        raise InputError(f"{path} is not a tokenizer.json: {error}.") from None
+
+
+def _declared_end(path: Path) -> str | None:
+    try:
+        token = json.loads(path.read_bytes()).get("eos_token")
+    except (OSError, ValueError):
+        return None
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download  # Slow to import, and rarely needed.
+
+    try:
+        path = Path(hf_hub_download(name, "tokenizer.json"))
+    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+        raise InputError(
+            f"{name} is not a file here, and its tokenizer.json could not be fetched from Hugging Face "
+            f"({str(error).splitlines()[0]}). Check --tokenizer.path, the network and your access."
+        ) from None
+    try:
+        hf_hub_download(name, "tokenizer_config.json")  # Lands beside the first file.
+    except errors.EntryNotFoundError:
+        return path
+    return path

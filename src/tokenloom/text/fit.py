@@ -1,0 +1,65 @@
+"""Fitting a tokenizer to training text."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from tokenloom.text.tokenizer import (
+    END_OF_TEXT,
+    UNKNOWN,
+    ByteTokenizer,
+    CharTokenizer,
+    JsonTokenizer,
+    code_points,
+)
+
+# (bytes of text, vocabulary) pairs. A small corpus cannot teach a model many tokens.
+_VOCAB_SIZES = ((2e5, 512), (4e6, 1024), (3e7, 4096), (3e8, 8192), (3e9, 16384), (float("inf"), 32768))
+
+
+def default_vocab_size(text_bytes: int) -> int:
+    return next(size for limit, size in _VOCAB_SIZES if text_bytes < limit)
+
+
+def fit_chars(texts: Iterable[str]) -> CharTokenizer:
+    seen = np.zeros(0x110000, dtype=bool)
+    for text in texts:
+        seen[code_points(text)] = True
+    tokens = [*map(chr, np.flatnonzero(seen)), END_OF_TEXT, UNKNOWN]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges=[], unk_token=UNKNOWN))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens([END_OF_TEXT, UNKNOWN])
+    return CharTokenizer(backend, vocab[END_OF_TEXT])
+
+
+def byte_tokenizer() -> ByteTokenizer:
+    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (char for char in alphabet if ord(char) > 255)
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = _byte_level(models.BPE(vocab, merges=[]))
+    backend.add_special_tokens([END_OF_TEXT])
+    return ByteTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
+
+
+def fit_bpe(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return JsonTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
+
+
+def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend

@@ -1,0 +1,140 @@
+"""The tokenizer seam, and the built-in tokenizers. Each of ours is a standard `tokenizer.json`."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from tokenloom.core.errors import InputError, require
+from tokenloom.core.fingerprints import fingerprint
+
+END_OF_TEXT = "<|endoftext|>"
+UNKNOWN = "<|unk|>"
+
+
+class Tokenizer(Protocol):
+    """What training and generation need of a tokenizer. Ids lie in range(vocab_size)."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def eot_id(self) -> int:
+        """The token that ends every document."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class JsonTokenizer:
+    """Any `tokenizers.Tokenizer`, such as a fitted BPE or one from the hub."""
+
+    kind = "bpe"
+
+    def __init__(self, backend: tokenizers.Tokenizer, eot_id: int) -> None:
+        # A published tokenizer may be set to cut or pad its input, which would lose text silently.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # Text that spells a special token stays text.
+        self.backend = backend
+        self.eot_id = eot_id
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        check_eot(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.backend, self.eot_id)  # `tokenizers` forgets the flags set above.
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].tolist()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The token that stands for text outside the vocabulary, if there is one."""
+        model = json.loads(self.backend.to_str())["model"]
+        return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the meaning of any id does."""
+        return fingerprint([sorted(self.backend.get_vocab().items()), self.eot_id])
+
+
+class ByteTokenizer(JsonTokenizer):
+    """Each UTF-8 byte is its own id. It encodes as its `tokenizer.json` does, but through numpy."""
+
+    kind = "byte"
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        return [np.frombuffer(text.encode(), dtype=np.uint8).astype(np.uint32) for text in texts]
+
+
+class CharTokenizer(JsonTokenizer):
+    """One id for each character seen in fitting, and one for all others. It encodes through numpy."""
+
+    kind = "char"
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        return [self._ids[code_points(text)] for text in texts]
+
+    @cached_property
+    def _ids(self) -> NDArray[np.uint32]:
+        table = np.full(0x110000, self.unknown_id, dtype=np.uint32)
+        for token, index in self.backend.get_vocab().items():
+            if len(token) == 1:
+                table[ord(token)] = index
+        return table
+
+
+TOKENIZERS = {cls.kind: cls for cls in (JsonTokenizer, ByteTokenizer, CharTokenizer)}
+
+
+def code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+
+
+def encode_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+    """Encode with any tokenizer. The ids of a user's own are checked against its vocabulary."""
+    if isinstance(tokenizer, JsonTokenizer):
+        return tokenizer.encode_batch(texts)
+    encoded = [np.array(tokenizer.encode(text), dtype=np.int64) for text in texts]
+    inside = all(((ids >= 0) & (ids < tokenizer.vocab_size)).all() for ids in encoded)
+    require(inside, f"The tokenizer gave an id outside its vocabulary of {tokenizer.vocab_size}.")
+    return [ids.astype(np.uint32) for ids in encoded]
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """The ids to continue from. An empty prompt is the start of a document."""
+    require(not re.search("[\ud800-\udfff]", prompt), "The prompt is not valid Unicode text.")
+    ids, unknown = tokenizer.encode(prompt), unknown_id(tokenizer)
+    if unknown in ids:
+        characters = ", ".join(repr(c) for c in dict.fromkeys(prompt) if unknown in tokenizer.encode(c))
+        raise InputError(
+            f"The prompt has characters that this model's tokenizer does not know: {characters}. "
+            "Leave them out, or train with --tokenizer.kind bpe, which reads any text."
+        )
+    return ids or [tokenizer.eot_id]
+
+
+def unknown_id(tokenizer: Tokenizer) -> int | None:
+    """The tokenizer's optional `unknown_id`."""
+    return getattr(tokenizer, "unknown_id", None)
+
+
+def check_eot(tokenizer: Tokenizer) -> None:
+    require(
+        0 <= tokenizer.eot_id < tokenizer.vocab_size,
+        f"The end-of-text id {tokenizer.eot_id} lies outside the vocabulary of {tokenizer.vocab_size}.",
+    )

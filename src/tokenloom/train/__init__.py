@@ -1,0 +1,1 @@
+"""Training: settings, preparing a run, starting workers, and the one loop."""

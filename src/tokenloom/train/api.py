@@ -1,0 +1,133 @@
+"""`train`: claim the folder, prepare the run, start the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenloom.core.errors import TokenloomError, require
+from tokenloom.core.log import reporting
+from tokenloom.data.prepare import Documents
+from tokenloom.data.store import Store
+from tokenloom.train import resume
+from tokenloom.train.config import TrainConfig
+from tokenloom.train.folder import RunFolder
+from tokenloom.train.local import start_helpers
+from tokenloom.train.machine import choose_workers
+from tokenloom.train.parts import Parts
+from tokenloom.train.prepare import Start, prepare_run
+from tokenloom.train.signals import end_with_parent, stop_requests
+from tokenloom.train.task import Task
+
+if TYPE_CHECKING:  # PyTorch is imported late: a mistake is reported at once, and helpers import it alongside.
+    from torch import nn
+
+    from tokenloom.checkpoint.tensors import Optimizer
+    from tokenloom.data.examples import Examples
+    from tokenloom.text.tokenizer import Tokenizer
+    from tokenloom.train.context import Callback, TrainContext
+    from tokenloom.train.objectives import Objective
+
+
+def train(
+    config: TrainConfig,
+    *,
+    documents: Documents | None = None,
+    tokenizer: Tokenizer | None = None,
+    examples: Examples | None = None,
+    validation_examples: Examples | None = None,
+    model: nn.Module | None = None,
+    objective: Objective | None = None,
+    optimizer: Callable[[nn.Module], Optimizer] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> TrainContext:
+    """Train, or resume the run in `config.out`. Returns the context after the last step.
+
+    Each keyword replaces a built-in part:
+
+    - `documents`: an iterable of texts, instead of files.
+    - `tokenizer`: any `Tokenizer`.
+    - `examples`, `validation_examples`: map-style data sets of `Example`s or of id sequences.
+    - `model`: a module that maps ids to (logits, state). It is trained in place.
+    - `objective`: a function (model, batch) -> (summed loss, count).
+    - `optimizer`: a function from the model to its optimizer. The schedule scales its rates.
+
+    Each of `callbacks` is called with the context after every step, in this process.
+    """
+    require(config.out, "Give the run a folder: --out runs/NAME.")
+    require(examples is None or documents is None, "Give documents or examples, not both.")
+    require(examples is not None or validation_examples is None, "validation_examples go with examples.")
+    folder = RunFolder(Path(config.out or "").expanduser().absolute())
+    parts = Parts(model, examples, validation_examples, tokenizer, objective, optimizer)
+    deadline = time.monotonic() + 60 * (config.stop_after_minutes or math.inf)
+    launch = _join_torchrun if "RANK" in os.environ and "MASTER_ADDR" in os.environ else _launch_locally
+    with reporting():
+        return launch(config, folder, parts, documents, callbacks, deadline)
+
+
+def _launch_locally(
+    config: TrainConfig,
+    folder: RunFolder,
+    parts: Parts,
+    documents: Documents | None,
+    callbacks: Sequence[Callback],
+    deadline: float,
+) -> TrainContext:
+    with folder.claim(patience=2), contextlib.ExitStack() as stack:
+        start = prepare_run(config, folder, parts, documents)
+        task = Task.of(start.config, Store.open(folder.store) if parts.examples is None else None, parts)
+        # A user's own objects are copied to other processes only on request.
+        size = choose_workers(start.config, task.most_micro_batches if parts.built_in else 1)
+        stop = stack.enter_context(stop_requests())
+        helpers = stack.enter_context(start_helpers(start, parts, size)) if size > 1 else None
+
+        from tokenloom.train.group import local_team
+        from tokenloom.train.team import Team
+        from tokenloom.train.worker import work, worker_device
+
+        team, device = Team(), worker_device(config.device, 0)
+        if helpers:
+            helpers.wait_until_ready()
+            team = stack.enter_context(local_team(helpers.folder / "rendezvous", 0, size, device))
+        return work(start, parts, team, device, stop, callbacks, deadline)
+
+
+def _join_torchrun(
+    config: TrainConfig,
+    folder: RunFolder,
+    parts: Parts,
+    documents: Documents | None,
+    callbacks: Sequence[Callback],
+    deadline: float,
+) -> TrainContext:
+    """Every process runs the same command. Worker 0 prepares, and the others wait for its word."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent(os.getppid())
+    from tokenloom.train.group import torchrun_team
+    from tokenloom.train.worker import work, worker_device
+
+    device = worker_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+    with torchrun_team(device) as team, contextlib.ExitStack() as stack:
+        configs = team.exchange(config)
+        for rank, other in enumerate(configs):
+            changes = resume.disagreements(configs[0], other)
+            require(not changes, f"Workers 0 and {rank} were given different settings: {'; '.join(changes)}.")
+        outcome: Start | TokenloomError | None = None
+        if team.rank == 0:
+            try:
+                stack.enter_context(folder.claim(patience=30))  # A restart may overlap the last attempt.
+                outcome = prepare_run(config, folder, parts, documents)
+            except TokenloomError as error:
+                outcome = error
+        start = team.exchange(outcome)[0]
+        if isinstance(start, TokenloomError):
+            raise start
+        assert start and start.config.out
+        shared = all(team.exchange(Path(start.config.out).exists()))
+        require(shared, f"Not every machine sees {start.config.out}. --out must be on a shared file system.")
+        return work(start, parts, team, device, stack.enter_context(stop_requests(team.rank > 0)), callbacks, deadline)

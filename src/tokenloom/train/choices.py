@@ -1,0 +1,125 @@
+"""The automatic settings. They depend on the data and the other settings, never on the machine.
+
+Only the cadence of validation depends on the budget, so that a run which is made longer equals
+one that was planned that long.
+"""
+
+import math
+from dataclasses import replace
+
+from tokenloom.core.errors import require
+from tokenloom.core.settings import fill
+from tokenloom.data.store import Store
+from tokenloom.models.config import ModelConfig, Size, activation_bytes, resolve_model
+from tokenloom.schedules.curves import Schedule, ScheduleConfig
+from tokenloom.train.config import LoopConfig, TrainConfig
+from tokenloom.train.parts import Parts
+from tokenloom.train.task import Task
+
+# A size is chosen below this many training tokens: about ten to twenty for each parameter.
+_SIZES: dict[Size, float] = {
+    "1m": 2e7,
+    "5m": 1.5e8,
+    "15m": 5e8,
+    "50m": 1.5e9,
+    "125m": 5e9,
+    "350m": 1.5e10,
+    "1b": math.inf,
+}
+_FEWEST_TOKENS = 800_000  # Small data is repeated to reach this, but at most _MOST_EPOCHS times.
+_MOST_EPOCHS = 8
+_FEWEST_STEPS = 100
+_FEWEST_MICRO_TOKENS = 512  # Below this, matrix products are too small to be efficient.
+_MOST_MICRO_BATCHES = 8
+_MICRO_BYTES = 4e9  # Of activations.
+
+
+def choose(config: TrainConfig, store: Store | None, parts: Parts, vocab_size: int | None) -> TrainConfig:
+    """Settle every setting that is still None, other than those of the machine."""
+    model = _choose_model(config.model, store, parts, vocab_size)
+    assert model.context
+    width = model.width or 256  # A user's own network does not say.
+    config = replace(config, model=model, train=_choose_batches(config.train, model, width))
+    task = Task.of(config, store, parts)
+    steps = _choose_steps(config.train, task)
+    lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
+    batch_tokens = config.train.batch_tokens or (config.train.batch_size or 1) * model.context
+    return replace(
+        fill(config, threads=1),
+        train=replace(config.train, steps=steps, tokens=None, epochs=None),
+        optimizer=fill(config.optimizer, lr=float(f"{lr:.2g}")),
+        schedule=_choose_schedule(config.schedule, steps, width),
+        validation=fill(config.validation, every=_round_up(steps / 10), tokens=max(16_384, 8 * batch_tokens)),
+    )
+
+
+def _choose_model(model: ModelConfig, store: Store | None, parts: Parts, vocab_size: int | None) -> ModelConfig:
+    model = fill(model, vocab_size=vocab_size)
+    require(
+        (model.vocab_size or 0) >= (vocab_size or 0),
+        f"model.vocab_size ({model.vocab_size}) is smaller than the tokenizer's vocabulary ({vocab_size}).",
+    )
+    tokens = store.count("train", "tokens") if store else 0
+    context = model.context
+    if parts.model is None:
+        require(model.vocab_size, "Your examples come without a tokenizer, so set model.vocab_size.")
+        model = resolve_model(fill(model, size=next(size for size, most in _SIZES.items() if tokens < most)))
+    else:
+        own = getattr(parts.model, "config", None)
+        model = (
+            own if isinstance(own, ModelConfig) else ModelConfig(context=context or 128, vocab_size=model.vocab_size)
+        )
+        context = context or getattr(own, "context", None)
+    assert model.context
+    if store and context is None:  # A context that the user did not ask for gives way to small data.
+        model = replace(model, context=min(model.context, max(16, 1 << (tokens // 16).bit_length() >> 1)))
+    require(
+        not store or tokens > (model.context or 0),
+        f"There is too little text: {tokens:,} training tokens, for a context of {model.context:,}. "
+        "Add text, or lower --model.context.",
+    )
+    return model
+
+
+def _choose_batches(loop: LoopConfig, model: ModelConfig, width: int) -> LoopConfig:
+    context = model.context or 1
+    # The batch that still pays grows with the model: 2,048 tokens at width 128, 524,288 at 2,048.
+    tokens = loop.batch_tokens or 1 << min(19, max(11, round(math.log2(width * width / 8))))
+    size = loop.batch_size or max(1, tokens // context)
+    pieces = min(_MOST_MICRO_BATCHES, max(1, size * context // _FEWEST_MICRO_TOKENS))
+    micro = max(1, min(-(-size // pieces), int(_MICRO_BYTES / activation_bytes(model))))
+    return fill(loop, batch_size=None if loop.batch_tokens else size, micro_batch_size=micro)
+
+
+def _choose_steps(loop: LoopConfig, task: Task) -> int:
+    if loop.epochs or loop.start_epoch or task.config.checkpoint.every_epochs:
+        require(
+            task.steps_per_epoch,
+            "A mixture has no epochs, as each source cycles on its own. Use steps or tokens, "
+            "or set train.steps_per_epoch.",
+        )
+    if loop.steps:
+        return loop.steps
+    if loop.epochs:
+        return math.ceil(round(loop.epochs * (task.steps_per_epoch or 0), 6))
+    if loop.tokens:
+        return math.ceil(loop.tokens / task.tokens_per_step)
+    passes = min(_MOST_EPOCHS, max(1, round(_FEWEST_TOKENS / task.tokens_per_step / task.steps_per_pass)))
+    return max(_FEWEST_STEPS, passes * task.steps_per_pass)
+
+
+def _choose_schedule(schedule: ScheduleConfig, steps: int, width: int) -> ScheduleConfig:
+    room = steps // 2  # For the warm-up, which takes no more than the other phases leave.
+    if schedule.kind == "warmup_stable_decay":
+        bare = Schedule(replace(schedule, warmup_steps=0), steps)
+        if schedule.stable_steps is None:
+            room = bare.decay_start
+        else:
+            room = steps - bare.decay_end if schedule.decay_steps else (steps - bare.decay_start) // 2
+    warmup = 0 if schedule.kind == "cosine" else min(max(10, width**2 // 2048), room)
+    return Schedule(fill(schedule, warmup_steps=warmup), steps).config
+
+
+def _round_up(value: float) -> int:
+    """The next of 10, 20, 50, 100, 200, 500, ..."""
+    return next(digit * 10**power for power in range(1, 20) for digit in (1, 2, 5) if digit * 10**power >= value)

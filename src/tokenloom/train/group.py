@@ -1,0 +1,53 @@
+"""Joining the workers into a `torch.distributed` process group: gloo on CPUs, NCCL on GPUs."""
+
+import contextlib
+import datetime
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from tokenloom.train.team import Team, connected
+
+# Others wait this long while worker 0 prepares the data. A worker that dies is noticed at once.
+_TIMEOUT = datetime.timedelta(days=1)
+
+
+@contextlib.contextmanager
+def local_team(rendezvous: Path, rank: int, size: int, device: torch.device) -> Iterator[Team]:
+    """Workers on one machine. They meet in a file, and listen on the loopback interface alone."""
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    with (
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback),
+        _joined(dist.FileStore(str(rendezvous), size), rank, size, device) as team,
+    ):
+        yield team
+
+
+@contextlib.contextmanager
+def torchrun_team(device: torch.device) -> Iterator[Team]:
+    """Workers that torchrun started, or the group that the caller has already made."""
+    if dist.is_initialized():
+        yield Team(dist.get_rank(), dist.get_world_size())
+        return
+    with connected():
+        store, rank, size = next(dist.rendezvous("env://"))
+    with _joined(store, rank, size, device) as team:
+        yield team
+
+
+@contextlib.contextmanager
+def _joined(store: dist.Store, rank: int, size: int, device: torch.device) -> Iterator[Team]:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    hook = sys.excepthook  # PyTorch wraps it, and would leave it wrapped.
+    with connected():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    try:
+        yield Team(rank, size)
+    finally:
+        sys.excepthook = hook
+        dist.destroy_process_group()

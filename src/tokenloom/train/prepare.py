@@ -1,0 +1,197 @@
+"""All that happens once before any worker trains: the data, the choices, and where to start.
+
+Every check comes before the first change to an existing run. None of this imports PyTorch.
+"""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenloom.checkpoint.format import Checkpoint
+from tokenloom.checkpoint.locate import Located, locate, search_folders
+from tokenloom.checkpoint.model_folder import ModelFolder
+from tokenloom.checkpoint.retention import first_intact
+from tokenloom.checkpoint.rules import Rule, find_checkpoint
+from tokenloom.core import files
+from tokenloom.core.errors import InputError, require
+from tokenloom.core.settings import fill, to_dict, to_toml
+from tokenloom.data.examples import examples_fingerprint
+from tokenloom.data.prepare import Documents, prepare_store
+from tokenloom.data.store import Store
+from tokenloom.text.config import TokenizerConfig
+from tokenloom.text.existing import open_tokenizer
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot, encode_prompt
+from tokenloom.train import resume
+from tokenloom.train.choices import choose
+from tokenloom.train.config import TrainConfig
+from tokenloom.train.folder import RunFolder
+from tokenloom.train.machine import check_machine
+from tokenloom.train.parts import Parts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Resolved settings, the checkpoint to go on from, and the tokenizer."""
+
+    config: TrainConfig
+    checkpoint: Path | None
+    tokenizer: Tokenizer | None
+
+
+def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: Documents | None) -> Start:
+    own = _own_checkpoint(given, folder)
+    parent = _parent_checkpoint(given) if own is None else None
+    checkpoint = own or parent
+    config = _inherit(given, folder, own, parent, parts.examples is not None or documents is not None)
+    initial = locate(config.init) if config.init and checkpoint is None else None
+    origin = ModelFolder.open(checkpoint.path / "model") if checkpoint else initial.folder if initial else None
+    if initial:
+        config = _shape_from(initial, config)
+    tokenizer = _tokenizer(config, parts, origin)
+
+    def settle(store: Store | None) -> TrainConfig:
+        """Make the choices, and refuse what this run cannot take."""
+        known = store.tokenizer() if store and tokenizer is None else tokenizer
+        resolved = choose(_with_store(config, store), store, parts, known.vocab_size if known else None)
+        check_machine(resolved)
+        if known:
+            for prompt in resolved.samples.prompts:
+                encode_prompt(known, prompt)
+        if own:
+            changes = resume.differences(resume.stored_config(own), resolved) or _data_changes(own, store, parts)
+            if changes:
+                raise resume.refusal(own, changes)
+        return resolved
+
+    store = None
+    if parts.examples is None:
+        # A run with checkpoints keeps its store unless it accepts the new one.
+        accept = settle if own else None
+        store = prepare_store(folder.store, config.data, tokenizer or config.tokenizer, documents, accept)
+    config = settle(store)
+    if parent:
+        _check_branch(parent, config)
+    if own:
+        checkpoint = resume.rewind_point(folder, own, config)
+        if aside := folder.move_aside(checkpoint.step):
+            log.info("Going back to step %d. The later checkpoints are kept in %s.", checkpoint.step, aside)
+    files.write_text(folder.config, to_toml(resume.storable(config)))
+    return Start(config, checkpoint.path if checkpoint else None, tokenizer or (store.tokenizer() if store else None))
+
+
+def data_fingerprint(store: Store | None, parts: Parts) -> dict[str, str]:
+    """What a checkpoint records of the data, to tell whether it has changed."""
+    if store is not None:
+        return {
+            "fingerprint": store.fingerprint,
+            "size": f"{store.count('train', 'tokens'):,} training tokens",
+        }
+    assert parts.examples is not None
+    return {"fingerprint": examples_fingerprint(parts.examples), "size": f"{len(parts.examples):,} examples"}
+
+
+def _own_checkpoint(given: TrainConfig, folder: RunFolder) -> Checkpoint | None:
+    rule = Rule.parse(given.checkpoint.resume)
+    latest = first_intact(folder.checkpoints, Rule("latest"))
+    if rule.kind == "latest" or (latest is None and rule.kind != "path"):
+        return latest
+    found = find_checkpoint(folder.checkpoints, given.checkpoint.resume, search_folders(folder.path, given.checkpoint))
+    inside = found.path.resolve().parent == folder.checkpoints.resolve()
+    require(inside, f"{found.path} is not a checkpoint of this run. To branch from it, use --resume-from.")
+    return found
+
+
+def _parent_checkpoint(given: TrainConfig) -> Checkpoint | None:
+    if given.resume_from is None:
+        return None
+    path = Path(given.resume_from).expanduser()
+    checkpoint = locate(path, "latest" if RunFolder(path).checkpoints.is_dir() else None).checkpoint
+    if checkpoint is None:
+        raise InputError(f"{path} holds weights alone, and --resume-from needs a full checkpoint. Use --init.")
+    return checkpoint
+
+
+def _inherit(
+    given: TrainConfig, folder: RunFolder, own: Checkpoint | None, parent: Checkpoint | None, own_data: bool
+) -> TrainConfig:
+    no_data = not (given.data.sources or own_data)
+    if folder.config.exists() and (own or (no_data and not parent)):
+        # Not the checkpoint's settings: after a rewind, those still hold the shorter budget.
+        given = resume.inherit(given, TrainConfig.from_toml(folder.config), no_data)
+    elif checkpoint := own or parent:
+        given = resume.inherit(given, resume.stored_config(checkpoint), no_data)
+    require(given.data.sources or own_data, "Nothing to train on. Give a file, folder or glob as --data.path.")
+    require(not (given.data.sources and own_data), "Give data.path, or data from Python, not both.")
+    # Absolute paths let the stored settings resume the run from any working folder.
+    mix = tuple(replace(source, path=_absolute(source.path)) for source in given.data.mix)
+    data = replace(given.data, path=given.data.path and _absolute(given.data.path), mix=mix)
+    return replace(given, out=str(folder.path), data=data)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _shape_from(initial: Located, config: TrainConfig) -> TrainConfig:
+    """The model that `--init` loads into. Its context and dropout may differ from the original's."""
+    if initial.folder is None:
+        return config
+    shape = to_dict(initial.folder.settings)
+    for name, value in to_dict(config.model).items():
+        free = name in ("context", "dropout") or shape.get(name, value) == value
+        require(free, f"model.{name} is {value}, but {config.init} has {shape.get(name)}. Leave it out.")
+    return replace(config, model=fill(config.model, **shape))
+
+
+def _tokenizer(config: TrainConfig, parts: Parts, origin: ModelFolder | None) -> Tokenizer | None:
+    """The tokenizer to use, or None if one is to be fitted. Weights keep the one they were trained with."""
+    stored, path = origin.tokenizer() if origin else None, config.tokenizer.path
+    tokenizer = parts.tokenizer
+    if tokenizer is not None:
+        check_eot(tokenizer)
+    elif path and (stored is None or Path(path).expanduser().exists()):
+        tokenizer = open_tokenizer(path, config.tokenizer.eot_token)
+    if stored is None or origin is None:
+        return tokenizer
+    kind = config.tokenizer.kind or stored.kind
+    other = isinstance(tokenizer, JsonTokenizer) and tokenizer.fingerprint != stored.fingerprint
+    require(
+        kind == stored.kind and not other,
+        f"The tokenizer differs from the {stored.kind} tokenizer in {origin.path}, so its ids would mean "
+        "other text to those weights. Use that one, or start afresh in a new --out.",
+    )
+    return tokenizer or stored
+
+
+def _with_store(config: TrainConfig, store: Store | None) -> TrainConfig:
+    """Record the choices that were made in writing the store."""
+    if store is None:
+        return config
+    about, tokenizer = store.record["tokenizer"], config.tokenizer
+    if about and not tokenizer.path:
+        tokenizer = TokenizerConfig(about["kind"], tokenizer.vocab_size)
+    return replace(config, tokenizer=tokenizer, data=fill(config.data, validation=store.record["validation"]))
+
+
+def _data_changes(checkpoint: Checkpoint, store: Store | None, parts: Parts) -> list[str]:
+    old, new = checkpoint.extra["data"], data_fingerprint(store, parts)
+    if old["fingerprint"] == new["fingerprint"]:
+        return []
+    return [
+        "the data has changed: {size} ({fingerprint:.8}) -> ".format(**old) + "{size} ({fingerprint:.8})".format(**new)
+    ]
+
+
+def _check_branch(parent: Checkpoint, config: TrainConfig) -> None:
+    old = resume.stored_config(parent)
+    changes = resume.differences(old, config)
+    fixed = [line for line in changes if re.match(r"optimizer\.kind|model\.(?!dropout|context)", line)]
+    require(not fixed, f"A branch keeps its model and its kind of optimizer ({'; '.join(fixed)}). Try --init.")
+    require(
+        (config.train.steps or 0) > parent.step,
+        f"{parent.path} is at step {parent.step}, which leaves nothing of the budget. Raise --train.steps.",
+    )
+    log.info("Branching from %s. Changed: %s.", parent.path, "; ".join(changes) or "nothing")

@@ -1,0 +1,109 @@
+"""What a run tells its user: what it chose, and then a bar on a terminal or plain lines in a log."""
+
+import contextlib
+import datetime
+import logging
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenloom.data.examples import StoredExamples
+from tokenloom.data.plan import Plan
+from tokenloom.train.context import TrainContext
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def announce(context: TrainContext) -> None:
+    config, task = context.config, context._task
+    model, loop = config.model, config.train
+    if isinstance(task.examples, StoredExamples):
+        store = task.examples.store
+        kind = config.tokenizer.path or config.tokenizer.kind or "your own"
+        log.info(
+            f"Data:    {store.count('train', 'tokens'):,} training tokens in {store.count('train', 'documents'):,} "
+            f"document(s), {store.count('validation', 'tokens'):,} held out; "
+            f"{kind} tokenizer of {store.record['vocab_size']:,} tokens"
+        )
+        if unknown := store.count("train", "unknown") + store.count("validation", "unknown"):
+            log.warning(f"{unknown:,} characters are outside the tokenizer's vocabulary, and count as unknown.")
+    else:
+        log.info(f"Data:    {len(task.examples):,} examples, {len(task.validation_examples):,} held out")
+    if isinstance(task.plan, Plan) and task.plan.dropped:
+        log.info(f"         {task.plan.dropped:,} examples are dropped from each epoch")
+    shape = f"{model.kind}, {model.layers} layers of width {model.width}" if model.kind else "your own"
+    parameters = sum(p.numel() for p in context.model.parameters())
+    log.info(f"Model:   {shape}, context {model.context:,}, {parameters:,} parameters")
+    batch = f"{loop.batch_size} examples" if loop.batch_size else f"{loop.batch_tokens:,} tokens"
+    epochs = f", {(loop.steps or 0) / task.steps_per_epoch:.1f} epochs" if task.steps_per_epoch else ""
+    log.info(
+        f"Budget:  {loop.steps:,} steps of {batch}{epochs}; peak rate {context._peak_rates[0]:g}, "
+        f"{config.schedule.kind}"
+    )
+    log.info(f"Workers: {context.world_size} on {context.device.type}, {config.threads} thread(s) each")
+    log.info(f"Every setting is in {context._folder.config}")
+    if context.step and not context.finished:
+        log.info(f"Resuming from step {context.step:,}.")
+
+
+@contextlib.contextmanager
+def show_progress(context: TrainContext) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each step."""
+    steps = context.config.train.steps or 0
+    recent = deque([(time.monotonic(), context.step)], maxlen=200)
+    with _status_line(steps, context.step) as draw:
+
+        def show() -> None:
+            metrics = context.metrics
+            recent.append((time.monotonic(), context.step))
+            (then, earlier), (now, step) = recent[0], recent[-1]
+            left = datetime.timedelta(seconds=round((steps - step) * (now - then) / (step - earlier)))
+            loss = "skipped" if context.loss is None else f"{context.loss:.4f}"
+            draw(
+                step,
+                f"loss {loss}  lr {metrics['lr']:.2e}  {metrics['tokens_per_second']:,} tokens/s  {left} left",
+            )
+            _log_events(metrics)
+
+        yield show
+
+
+@contextlib.contextmanager
+def _status_line(steps: int, start: int) -> Iterator[Callable[[int, str], None]]:
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from rich import console, progress
+
+        columns = progress.MofNCompleteColumn(), progress.BarColumn(None), "{task.description}"
+        with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
+            task = bar.add_task("", total=steps, completed=start)
+            yield lambda step, text: bar.update(task, completed=step, description=text)
+        return
+    due = 0.0
+
+    def draw(step: int, text: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due or step == steps:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            log.info(f"step {step:,}/{steps:,}  {text}")
+
+    yield draw
+
+
+def _log_events(metrics: dict[str, Any]) -> None:
+    step = metrics["step"]
+    if metrics.get("skipped"):
+        log.warning(f"Step {step:,} is skipped: its gradient is not finite, or overflows.")
+    if metrics.get("val_loss") is not None:
+        bits = f"  {metrics['val_bits_per_byte']:.3f} bits per byte" if "val_bits_per_byte" in metrics else ""
+        loss, perplexity = metrics["val_loss"], metrics["val_perplexity"]
+        log.info(f"step {step:,}  validation loss {loss:.4f}  perplexity {perplexity:.5g}{bits}")
+    for sample in metrics.get("samples", ()):
+        # An untrained model writes any byte, and some of them command a terminal.
+        text = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", sample["prompt"] + sample["text"])
+        log.info("\n".join(f"  | {line}" for line in text.split("\n")))

@@ -1,0 +1,94 @@
+"""Measuring and sampling during a run. Neither moves anything that training depends on."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tokenloom.core.errors import InputError
+from tokenloom.core.seeds import derive_seed
+from tokenloom.data.batches import collate, seed_all
+from tokenloom.data.examples import StoredExamples, as_example
+from tokenloom.infer.text_model import TextModel
+from tokenloom.text.tokenizer import Tokenizer, unknown_id
+from tokenloom.train.context import TrainContext
+from tokenloom.train.kernels import autocast
+
+_PROMPT_TOKENS = 8
+
+
+def validate(context: TrainContext) -> dict[str, Any]:
+    """The loss on the fixed subset, the same on any number of workers. It updates the best so far."""
+    config, examples, progress = context.config, context._task.validation_examples, context._progress
+    micro_batches = context._task.validation_micro_batches()
+    if not micro_batches:
+        return {}
+    tallies = torch.zeros(len(micro_batches), 2, device=context.device)
+    with _evaluating(context.model), autocast(config.train.precision, context.device):
+        for number in range(context.rank, len(micro_batches), context.world_size):
+            seed_all(derive_seed("validation", number), context.device)
+            batch = collate(examples, micro_batches[number].tolist(), config.model.vocab_size)
+            tallies[number, 0], tallies[number, 1] = context._objective(context.model, batch.to(context.device))
+    losses, counts = zip(*context._team.combine(tallies), strict=True)
+    if not all(map(math.isfinite, losses)) or not any(counts):
+        progress.stale += 1
+        return {"val_loss": None}
+
+    loss, best = math.fsum(losses) / math.fsum(counts), progress.best_loss
+    progress.stale = 0 if best is None or loss < best - config.validation.min_delta else progress.stale + 1
+    if best is None or loss < best:
+        progress.best_loss, progress.best_step = loss, context.step
+    metrics = {"val_loss": loss, "val_perplexity": perplexity(loss), "val_tokens": round(math.fsum(counts))}
+    if isinstance(examples, StoredExamples):
+        metrics["val_bits_per_byte"] = bits_per_byte(loss, examples)
+    return metrics
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # Any more would overflow.
+
+
+def bits_per_byte(loss: float, examples: StoredExamples) -> float:
+    """A loss for each token as bits for each UTF-8 byte, which compares across tokenizers."""
+    store, split = examples.store, examples.split
+    return loss / math.log(2) * store.count(split, "tokens") / store.count(split, "bytes")
+
+
+def write_samples(context: TrainContext) -> dict[str, Any]:
+    """Continue the same prompts with the same random numbers each time, so only the model differs."""
+    config, tokenizer = context.config.samples, context.tokenizer
+    if tokenizer is None or not config.tokens or context._progress.skipped:
+        return {}
+    prompts = list(config.prompts) or [_draw_prompt(context, tokenizer, n) for n in range(config.count)]
+    if not prompts:
+        return {}
+    writer = TextModel(context.model, tokenizer, context.config.model.context)
+    with _evaluating(context.model), contextlib.suppress(InputError):  # Diverged logits cannot be sampled.
+        texts = writer.generate(prompts, max_tokens=config.tokens, temperature=config.temperature, seed=0)
+        return {"samples": [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]}
+    return {}
+
+
+def _draw_prompt(context: TrainContext, tokenizer: Tokenizer, number: int) -> str:
+    """The start of a held-out example, or of a document if one begins in it."""
+    task = context._task
+    examples = task.validation_examples if len(task.validation_examples) else task.examples
+    ids = np.asarray(as_example(examples[derive_seed("prompt", number) % len(examples)]).ids).tolist()
+    if tokenizer.eot_id in ids[:-1]:
+        ids = ids[ids.index(tokenizer.eot_id) + 1 :]
+    text = [token for token in ids[:_PROMPT_TOKENS] if token not in (tokenizer.eot_id, unknown_id(tokenizer))]
+    return tokenizer.decode(text).strip("\N{REPLACEMENT CHARACTER}")
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train()

@@ -117,9 +117,10 @@ def _fit(config: TokenizerConfig, spool: BinaryIO, training: Sequence[Spans]) ->
     if config.kind == "char":
         return fit.fit_chars(texts)
     size = sum(map(spooling.size, training))
-    vocab_size = config.vocab_size or fit.default_vocab_size(size)
+    sample = list(_sample(texts, _FIT_BYTES / max(1, size)))
+    vocab_size = config.vocab_size or fit.default_vocab_size(size, sample)
     log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")
-    return fit.fit_bpe(_sample(texts, _FIT_BYTES / max(1, size)), vocab_size)
+    return fit.fit_bpe(sample, vocab_size)
 
 
 def _sample(texts: Iterable[str], share: float) -> Iterator[str]:

@@ -59,7 +59,7 @@ class ScheduleConfig:
     kind: Kind = "warmup_stable_decay"
     """Only the default lets a finished run be made longer."""
     warmup_steps: int | float | None = None
-    """Length of the warm-up. Default: from the width of the model; none for cosine."""
+    """Length of the warm-up. Default: from the size of the model; none for cosine."""
     min_lr_ratio: float = 0.01
     """The floor, as a fraction of the peak rate."""
     cycles: float | None = None

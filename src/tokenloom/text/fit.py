@@ -19,15 +19,14 @@ from tokenloom.text.tokenizer import (
 _VOCAB_SIZES = ((2e5, 512), (4e6, 1024), (3e7, 4096), (3e8, 8192), (3e9, 16384), (float("inf"), 32768))
 
 
-def default_vocab_size(text_bytes: int) -> int:
-    return next(size for limit, size in _VOCAB_SIZES if text_bytes < limit)
+def default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
+    """A script like Chinese gets room for its characters too, or a model would write them byte by byte."""
+    wide = sum(ord(character) >= 0x800 for character in _alphabet(sample))
+    return next(size for limit, size in _VOCAB_SIZES if text_bytes < limit) + round(1.25 * wide / 256) * 256
 
 
 def fit_chars(texts: Iterable[str]) -> CharTokenizer:
-    seen = np.zeros(0x110000, dtype=bool)
-    for text in texts:
-        seen[code_points(text)] = True
-    tokens = [*map(chr, np.flatnonzero(seen)), END_OF_TEXT, UNKNOWN]
+    tokens = [*_alphabet(texts), END_OF_TEXT, UNKNOWN]
     vocab = {token: index for index, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges=[], unk_token=UNKNOWN))
     backend.decoder = decoders.Fuse()
@@ -56,6 +55,13 @@ def fit_bpe(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
     )
     backend.train_from_iterator(texts, trainer)
     return JsonTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
+
+
+def _alphabet(texts: Iterable[str]) -> list[str]:
+    seen = np.zeros(0x110000, dtype=bool)
+    for text in texts:
+        seen[code_points(text)] = True
+    return list(map(chr, np.flatnonzero(seen)))
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:

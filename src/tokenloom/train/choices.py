@@ -10,7 +10,7 @@ from dataclasses import replace
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.data.store import Store
-from tokenloom.models.config import ModelConfig, Size, activation_bytes, resolve_model
+from tokenloom.models.config import ModelConfig, Size, activation_bytes, count_parameters, resolve_model
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.train.config import LoopConfig, TrainConfig
 from tokenloom.train.parts import Parts
@@ -39,7 +39,11 @@ def choose(config: TrainConfig, store: Store | None, parts: Parts, vocab_size: i
     model = _choose_model(config.model, store, parts, vocab_size)
     assert model.context
     width = model.width or 256  # A user's own network does not say.
-    config = replace(config, model=model, train=_choose_batches(config.train, model, width))
+    # Without the embeddings, which add little to the work of a step.
+    size = count_parameters(replace(model, vocab_size=None)) if model.kind else 1_000_000
+    # The batch that still pays grows with the model: 2,048 tokens at 1M parameters, 524,288 at 1B.
+    usual_tokens = 1 << min(19, max(11, round(math.log2(size**0.8 / 30))))
+    config = replace(config, model=model, train=_choose_batches(config.train, model, usual_tokens))
     task = Task.of(config, store, parts)
     steps = _choose_steps(config.train, task)
     lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
@@ -48,7 +52,7 @@ def choose(config: TrainConfig, store: Store | None, parts: Parts, vocab_size: i
         fill(config, threads=1),
         train=replace(config.train, steps=steps, tokens=None, epochs=None),
         optimizer=fill(config.optimizer, lr=float(f"{lr:.2g}")),
-        schedule=_choose_schedule(config.schedule, steps, width),
+        schedule=_choose_schedule(config.schedule, steps, max(10, usual_tokens // 256)),
         validation=fill(config.validation, every=_round_up(steps / 10), tokens=max(16_384, 8 * batch_tokens)),
     )
 
@@ -81,11 +85,9 @@ def _choose_model(model: ModelConfig, store: Store | None, parts: Parts, vocab_s
     return model
 
 
-def _choose_batches(loop: LoopConfig, model: ModelConfig, width: int) -> LoopConfig:
+def _choose_batches(loop: LoopConfig, model: ModelConfig, usual_tokens: int) -> LoopConfig:
     context = model.context or 1
-    # The batch that still pays grows with the model: 2,048 tokens at width 128, 524,288 at 2,048.
-    tokens = loop.batch_tokens or 1 << min(19, max(11, round(math.log2(width * width / 8))))
-    size = loop.batch_size or max(1, tokens // context)
+    size = loop.batch_size or max(1, (loop.batch_tokens or usual_tokens) // context)
     pieces = min(_MOST_MICRO_BATCHES, max(1, size * context // _FEWEST_MICRO_TOKENS))
     micro = max(1, min(-(-size // pieces), int(_MICRO_BYTES / activation_bytes(model))))
     return fill(loop, batch_size=None if loop.batch_tokens else size, micro_batch_size=micro)
@@ -108,7 +110,7 @@ def _choose_steps(loop: LoopConfig, task: Task) -> int:
     return max(_FEWEST_STEPS, passes * task.steps_per_pass)
 
 
-def _choose_schedule(schedule: ScheduleConfig, steps: int, width: int) -> ScheduleConfig:
+def _choose_schedule(schedule: ScheduleConfig, steps: int, usual_warmup: int) -> ScheduleConfig:
     room = steps // 2  # For the warm-up, which takes no more than the other phases leave.
     if schedule.kind == "warmup_stable_decay":
         bare = Schedule(replace(schedule, warmup_steps=0), steps)
@@ -116,7 +118,7 @@ def _choose_schedule(schedule: ScheduleConfig, steps: int, width: int) -> Schedu
             room = bare.decay_start
         else:
             room = steps - bare.decay_end if schedule.decay_steps else (steps - bare.decay_start) // 2
-    warmup = 0 if schedule.kind == "cosine" else min(max(10, width**2 // 2048), room)
+    warmup = 0 if schedule.kind == "cosine" else min(usual_warmup, room)
     return Schedule(fill(schedule, warmup_steps=warmup), steps).config
 
 

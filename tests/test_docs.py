@@ -16,7 +16,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, corpus, finished_run):
     shutil.copytree(corpus.parent, tmp_path / "books")
     shutil.copytree(finished_run, tmp_path / "runs/books")
@@ -31,7 +31,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == runpy.run_path(ROOT / "docs/settings.py")["page"]()
+    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == runpy.run_path(ROOT / "docs/settings.py")[
+        "page"
+    ]()
 
 
 @pytest.mark.parametrize("name", tokenloom.__all__)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom import InputError
-from tokenloom.text.existing import open_tokenizer
+from tokenloom.text.files import open_tokenizer
 from tokenloom.text.fit import byte_tokenizer, fit_bpe, fit_chars
 from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer, encode_batch
 

@@ -18,7 +18,6 @@ VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
 MODEL_RECORD = "model.json"
-TOKENIZER = "tokenizer.json"
 OPTIMIZER_TENSORS = "state/optimizer.safetensors"
 OPTIMIZER_VALUES = "state/optimizer.json"
 

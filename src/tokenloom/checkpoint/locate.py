@@ -16,6 +16,7 @@ RUN_VERSION = 1
 RUN_RECORD = "run.json"
 CONFIG = "config.toml"
 CHECKPOINTS = "checkpoints"
+STORE = "data"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Located:
     weights: Path
     folder: ModelFolder | None = None
     checkpoint: Checkpoint | None = None
+    settings: Path | None = None  # The config.toml of the run whose rule picked weights alone.
 
 
 def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "deploy"] = "deploy") -> Located:
@@ -35,7 +37,8 @@ def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "de
         settings = _run_settings(path)
         rule = rule or getattr(settings, purpose)
         if Rule.parse(rule).kind == "path":
-            return locate(find_path(rule, search_folders(path, settings)))
+            found = locate(find_path(rule, search_folders(path, settings)))
+            return found if found.folder else Located(found.weights, settings=path / CONFIG)
         return _in_checkpoint(find_checkpoint(path / CHECKPOINTS, rule))
     if any(path.glob("step-*")):
         return _in_checkpoint(find_checkpoint(path, rule or "latest"))

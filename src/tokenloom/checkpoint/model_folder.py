@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.checkpoint.format import MODEL_RECORD, TOKENIZER, VERSION
+from tokenloom.checkpoint.format import MODEL_RECORD, VERSION
 from tokenloom.core import files
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.models.config import ModelConfig
-from tokenloom.text.existing import read_backend
-from tokenloom.text.tokenizer import TOKENIZERS, JsonTokenizer, Tokenizer
+from tokenloom.text.files import read_tokenizer, write_tokenizer
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,11 @@ class ModelFolder:
 
     def tokenizer(self) -> JsonTokenizer | None:
         """None if the model was trained on ids alone, or with a user's own tokenizer object."""
-        about = self.record["tokenizer"]
-        return about and TOKENIZERS[about["kind"]](read_backend(self.path / TOKENIZER), about["eot_id"])
+        return read_tokenizer(self.path, self.record["tokenizer"])
 
 
 def describe_model(path: Path, settings: ModelConfig, tokenizer: Tokenizer | None, step: int, parameters: int) -> None:
     """Complete a folder that holds the weights."""
-    about = None
-    if isinstance(tokenizer, JsonTokenizer):
-        (path / TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
-        about = {"kind": tokenizer.kind, "eot_id": tokenizer.eot_id}
+    about = write_tokenizer(path, tokenizer)
     record = {"step": step, "parameters": parameters, "settings": to_dict(settings), "tokenizer": about}
     files.write_record(path / MODEL_RECORD, "model", VERSION, record | {"files": files.checksums(path)})

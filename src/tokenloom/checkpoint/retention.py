@@ -34,16 +34,16 @@ def first_intact(folder: Path, choose: Rule) -> Checkpoint | None:
     """The rule's first undamaged choice. What is damaged is renamed out of the way, never deleted."""
     checkpoints, broken = scan(folder)
     for path, error in broken.items():
-        _set_aside(path, error)
+        set_aside(path, error)
     for checkpoint in choose.rank(checkpoints):
         try:
             checkpoint.verify()
             return checkpoint
         except DamagedError as error:
-            _set_aside(checkpoint.path, error)
+            set_aside(checkpoint.path, error)
     return None
 
 
-def _set_aside(path: Path, error: DamagedError) -> None:
+def set_aside(path: Path, error: DamagedError) -> None:
     aside = path.rename(files.unused_name(path.with_name(f"damaged-{path.name}")))
-    log.warning("%s That checkpoint is now %s, and the run falls back to an earlier one.", error, aside.name)
+    log.warning("%s It is set aside as %s, and not used.", error, aside.name)

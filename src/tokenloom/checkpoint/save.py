@@ -11,10 +11,11 @@ from torch import nn
 from tokenloom.checkpoint import format, tensors
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.model_folder import describe_model
+from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import Optimizer, Tensors
 from tokenloom.core import files
-from tokenloom.core.errors import TokenloomError, require, require_integer
+from tokenloom.core.errors import DamagedError, TokenloomError, require, require_integer
 from tokenloom.models.config import ModelConfig
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -36,6 +37,11 @@ class Snapshot:
     def write(self, folder: Path) -> Checkpoint:
         """Write `folder`/step-N, which appears whole or not at all."""
         target = folder / format.folder_name(self.step)
+        if target.exists():
+            try:
+                Checkpoint.open(target).verify()
+            except DamagedError as error:
+                set_aside(target, error)
         require(not target.exists(), f"{target} exists already, and a checkpoint is never overwritten.")
         try:
             with files.staged(target) as staging:

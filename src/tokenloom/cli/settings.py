@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import tyro
 
 from tokenloom.cli.parsing import parse
-from tokenloom.core.settings import flatten, to_dict
+from tokenloom.core.settings import to_dict
 from tokenloom.train.config import TrainConfig
 
 _BOOLEANS = {"true": True, "false": False}
@@ -21,11 +21,16 @@ _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help="A settings file. Flags over
 
 
 def read_settings(arguments: Sequence[str]) -> TrainConfig:
-    """The settings file, if one is named, overridden by the flags that are given."""
+    """The flags that are given, over a settings file; with no file and no data, over the run's own."""
     file = ("file", Annotated[Path | None, _FILE, tyro.conf.Positional], None)
     flags = to_dict(parse(_flags(TrainConfig, file), "train", arguments))
-    config = TrainConfig.from_toml(flags.pop("file")) if "file" in flags else TrainConfig()
-    return config.override(flatten(flags))
+    if "file" in flags:
+        return TrainConfig.from_toml(flags.pop("file")).override(flags)
+    if "path" in flags["data"]:
+        return TrainConfig().override(flags)
+    from tokenloom.train.resume import settings_to_continue
+
+    return settings_to_continue(flags.get("out"), flags.get("resume_from")).override(flags)
 
 
 def field_docs(cls: type) -> dict[str, str]:

@@ -3,8 +3,10 @@
 A plan has no position and keeps no shuffled copy of anything, so seeking costs nothing.
 """
 
+import hashlib
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -73,6 +75,20 @@ class Plan:
 
     def __len__(self) -> int:
         return int(self._first_batch[-1])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two plans only if all their batches are."""
+        digest = hashlib.sha256(f"{self.remainder} {self.shuffle} {self.seed}".encode())
+        for array in (self._edges, self._sizes, () if self._order is None else self._order):
+            digest.update(np.ascontiguousarray(array, dtype="<i8").data)
+        return digest.hexdigest()
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """(size, how many) of an epoch's batches, padded repeats included."""
+        whole, left = np.divmod(np.diff(self._edges), self._sizes)
+        last = {"keep": left, "pad": self._sizes * (left > 0), "drop": 0 * left}[self.remainder]
+        return [*zip(self._sizes.tolist(), whole.tolist(), strict=True), *((size, 1) for size in last.tolist() if size)]
 
     def batch(self, step: int) -> Indices:
         """The examples of a step, counted from 0 across all epochs, without padded repeats."""

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from tokenloom.core import files
 from tokenloom.core.fingerprints import fingerprint
-from tokenloom.text.existing import read_backend
-from tokenloom.text.tokenizer import TOKENIZERS, JsonTokenizer, Tokenizer, encode_batch, unknown_id
+from tokenloom.text.files import read_tokenizer, write_tokenizer
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, encode_batch, unknown_id
 
 VERSION = 1
 Split = Literal["train", "validation"]
@@ -55,10 +55,9 @@ class Store:
         """Where the end-of-text tokens are, the opening one included."""
         return np.fromfile(self.folder / f"{source}.{split}.boundaries", "<i8")
 
-    def tokenizer(self) -> JsonTokenizer:
+    def tokenizer(self) -> JsonTokenizer | None:
         """The tokenizer that wrote the store, unless that was a user's own object."""
-        about = self.record["tokenizer"]
-        return TOKENIZERS[about["kind"]](read_backend(self.folder / "tokenizer.json"), about["eot_id"])
+        return read_tokenizer(self.folder, self.record["tokenizer"])
 
 
 def write_split(
@@ -88,10 +87,7 @@ def write_split(
 
 def seal(folder: Path, tokenizer: Tokenizer, record: dict[str, Any]) -> Store:
     """Add the tokenizer and the record, with a checksum of each file, to the written splits."""
-    about = None
-    if isinstance(tokenizer, JsonTokenizer):
-        (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
-        about = {"kind": tokenizer.kind, "eot_id": tokenizer.eot_id, "fingerprint": tokenizer.fingerprint}
+    about = write_tokenizer(folder, tokenizer)
     record |= {"vocab_size": tokenizer.vocab_size, "tokenizer": about, "files": files.checksums(folder)}
     files.write_record(folder / "store.json", "store", VERSION, record)
     return Store.open(folder)

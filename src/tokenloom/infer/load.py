@@ -8,16 +8,17 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from tokenloom.checkpoint.locate import Located, locate
+from tokenloom.checkpoint.locate import STORE, Located, locate
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict, read_table
+from tokenloom.data.store import Store
 from tokenloom.infer.text_model import TextModel
 from tokenloom.models.build import build_model, pick_device
 from tokenloom.models.config import ModelConfig, resolve_model
 from tokenloom.models.lstm import LSTM
-from tokenloom.text.existing import open_tokenizer
+from tokenloom.text.files import open_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -72,7 +73,7 @@ def load(
     """Load a run, a checkpoint, a `model/` folder or a weights file, ready to `generate`.
 
     `rule` picks among a run's checkpoints; by default its `checkpoint.deploy` does. Weights alone
-    need `settings` (a `ModelConfig` or a config.toml) and `tokenizer` (an object or a path).
+    need `settings`: a run's config.toml, or a `ModelConfig` and a `tokenizer` (an object or a path).
     A network or tokenizer of your own is not stored as code, so pass it again.
     """
     artifact = load_located(locate(path, rule), pick_device(device), settings, tokenizer, model)
@@ -115,12 +116,16 @@ def load_located(
         tokenizer = open_tokenizer(os.fspath(tokenizer))
     elif tokenizer is None and found.folder:
         tokenizer = found.folder.tokenizer()
+    settings = settings or found.settings
     if settings is None:
         settings = found.folder.settings if found.folder else ModelConfig()
         what = "a network of your own" if found.folder else "weights alone"
         fix = "model= or settings="
         require(model is not None or settings.kind, f"{found.weights} holds {what}. From Python, pass {fix}.")
     elif not isinstance(settings, ModelConfig):
+        store = Path(settings).with_name(STORE)  # A run's config.toml has its tokenizer beside it.
+        if tokenizer is None and (store / "store.json").is_file():
+            tokenizer = Store.open(store).tokenizer()
         settings = from_dict(ModelConfig, read_table(Path(settings)).get("model", {}), "model.")
     if model is None:
         settings = resolve_model(fill(settings, vocab_size=tokenizer and tokenizer.vocab_size))

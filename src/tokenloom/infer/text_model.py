@@ -78,7 +78,7 @@ class TextModel:
         streams = [TextStream(self.tokenizer, ids, stops) for ids in encoded]
         # A prompt draws the same numbers alone and in any batch, and its repeats draw others.
         seed = secrets.randbits(63) if seed is None else seed
-        seeds = (derive_seed(seed, prompts[:index].count(prompt)) for index, prompt in enumerate(prompts))
+        seeds = (derive_seed(seed, prompt, prompts[:index].count(prompt)) for index, prompt in enumerate(prompts))
         generators = [torch.Generator().manual_seed(each) for each in seeds]
 
         active = list(range(len(prompts)))

@@ -47,6 +47,7 @@ def choose(config: TrainConfig, store: Store | None, parts: Parts, vocab_size: i
     task = Task.of(config, store, parts)
     steps = _choose_steps(config.train, task)
     lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
+    lr *= 3 if model.kind == "lstm" else 1  # Its gates bound the activations, and it learns slowly otherwise.
     batch_tokens = config.train.batch_tokens or (config.train.batch_size or 1) * model.context
     return replace(
         fill(config, threads=1),

@@ -19,7 +19,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from tokenloom.checkpoint.format import scan
-from tokenloom.checkpoint.locate import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION
+from tokenloom.checkpoint.locate import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION, STORE
 from tokenloom.core import files
 from tokenloom.core.errors import InputError, require
 
@@ -42,7 +42,7 @@ class RunFolder:
 
     @property
     def store(self) -> Path:
-        return self.path / "data"
+        return self.path / STORE
 
     @property
     def checkpoints(self) -> Path:
@@ -58,7 +58,7 @@ class RunFolder:
         require(path.is_dir() or not path.exists(), f"--out {path} is a file. Give a new or empty folder.")
         names = sorted(_names(path) - _CLUTTER) if path.exists() else []
         require(
-            not names or self._is_run(),
+            not names or self.is_run(),
             f"{path} is not a tokenloom run, and holds other files ({', '.join(names[:3])}). "
             "Nothing was changed. Give a new or empty folder as --out.",
         )
@@ -118,7 +118,7 @@ class RunFolder:
         file.truncate(end)
         return file
 
-    def _is_run(self) -> bool:
+    def is_run(self) -> bool:
         record = self.path / RUN_RECORD
         return record.is_file() and b"tokenloom" in record.read_bytes()
 

@@ -14,13 +14,13 @@ from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.retention import first_intact
 from tokenloom.checkpoint.rules import Rule, find_checkpoint
 from tokenloom.core import files
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, to_dict, to_toml
 from tokenloom.data.examples import examples_fingerprint
 from tokenloom.data.prepare import Documents, prepare_store
 from tokenloom.data.store import Store
 from tokenloom.text.config import TokenizerConfig
-from tokenloom.text.existing import open_tokenizer
+from tokenloom.text.files import open_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot, encode_prompt
 from tokenloom.train import resume
 from tokenloom.train.choices import choose
@@ -43,7 +43,7 @@ class Start:
 
 def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: Documents | None) -> Start:
     own = _own_checkpoint(given, folder)
-    parent = _parent_checkpoint(given) if own is None else None
+    parent = resume.branch_point(given.resume_from) if given.resume_from and own is None else None
     checkpoint = own or parent
     config = _inherit(given, folder, own, parent, parts.examples is not None or documents is not None)
     initial = locate(config.init) if config.init and checkpoint is None else None
@@ -104,25 +104,14 @@ def _own_checkpoint(given: TrainConfig, folder: RunFolder) -> Checkpoint | None:
     return found
 
 
-def _parent_checkpoint(given: TrainConfig) -> Checkpoint | None:
-    if given.resume_from is None:
-        return None
-    path = Path(given.resume_from).expanduser()
-    checkpoint = locate(path, "latest" if RunFolder(path).checkpoints.is_dir() else None).checkpoint
-    if checkpoint is None:
-        raise InputError(f"{path} holds weights alone, and --resume-from needs a full checkpoint. Use --init.")
-    return checkpoint
-
-
 def _inherit(
     given: TrainConfig, folder: RunFolder, own: Checkpoint | None, parent: Checkpoint | None, own_data: bool
 ) -> TrainConfig:
-    no_data = not (given.data.sources or own_data)
-    if folder.config.exists() and (own or (no_data and not parent)):
+    if own and folder.config.exists():
         # Not the checkpoint's settings: after a rewind, those still hold the shorter budget.
-        given = resume.inherit(given, TrainConfig.from_toml(folder.config), no_data)
+        given = resume.inherit(given, TrainConfig.from_toml(folder.config))
     elif checkpoint := own or parent:
-        given = resume.inherit(given, resume.stored_config(checkpoint), no_data)
+        given = resume.inherit(given, resume.stored_config(checkpoint))
     require(given.data.sources or own_data, "Nothing to train on. Give a file, folder or glob as --data.path.")
     require(not (given.data.sources and own_data), "Give data.path, or data from Python, not both.")
     # Absolute paths let the stored settings resume the run from any working folder.
@@ -138,6 +127,7 @@ def _absolute(path: str) -> str:
 def _shape_from(initial: Located, config: TrainConfig) -> TrainConfig:
     """The model that `--init` loads into. Its context and dropout may differ from the original's."""
     if initial.folder is None:
+        log.warning("%s holds weights alone. They are only of use with the tokenizer that trained them.", config.init)
         return config
     shape = to_dict(initial.folder.settings)
     for name, value in to_dict(config.model).items():

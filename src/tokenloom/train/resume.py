@@ -1,8 +1,10 @@
 """Which changes of settings a run can take, and from which checkpoint it then goes on."""
 
+from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.format import Checkpoint
+from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.retention import first_intact
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.core.errors import InputError, require
@@ -37,20 +39,30 @@ def stored_config(checkpoint: Checkpoint) -> TrainConfig:
     return from_dict(TrainConfig, checkpoint.extra["config"])
 
 
-def inherit(given: TrainConfig, stored: TrainConfig, everything: bool) -> TrainConfig:
-    """`given`, with the stored value of each automatic setting that it leaves out.
+def settings_to_continue(out: str | None, resume_from: str | None) -> TrainConfig:
+    """The settings of the run in `out`, or else of the one to branch from, or else the defaults."""
+    folder = RunFolder(Path(out or "").expanduser())
+    if out and folder.is_run() and folder.config.exists():
+        return TrainConfig.from_toml(folder.config)
+    return stored_config(branch_point(resume_from)) if resume_from else TrainConfig()
 
-    With `everything`, as when no data is named, each setting that is at its default is inherited.
-    """
-    values, defaults = flatten(to_dict(given)), flatten(to_dict(TrainConfig()))
-    if everything:
-        return stored.override({key: value for key, value in values.items() if value != defaults.get(key)})
+
+def branch_point(resume_from: str) -> Checkpoint:
+    path = Path(resume_from).expanduser()
+    checkpoint = locate(path, "latest" if RunFolder(path).is_run() else None).checkpoint
+    if checkpoint is None:
+        raise InputError(f"{path} holds weights alone, and --resume-from needs a full checkpoint. Use --init.")
+    return checkpoint
+
+
+def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
+    """`given`, with the stored value of each automatic setting that it leaves out."""
     automatic = {key: value for key, value in flatten(to_dict(stored)).items() if key.startswith(_AUTOMATIC)}
     if given.optimizer.kind != stored.optimizer.kind:
         del automatic["optimizer.lr"]
     if given.tokenizer.path or given.tokenizer.kind not in (None, stored.tokenizer.kind):
         automatic = {key: value for key, value in automatic.items() if not key.startswith("tokenizer.")}
-    return TrainConfig().override(automatic).override(values)
+    return TrainConfig().override(automatic).override(to_dict(given))
 
 
 def differences(old: TrainConfig, new: TrainConfig) -> list[str]:

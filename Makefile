@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test chaos lint
 
 install: .venv/.installed
 
@@ -19,6 +19,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --quiet
+
+# About half an hour on two cores.
+chaos: install
+	$(BIN)/python tests/chaos.py
 
 lint: install
 	$(BIN)/ruff check .

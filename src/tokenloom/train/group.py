@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import os
 import sys
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
@@ -36,8 +38,28 @@ def torchrun_team(device: torch.device) -> Iterator[Team]:
         return
     with connected():
         store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(_name_this_attempt(store, rank, size), store)
     with _joined(store, rank, size, device) as team:
         yield team
+
+
+def _name_this_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all living workers share, and that no earlier attempt has used.
+
+    torchrun may keep its store over a restart, with the addresses of dead workers in it, and its
+    count of restarts can differ between machines. So each worker asks under a new random key.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"tokenloom/asks/{rank}", name)
+        name = store.get(f"tokenloom/answer/{name}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return name
+    for other in range(1, size):
+        while not store.check([f"{name}/heard/{other}"]):
+            store.set(f"tokenloom/answer/{store.get(f'tokenloom/asks/{other}').decode()}", name)
+            time.sleep(0.005)
+    return name
 
 
 @contextlib.contextmanager

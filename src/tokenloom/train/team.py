@@ -1,6 +1,7 @@
 """The workers of a run, as one of them sees the others. Every collective is in this file."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -78,6 +79,5 @@ def connected() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise WorkerLost(
-            f"Lost contact with another worker ({str(error).splitlines()[0]}). Run the same command to resume."
-        ) from error
+        cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]  # Without gloo's source line and advice.
+        raise WorkerLost(f"Lost contact with another worker: {cause}. Run the same command to resume.") from error

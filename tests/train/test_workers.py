@@ -1,0 +1,101 @@
+"""Real worker processes, with this one as worker 0."""
+
+import math
+import os
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import metrics, outcome, tiny
+
+from tokenloom import Example, InputError, TokenloomError, train
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "packing", "workers"),
+    [
+        ("gpt", "muon", "windows", [2, 1, 3]),
+        ("gpt", "adamw", "documents", [4, 2, 1]),
+        ("lstm", "muon", "documents", [1, 3, 2]),
+        ("lstm", "adamw", "windows", [2, 1, 4]),
+    ],
+)
+def test_any_number_of_workers_gives_the_same_bytes(tmp_path, corpus, kind, optimizer, packing, workers):
+    """With dropout, and three micro-batches a step, so that a fourth worker has none."""
+    changes = {"model.kind": kind, "optimizer.kind": optimizer, "data.packing": packing, "validation.every": 2}
+    train(tiny(tmp_path / "one", corpus, changes))
+    for count, stop_at in zip(workers, [3, 5, None], strict=True):
+        context = train(tiny(tmp_path / "many", corpus, changes | {"workers": count, "stop_at": stop_at}))
+        assert context.world_size == count
+        assert (len(context.optimizer.state) < len(list(context.model.parameters()))) == (count > 1)
+    assert outcome(tmp_path / "many") == outcome(tmp_path / "one")
+    assert not psutil.Process().children()
+
+
+def test_idle_workers_unscored_examples_own_parts_and_a_bad_step(tmp_path):
+    def objective(model, batch):
+        loss = F.cross_entropy(model(batch.inputs)[0].flatten(0, 1), batch.targets.flatten(), reduction="sum")
+        return loss * (math.nan if model.training and batch.indices == [4] else 1), (batch.targets >= 0).sum()
+
+    rows = [np.arange(length) % 12 for length in (3, 16, 5, 9, 2, 7, 4)]
+    own = {"examples": [Example(rows[0], [False] * 3), *rows[1:5]], "validation_examples": rows, "objective": objective}
+    own["optimizer"] = lambda model: torch.optim.Adam(model.parameters())
+    changes = {"model.vocab_size": 12, "train.batch_size": 2, "train.micro_batch_size": 1, "train.steps": 6}
+    for workers in (1, 3):
+        train(tiny(tmp_path / str(workers), changes=changes | {"workers": workers, "validation.tokens": 999}), **own)
+    assert outcome(tmp_path / "3") == outcome(tmp_path / "1")
+    lines = metrics(tmp_path / "3")
+    assert sum("skipped" in line for line in lines) == 2 and math.isfinite(lines[-1]["val_loss"])
+    assert lines[-1]["val_tokens"] == sum(len(row) - 1 for row in rows)
+
+
+def test_float_sums_keep_the_data_order_and_workers_listen_on_loopback_only(tmp_path, corpus, finished_run):
+    addresses = set()
+
+    def look(context):
+        for process in [psutil.Process(), *psutil.Process().children()]:
+            addresses.update(c.laddr.ip for c in process.net_connections("tcp") if c.status == "LISTEN")
+
+    train(tiny(tmp_path / "run", corpus, {"train.exact": False, "workers": 2}), callbacks=[look])
+    for key in ("loss", "grad_norm"):
+        ours, exact = ([line[key] for line in metrics(run)] for run in (tmp_path / "run", finished_run))
+        assert ours == pytest.approx(exact, rel=1e-3)
+    assert addresses == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: 1 / 0, r"(?s)Worker 1 failed.*ZeroDivisionError"),
+        (lambda: os.kill(os.getpid(), 9), "killed by SIGKILL"),
+    ],
+)
+def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, message):
+    leader = os.getpid()
+
+    def objective(model, batch):
+        return model(batch.inputs)[0].sum(), 1 if os.getpid() == leader else fault()
+
+    with pytest.raises(TokenloomError, match=message):
+        train(tiny(tmp_path / "run", corpus, {"workers": 2}), objective=objective)
+    assert not psutil.Process().children()
+
+
+def test_workers_check_that_they_have_the_same_data(tmp_path):
+    class Local:
+        fingerprint = property(lambda self: os.getpid())
+
+        def __len__(self):
+            return 9
+
+    with pytest.raises(InputError, match="Workers 0 and 1 have different data"):
+        train(tiny(tmp_path / "run", changes={"model.vocab_size": 4, "workers": 2}), examples=Local())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus_give_the_bytes_of_one(tmp_path, corpus):
+    for workers in (1, 2):
+        train(tiny(tmp_path / str(workers), corpus, {"device": "cuda", "workers": workers}))
+    assert outcome(tmp_path / "2") == outcome(tmp_path / "1")

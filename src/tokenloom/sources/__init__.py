@@ -1,1 +1,1 @@
-"""Files in, documents out."""
+"""Files in, documents or episodes out."""

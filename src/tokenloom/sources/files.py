@@ -52,7 +52,7 @@ def _expand(pattern: Path, skipped: dict[Path, str]) -> Iterator[Path]:
     any_suffix = bool(pattern.name.strip("*."))
     seen: set[Path] = set()
     for match in map(Path, matches):
-        if runs := [base / part for part in match.parents[:-1] if _is_run(base / part)]:
+        if runs := [base / part for part in match.parents[:-1] if is_run(base / part)]:
             skipped[runs[-1]] = "run folder"
         else:
             yield from _visit(base / match, skipped, seen, any_suffix)
@@ -70,7 +70,7 @@ def _visit(entry: Path, skipped: dict[Path, str], seen: set[Path], any_suffix: b
         skipped[entry] = "hidden"
     elif entry.name.startswith("~$"):
         skipped[entry] = "Office lock"
-    elif _is_run(entry):
+    elif is_run(entry):
         skipped[entry] = "run folder"
     elif entry.is_dir():
         yield from _walk(entry, skipped, seen)
@@ -81,6 +81,6 @@ def _visit(entry: Path, skipped: dict[Path, str], seen: set[Path], any_suffix: b
         yield entry
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     """A run kept inside the data folder must not become its own training data."""
     return (folder / "run.json").exists() and any((folder / n).exists() for n in (".lock", "config.toml"))

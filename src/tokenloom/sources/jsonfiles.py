@@ -19,7 +19,7 @@ _COLLECTIONS = {"data", "texts", "documents", "records", "items", "rows"}
 
 def read_json_lines(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
     """The value on each line that is not blank. A misnamed JSON array is read as `read_json` would."""
-    if _Window(path, encoding).peek() == "[":
+    if starts_array(path, encoding):
         yield from read_json(path, encoding, names)
         return
     for line, text in enumerate(read_lines(path, encoding), 1):
@@ -31,6 +31,11 @@ def read_json_lines(path: Path, encoding: str | None = None, names: Collection[s
                 raise line_error(path, line, _explain(error, advice)) from None
 
 
+def starts_array(path: Path, encoding: str | None = None) -> bool:
+    """Whether the first value in the file is an array."""
+    return _Window(path, encoding).peek() == "["
+
+
 def read_json(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
     """The items of an array, of the one array that an object wraps, or else each top-level value.
 
@@ -40,14 +45,20 @@ def read_json(path: Path, encoding: str | None = None, names: Collection[str] = 
     if window.peek() == "{":
         # A wrapper differs from a record only once its end is seen, so this takes a pass of its own.
         wrapped = _wrapped_key(window, names)
-        window = _Window(path, encoding)
         if wrapped is not None:
+            window = _Window(path, encoding)
             for key in window.fields():
                 if key == wrapped:
                     yield from window.items()
                 else:
                     window.value()
             return
+    yield from read_values(path, encoding)
+
+
+def read_values(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
+    """The items of each top-level array, and each other top-level value as it is."""
+    window = _Window(path, encoding)
     while start := window.peek():
         yield from window.items() if start == "[" else [window.value()]
 

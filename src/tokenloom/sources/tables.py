@@ -16,6 +16,8 @@ from tokenloom.sources.decoding import MAX_RECORD_CHARS, TOO_LONG, line_error, r
 
 logger = logging.getLogger(__name__)
 
+Rows = Iterator[tuple[int, list[str]]]
+
 SAMPLE_LINES = 200
 # A number, a sentence or a long cell is data, not the name of a column.
 _DATA = re.compile(r".{80,}|[-+]?[\d.,]+|.* .*[.!]|.*[。！]", re.DOTALL)
@@ -28,10 +30,21 @@ def read_table(
 
     `names` are folded column names that the caller expects: a row that holds one is surely the header.
     """
+    delimiter, rows = read_rows(path, encoding, names, "\t,;|" if ".tsv" in path.name.lower() else ",\t;|")
+    line, first = next(rows, (0, []))
+    header = column_names(first)
+    if not _has_name(header, names) and any(map(_DATA.fullmatch, header)):
+        problem = "this looks like data, not a header. Add a line of column names, or set --data.column."
+        raise line_error(path, line, problem)
+    # Joined exports repeat their header.
+    yield from name_cells(path, line, header, (row for row in rows if row[1] != first or len(header) == 1), delimiter)
+
+
+def read_rows(path: Path, encoding: str | None, names: Collection[str], delimiters: str) -> tuple[str, Rows]:
+    """The first of the `delimiters` that fit best, and the rows from the header on, each after its line."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = read_lines(path, encoding)
     sample = list(islice(lines, SAMPLE_LINES))
-    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
     if sample and (declared := re.match(r'"?sep=(.)', sample[0], re.IGNORECASE)):
         delimiters, sample[0] = declared[1], ""
     layouts = [_layout(path, sample, delimiter, names) for delimiter in delimiters]
@@ -40,19 +53,25 @@ def read_table(
     rows = _rows(path, chain(sample, lines), dialect)
     for line, cells in islice(rows, titles):
         logger.info("%s, line %d: skipped %r above the header.", path, line, cells[0][:40])
-    line, first = next(rows, (0, []))
-    header = [cell.strip() or f"column {i + 1}" for i, cell in enumerate(first[: _width(first)])]
-    if not _has_name(header, names) and any(map(_DATA.fullmatch, header)):
-        problem = "this looks like data, not a header. Add a line of column names, or set --data.column."
-        raise line_error(path, line, problem)
+    return dialect["delimiter"], rows
+
+
+def column_names(cells: list[str]) -> list[str]:
+    """The names in a header row. A blank one is named by its place."""
+    return [cell.strip() or f"column {i + 1}" for i, cell in enumerate(cells[: _width(cells)])]
+
+
+def name_cells(
+    path: Path, line: int, header: list[str], rows: Rows, delimiter: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's cells by the names in `header`, which is on `line`. A row of another width is refused."""
     if repeated := [name for name in header if header.count(name) > 1]:
         raise line_error(path, line, f"two columns are named {repeated[0]!r}. Rename one.")
     for line, cells in rows:
         if not _width(cells) <= len(header) <= len(cells):
             problem = f"expected {len(header)} fields, found {len(cells)}. Add the missing fields, "
-            raise line_error(path, line, f"{problem}or quote those that hold {dialect['delimiter']!r}.")
-        if cells != first or len(header) == 1:  # joined exports repeat their header
-            yield line, dict(zip(header, cells, strict=False))
+            raise line_error(path, line, f"{problem}or quote those that hold {delimiter!r}.")
+        yield line, dict(zip(header, cells, strict=False))
 
 
 def _layout(
@@ -84,7 +103,7 @@ def _has_bare_quotes(sample: list[str]) -> bool:
     return '""' not in text and bool(re.search(r'(?m)(?:^|\t)"[^"\t\n]+"[^\t\n]', text))
 
 
-def _rows(path: Path, lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, lines: Iterable[str], dialect: dict[str, Any]) -> Rows:
     reader = csv.reader((line + "\n" for line in lines), **dialect)
     line = 1
     try:

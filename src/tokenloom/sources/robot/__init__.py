@@ -1,0 +1,1 @@
+"""Robot data sets, as their tools save them, to episodes."""

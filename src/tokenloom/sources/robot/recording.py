@@ -1,0 +1,115 @@
+"""What every reader yields: the arrays of one episode, described but not yet read."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.core.errors import InputError, require
+
+_NUMBER_LIKE = re.compile(r"\W*(\d|(nan|inf|infinity)$)", re.IGNORECASE)
+_TASKS = ("task", "taskdescription", "instruction", "languageinstruction", "language", "lang", "prompt", "texts")
+_RATES = ("fps", "controlfreq", "controlfrequency", "frequency", "hz")
+
+
+@dataclass(frozen=True)
+class Series:
+    """A stored array whose first axis is time. Nothing is loaded until `read` is called."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Any]
+    numeric: bool = True
+    names: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One episode as it is stored. `facts` are its values that are not per frame, such as `fps`."""
+
+    name: str
+    series: Mapping[str, Series]
+    facts: Mapping[str, Any]
+    cameras: tuple[str, ...] = ()
+    is_table: bool = False
+
+    @property
+    def task(self) -> str:
+        # The most specific name wins: beside an instruction, "task" tends to be a category.
+        texts = (self._fact(name) for name in reversed(_TASKS))
+        return next((text.strip() for text in texts if isinstance(text, str)), "")
+
+    @property
+    def fps(self) -> float | None:
+        rates = (self._fact(name) for name in _RATES)
+        return next((float(rate) for rate in rates if isinstance(rate, int | float) and 0 < rate < math.inf), None)
+
+    def _fact(self, name: str) -> Any:
+        """The fact of that name at any depth, or else the first value of such a series."""
+        values = [value for key, value in self.facts.items() if _last_word(key) == name]
+        values = values or [series.read() for key, series in self.series.items() if _last_word(key) == name]
+        first = np.asarray(values[:1], dtype=object).ravel()[:1].tolist()
+        value = first[0] if first else None
+        value = value.item() if isinstance(value, np.generic) else value
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of nested lists, going by their first items."""
+    return (len(value), *shape_of(value[0] if value else None)) if isinstance(value, list) else ()
+
+
+def listed(values: list[Any]) -> Series:
+    """A series of Python values. One number makes it numeric, so that a bad value cannot hide a column."""
+    return Series(shape_of(values), lambda: values, _has_number(values))
+
+
+def read_numbers(recording: Recording, key: str) -> NDArray[np.float64]:
+    """A series as (frames, width). A ragged or non-numeric value is refused; NaN is left to the caller."""
+    series = recording.series[key]
+    values = series.read()
+    require(len(values), f"{recording.name}: {key!r} has no frames. Remove the episode.")
+    try:
+        return np.array(values, dtype=np.float64).reshape(len(values), series.width)
+    except (ValueError, TypeError, OverflowError):
+        pass
+    for frame, value in enumerate(values):
+        row = np.asarray(value, dtype=object).ravel()
+        if len(row) != series.width:
+            problem = f"expected {series.width} value(s), found {len(row)}. Give every frame the same number."
+            raise InputError(f"{recording.name}, frame {frame}, {key!r}: {problem}")
+        for index, cell in enumerate(row):
+            try:
+                float(cell)
+            except (ValueError, TypeError, OverflowError):
+                raise bad_value(recording, key, frame, index) from None
+    raise InputError(f"{recording.name}: the frames of {key!r} are nested unevenly. Give them one shape.")
+
+
+def bad_value(recording: Recording, key: str, frame: int, index: int) -> InputError:
+    """An error that shows a value as it is stored. Frames and columns count from 0."""
+    series = recording.series[key]
+    value = np.asarray(series.read()[frame], dtype=object).ravel()[index]
+    column = f"{series.names[index] if series.names else index} of " if len(series.shape) > 1 else ""
+    found = "an empty value" if value in (None, "") else repr(value)[:40]
+    return InputError(
+        f"{recording.name}, frame {frame}, column {column}{key!r}: expected a finite number, found {found}. "
+        "Repair it, or choose other columns with --actions and --states."
+    )
+
+
+def _has_number(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_number, value))
+    return bool(_NUMBER_LIKE.match(value)) if isinstance(value, str) else isinstance(value, int | float)
+
+
+def _last_word(key: str) -> str:
+    return re.sub(r".*[./]|[\s_-]", "", key).casefold()

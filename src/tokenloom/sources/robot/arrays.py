@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
@@ -19,6 +20,7 @@ from tokenloom.sources.robot.keys import ACTIONS, natural, usual
 from tokenloom.sources.robot.recording import Recording, Series
 
 BARE = "array"  # the key of an array that is stored without one
+_ROLE = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
 
 
 def read_hdf5(path: Path) -> Iterator[Recording]:
@@ -55,7 +57,9 @@ def read_zarr(path: Path) -> Iterator[Recording]:
 
 def read_npy(path: Path) -> Iterator[Recording]:
     """One array, or a folder of arrays such as `actions.npy` and `states.npy`."""
-    files = {file.stem: file for file in sorted(path.glob("[!.]*.npy"))} if path.is_dir() else {BARE: path}
+    role = _ROLE.search(path.stem.lower())  # or demo_0_states.npy would pass for one more episode
+    key = role[0] if role else BARE
+    files = {file.stem: file for file in sorted(path.glob("[!.]*.npy"))} if path.is_dir() else {key: path}
     for file in files.values():
         with file.open("rb") as stream:
             require(not _header(stream)[1].hasobject, f"{file} holds pickled objects. Save plain numbers instead.")
@@ -99,7 +103,9 @@ def _split(name: str, arrays: dict[str, Any], facts: dict[str, Any]) -> Iterator
     arrays = {key.removeprefix("data/").removeprefix("meta/"): array for key, array in arrays.items()}
     ends = arrays.pop("episode_ends", None)
     whole = _recording(name, arrays, facts)
-    shape = max((arrays[key].shape for key in usual(whole, ACTIONS) or whole.series), key=len, default=())
+    shape: tuple[int, ...] = max(
+        (arrays[key].shape for key in usual(whole, ACTIONS) or whole.series), key=len, default=()
+    )
     parts: list[Any]
     if ends is not None:
         bounds = [0, *map(int, ends[...])]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
+from tokenloom.sources.documents import TEXT_SUFFIXES, format_suffix
 from tokenloom.sources.robot import keys
 from tokenloom.sources.robot.formats import READERS, find_sources, format_of, read_recordings
 from tokenloom.sources.robot.keys import Column, NoActions
 from tokenloom.sources.robot.recording import Recording, bad_value, read_numbers
 
 logger = logging.getLogger(__name__)
+
+_NOTES = re.compile(r"\.|readme|licen[cs]e", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def read_episodes(
                 skipped.pop(source, None)
                 if first is None:
                     first = recording.name, *chosen
-                    _announce(recording, *chosen, assumed=not actions and not keys.usual(recording, keys.ACTIONS))
+                    _announce(recording, *chosen, named=bool(actions))
                 yield _episode(recording, *_aligned(recording.name, chosen, first))
     if first is None:
         raise next(iter(skipped.values()))
@@ -76,19 +80,47 @@ def read_episodes(
 
 
 def is_robot_data(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` surely holds episodes. Of JSON and CSV files, only the first few are opened."""
+    """Whether `path` surely holds episodes. Only the first records of the first few files are looked at."""
     with suppress(InputError):
         sources = find_sources(path)
-        return any(format_of(source) in READERS for source in sources) or any(map(_names_actions, sources[:3]))
+        # A stray array or table does not turn a folder of texts into robot data.
+        files = () if format_of(Path(path)) else Path(path).rglob("*")
+        texts = any(format_suffix(file) in TEXT_SUFFIXES and not _NOTES.match(file.name) for file in files)
+        if all(format_of(source) in READERS for source in sources) and not texts:
+            return True
+        return any(map(_names_actions, sources[:5])) or (not texts and all(map(_is_log, sources[:5])))
     return False
 
 
 def _names_actions(source: Path, encoding: str | None = None) -> bool:
     """Whether the first episode of a source has a usual action key that holds numbers."""
-    with suppress(InputError), _blame(source):  # the real pass reports it
-        for recording in read_recordings(source, encoding, ()):
-            return bool(keys.usual(recording, keys.ACTIONS))
+    with _peeking(source):
+        for recording in read_recordings(source, encoding, (), limit=1):
+            found = keys.usual(recording, keys.ACTIONS)
+            width = sum(read_numbers(recording, key).shape[1] for key in found)
+            return width > 1 or [*map(keys.plain, found)] in (["action"], ["actions"])  # not a lone "action_count"
     return False
+
+
+def _is_log(source: Path) -> bool:
+    """Whether a source starts as a table of numbers, which no text could be read from."""
+    with _peeking(source):
+        for recording in read_recordings(source, None, (), limit=20):
+            return keys.is_log(recording) and all(read_numbers(recording, key).size for key in recording.series)
+    return False
+
+
+@contextmanager
+def _peeking(source: Path) -> Iterator[None]:
+    """Keep quiet about errors and guesses, since the real pass reports them."""
+    readers = logging.getLogger("tokenloom.sources")
+    level = readers.level
+    readers.setLevel(logging.ERROR)
+    try:
+        with suppress(InputError), _blame(source):
+            yield
+    finally:
+        readers.setLevel(level)
 
 
 @contextmanager
@@ -177,10 +209,13 @@ def _rate(recording: Recording) -> float | None:
     return None
 
 
-def _announce(recording: Recording, actions: list[Column], states: list[Column], assumed: bool) -> None:
-    verb = "nothing is called action, so assuming" if assumed else "reading"
+def _announce(recording: Recording, actions: list[Column], states: list[Column], named: bool) -> None:
+    verb = "reading" if named or keys.usual(recording, keys.ACTIONS) else "nothing is called action, so assuming"
     message = "%s: %s actions from %s, and states from %s. --actions and --states change that."
     logger.info(message, recording.name, verb, _describe(actions), _describe(states))
+    wordy = [key for key in keys.matching("action*", recording.series) if not recording.series[key].numeric]
+    if wordy and not named:  # such as a gripper that is "open" or "closed"
+        logger.warning("%s: left %s out of the actions, for want of numbers.", recording.name, ", ".join(wordy))
 
 
 def _describe(columns: list[Column]) -> str:

@@ -23,8 +23,8 @@ READERS: dict[str, Callable[[Path], Iterator[Recording]]] = {
     ".npy": read_npy,
     ".npz": read_npz,
 }
-# These also take the encoding and the patterns of --actions.
-TEXT_READERS: dict[str, Callable[[Path, str | None, Sequence[str]], Iterator[Recording]]] = {
+# These also take the encoding, the patterns of --actions, and the most records to read.
+TEXT_READERS: dict[str, Callable[[Path, str | None, Sequence[str], int | None], Iterator[Recording]]] = {
     ".csv": read_csv,
     ".tsv": read_csv,
     ".json": read_json,
@@ -68,10 +68,12 @@ def find_sources(path: str | os.PathLike[str]) -> list[Path]:
     return [source for source in sources if found.isdisjoint(source.parents)]
 
 
-def read_recordings(path: Path, encoding: str | None, actions: Sequence[str]) -> Iterator[Recording]:
+def read_recordings(
+    path: Path, encoding: str | None, actions: Sequence[str], limit: int | None = None
+) -> Iterator[Recording]:
     """The episodes of one of the sources that `find_sources` gave."""
     kind = format_of(path) or ""
-    return TEXT_READERS[kind](path, encoding, actions) if kind in TEXT_READERS else READERS[kind](path)
+    return TEXT_READERS[kind](path, encoding, actions, limit) if kind in TEXT_READERS else READERS[kind](path)
 
 
 def _walk(entries: list[Path], seen: set[Path]) -> Iterator[Path]:

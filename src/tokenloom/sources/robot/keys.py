@@ -21,6 +21,7 @@ STATES = (
     ("observation.state",),
     ("observation.state.cartesian_position", "observation.state.gripper_position"),  # DROID
     ("obs.robot*_eef_pos", "obs.robot*_eef_quat", "obs.robot*_gripper_qpos"),  # robomimic
+    ("obs.ee_states", "obs.gripper_states"),  # LIBERO, whose "states" are the simulator's, and differ by scene
     *((key,) for key in ("state", "states", "observations.qpos", "qpos", "obs", "observation", "observations")),
     *((pattern,) for pattern in ("obs*.state", "obs*.qpos", "observation.state*", "state*", "qpos*", "obs.*")),
 )
@@ -79,6 +80,12 @@ def usual(recording: Recording, layouts: Sequence[Sequence[str]]) -> list[str]:
         if all(found):
             return [key for keys in found for key in keys]
     return []
+
+
+def is_log(recording: Recording) -> bool:
+    """Whether this is a table of several signals and of nothing but single numbers."""
+    numbers = all(series.numeric and len(series.shape) == 1 for series in recording.series.values())
+    return recording.is_table and numbers and len(_signals(recording)) > 1
 
 
 def choose(

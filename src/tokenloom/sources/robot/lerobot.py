@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 def read_lerobot(root: Path) -> Iterator[Recording]:
     """The episodes under `data/` that `meta/` lists. Those that only one of the two has are reported."""
-    _, info = next(read_values(root / "meta/info.json"), (0, {}))
+    info: dict[str, Any] = next((value for _, value in read_values(root / "meta/info.json")), {})
     version = info.get("codebase_version")
     require(
         version in VERSIONS,
@@ -38,7 +39,7 @@ def read_lerobot(root: Path) -> Iterator[Recording]:
         for index, series in _episodes(path, info["features"], cameras):
             found.add(index)
             if index in listed or not listed:
-                numbers = np.ravel(series["task_index"].read()) if "task_index" in series else ()
+                numbers = np.ravel(series["task_index"].read() if "task_index" in series else [])
                 task = tasks.get(numbers[0]) if len(numbers) else None
                 facts = {"fps": info.get("fps"), "task": task or listed.get(index)}
                 yield Recording(f"{path}, episode {index}", series, facts, cameras)
@@ -62,14 +63,19 @@ def _episodes(
     import pyarrow
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path) as file:
+    @contextmanager
+    def named() -> Iterator[None]:
+        try:
+            yield
+        except (pyarrow.ArrowException, OSError) as error:
+            raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
+
+    with named(), pyarrow.parquet.ParquetFile(path) as file:
 
         @cache
         def column(key: str) -> Any:
-            try:
+            with named():  # this runs in the caller, outside the block above
                 return file.read([key], use_threads=False)[key]
-            except (pyarrow.ArrowException, OSError) as error:
-                raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
 
         def read(key: str, rows: Any) -> Any:
             return column(key).take(rows).to_pylist()

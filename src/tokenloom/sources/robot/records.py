@@ -1,8 +1,9 @@
 """Episodes in text: CSV and TSV tables, JSON and JSON Lines."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from tokenloom.sources.jsonfiles import read_values, starts_array
 from tokenloom.sources.robot.arrays import BARE
 from tokenloom.sources.robot.keys import CLOCK, EPISODE, matching, plain
 from tokenloom.sources.robot.recording import Recording, bad_value, listed, read_numbers, shape_of
-from tokenloom.sources.tables import column_names, name_cells, read_rows
+from tokenloom.sources.tables import Rows, column_names, name_cells, read_rows
+
+logger = logging.getLogger(__name__)
 
 Frame = dict[str, Any]
 
@@ -25,7 +28,7 @@ _COMMA = re.compile(r"\s*[-+−]?\d*,\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2},\d{3}\s*")
 
 
-def read_csv(path: Path, encoding: str | None, actions: Sequence[str]) -> Iterator[Recording]:
+def read_csv(path: Path, encoding: str | None, actions: Sequence[str], limit: int | None) -> Iterator[Recording]:
     """One episode, or one for each value of an episode column."""
     # Commas come last: in "0,5;1,5" they split every row just as evenly as semicolons do.
     delimiter, rows = read_rows(path, encoding, (), "\t;|,")
@@ -36,17 +39,17 @@ def read_csv(path: Path, encoding: str | None, actions: Sequence[str]) -> Iterat
     elif header:
         if not first[0].strip():  # the row numbers that pandas and R write
             header[0] = "row index" if "index" in header else "index"
-        rows = (row for row in rows if row[1] != first)
-    frames = (cells for _, cells in name_cells(path, line, header, rows, delimiter))
+        rows = _without_units(path, (row for row in rows if row[1] != first))
+    frames = (cells for _, cells in name_cells(path, line, header, islice(rows, limit), delimiter))
     for name, group in _by_episode(str(path), frames):
         comma = _has_decimal_commas([cell for frame in group for cell in frame.values()], delimiter)
         yield _table(name, [{key: _parse(cell, comma) for key, cell in frame.items()} for frame in group], {})
 
 
-def read_json(path: Path, encoding: str | None, actions: Sequence[str]) -> Iterator[Recording]:
+def read_json(path: Path, encoding: str | None, actions: Sequence[str], limit: int | None) -> Iterator[Recording]:
     """An object of arrays, a list of frames, or a list of episodes of either kind."""
-    values = (value for _, value in read_values(path, encoding))
-    head = [value for _, value in zip(range(2), values, strict=False)]
+    values = (value for _, value in islice(read_values(path, encoding), limit))
+    head = list(islice(values, 2))
     if len(head) == 1 and format_suffix(path) == ".json" and not starts_array(path, encoding):
         yield from _episode(str(path), head[0], {}, actions)
     else:
@@ -131,6 +134,15 @@ def _is_header(cells: list[str]) -> bool:
     return not numbers or (len(numbers) > 1 and numbers in counts)
 
 
+def _without_units(path: Path, rows: Rows) -> Rows:
+    """Loggers put a row such as "s, rad, rad" between the names and the numbers."""
+    head = list(islice(rows, 2))
+    counts = [sum(not isinstance(_parse(cell, comma=True), str) for cell in cells) for _, cells in head]
+    if len(head) == 2 and counts[0] == 0 and counts[1] > 1:
+        logger.info("%s, line %d: skipped a row without numbers, such as one of units.", path, head.pop(0)[0])
+    return chain(head, rows)
+
+
 def _has_decimal_commas(cells: list[str], delimiter: str) -> bool:
     """Whether "1,234" is surely a fraction. Otherwise it stays text, and is refused if it is read."""
     commas = [cell for cell in cells if "," in cell and _COMMA.fullmatch(cell)]
@@ -141,7 +153,7 @@ def _has_decimal_commas(cells: list[str], delimiter: str) -> bool:
 
 def _parse(cell: str, comma: bool) -> Any:
     """A cell as a number or a vector such as "[1, 2]", or else as it is."""
-    text = cell.strip().replace("−", "-")
+    text = cell.strip().replace("−", "-").replace("－", "-").replace("．", ".")
     if text.startswith("[") and text.endswith("]"):
         return [_parse(part, False) for part in re.split(r"\s*,\s*|\s+", text[1:-1].strip())]
     try:

@@ -36,9 +36,7 @@ def compare(out):
     if runs[0].rank == 0:
         low, median, high = statistics.quantiles([1 - plain / exact for exact, plain in pairs])
         speed = 3072 / statistics.median(exact for exact, _ in pairs)
-        print(
-            f"{runs[0].world_size} worker(s): {speed:,.0f} tokens/s; cost {median:.1%} (quartiles {low:.1%}, {high:.1%})"
-        )
+        print(f"{runs[0].world_size} worker(s): {speed:,.0f} tokens/s; cost {median:.1%} ({low:.1%} to {high:.1%})")
 
 
 if "RANK" in os.environ:

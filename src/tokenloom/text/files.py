@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 
+from tokenloom.core import hub
 from tokenloom.core.errors import InputError, require
 from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, JsonTokenizer, Tokenizer
 
@@ -30,7 +31,8 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
     if path.is_dir():
         path /= "tokenizer.json"
     elif not path.exists() and path.suffix != ".json":
-        path = _download(name)
+        path = hub.fetch(name, "tokenizer.json")
+        hub.download(name, "tokenizer_config.json")  # Lands beside the first file.
     require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
     backend = _read_backend(path)
     eot_token = eot_token or _declared_end(path.with_name("tokenizer_config.json"))
@@ -54,20 +56,3 @@ def _declared_end(path: Path) -> str | None:
     except (OSError, ValueError):
         return None
     return token["content"] if isinstance(token, dict) else token
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download  # Slow to import, and rarely needed.
-
-    try:
-        path = Path(hf_hub_download(name, "tokenizer.json"))
-    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-        raise InputError(
-            f"{name} is not a file here, and its tokenizer.json could not be fetched from Hugging Face "
-            f"({str(error).splitlines()[0]}). Check --tokenizer.path, the network and your access."
-        ) from None
-    try:
-        hf_hub_download(name, "tokenizer_config.json")  # Lands beside the first file.
-    except errors.EntryNotFoundError:
-        return path
-    return path

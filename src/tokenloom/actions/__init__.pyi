@@ -1,0 +1,10 @@
+from .codec import ActionCodec as ActionCodec
+from .grammar import Grammar as Grammar
+from .grammar import LogitsProcessor as LogitsProcessor
+from .records import Episode as Episode
+from .records import read_episodes as read_episodes
+from .report import Report as Report
+from .space import ActionSpace as ActionSpace
+from .space import Component as Component
+from .streams import StreamDecoder as StreamDecoder
+from .streams import StreamEncoder as StreamEncoder

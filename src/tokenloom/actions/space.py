@@ -1,0 +1,222 @@
+"""Action spaces: what each column of an action means, and how closely it must be kept."""
+
+import math
+import numbers
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from tokenloom.core.errors import InputError, require, require_integer, suggest
+from tokenloom.core.settings import from_dict, read_toml, to_dict, to_toml
+
+Kind = Literal["linear", "angle", "rotation", "level"]
+Mode = Literal["absolute", "delta", "velocity"]
+Format = Literal["rotvec", "quat_xyzw", "quat_wxyz", "euler", "6d", "6d_rows"]
+
+FORMAT_WIDTHS = {"rotvec": 3, "quat_xyzw": 4, "quat_wxyz": 4, "euler": 3, "6d": 6, "6d_rows": 6}
+MAX_COLUMNS = 4096
+
+
+@dataclass(frozen=True)
+class Component:
+    """Some columns of an action that share a meaning."""
+
+    name: str
+    columns: tuple[int, ...]
+    """Which columns of the action these are, counted from 0."""
+    kind: Kind = "linear"
+    """An angle wraps. A level, such as a gripper's, takes one of a few values and is never differenced."""
+    mode: Mode = "absolute"
+    """Whether a value is a position, a change since the last frame, or a change for each second."""
+    tolerance: float | tuple[float, ...] | None = None
+    """The bound, in physical units: for each column, or the geodesic angle of a rotation, in radians.
+
+    For a level: how far a stored value may be from one. Default: a quarter of the smallest gap.
+    """
+    scale: float | tuple[float, ...] = 1.0
+    """Multiplies stored values into physical units. Those of angles and rotations are radians."""
+    format: Format | None = None
+    """How a rotation is spelled. 6d is the matrix's first two columns, and 6d_rows its first two rows."""
+    axes: str | None = None
+    """Of Euler angles, as in scipy: "xyz" about fixed axes, "XYZ" about moving ones."""
+    side: Literal["left", "right"] = "left"
+    """A rotation's step composes on the left (world frame) or on the right (body frame)."""
+    levels: tuple[float, ...] = ()
+    """The stored values that a level takes."""
+    order: int = 1
+    """1 codes the steps. 2 codes the change of step, and needs `previous_first_order`."""
+    profile: str = "default"
+    """The vocabulary that it uses."""
+    arm: str = ""
+    """Components with one profile and one arm are coded together, frame by frame."""
+    slot: int | None = None
+    """The first of its dimensions in the profile. Default: the one after the arm's previous component."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # Lists, ranges and arrays become tuples, so that a space can be hashed.
+            value = getattr(self, field.name)
+            value = value.tolist() if hasattr(value, "tolist") else value
+            object.__setattr__(self, field.name, tuple(value) if isinstance(value, list | range) else value)
+        try:
+            self._check()
+        except InputError as error:
+            raise InputError(f"Component {self.name!r}: {error}") from None
+
+    @property
+    def dimensions(self) -> int:
+        """How many numbers a frame of it is coded as."""
+        return 3 if self.kind == "rotation" else len(self.columns)
+
+    def per_column(self, name: str) -> tuple[float, ...]:
+        value = getattr(self, name)
+        return value if isinstance(value, tuple) else (value,) * len(self.columns)
+
+    def _check(self) -> None:
+        for name, options in (("kind", get_args(Kind)), ("mode", get_args(Mode)), ("side", ("left", "right"))):
+            value = getattr(self, name)
+            require(value in options, f"{name} cannot be {value!r}. {suggest(str(value), options)}")
+        require(isinstance(self.columns, tuple) and self.columns, "columns must be a list of column numbers.")
+        for number in (*self.columns, self.slot or 0):
+            require_integer("A column or slot", number, 0)
+            require(number < MAX_COLUMNS, f"An action may have at most {MAX_COLUMNS} columns.")
+        require(self.order in (1, 2), f"order is 1 or 2, not {self.order!r}.")
+        require(self.tolerance is not None or self.kind == "level", "it needs a tolerance, in physical units.")
+        for quantity in ("scale",) if self.tolerance is None else ("scale", "tolerance"):
+            values = self.per_column(quantity)
+            require(len(values) == len(self.columns), f"{quantity} must be one number, or one for each column.")
+            sound = all(isinstance(v, numbers.Real) and math.isfinite(v) and v != 0 for v in values)
+            require(sound and (quantity == "scale" or min(values) > 0), f"{quantity} must be finite and above 0.")
+        require((self.kind == "level") == bool(self.levels), "levels go with the kind 'level', which needs them.")
+        require(
+            (self.kind == "rotation") == bool(self.format), "a format goes with the kind 'rotation', which needs one."
+        )
+        require((self.format == "euler") == bool(self.axes), "axes go with the format 'euler', which needs them.")
+        if self.kind == "level":
+            distinct = len(set(self.levels)) == len(self.levels) >= 2 and all(map(math.isfinite, self.levels))
+            require(distinct, "levels must be two or more different numbers.")
+            require((self.mode, self.order, self.scale) == ("absolute", 1, 1), "a level has no mode, order or scale.")
+        if self.kind == "rotation":
+            self._check_rotation()
+
+    def _check_rotation(self) -> None:
+        width = FORMAT_WIDTHS.get(self.format or "")
+        require(width, f"format cannot be {self.format!r}. {suggest(str(self.format), FORMAT_WIDTHS)}")
+        require(width == len(self.columns), f"{self.format} takes {width} columns, not {len(self.columns)}.")
+        require(not isinstance(self.tolerance, tuple), "a rotation has one tolerance, an angle in radians.")
+        require(width == 3 or self.scale == 1, f"{self.format} has no unit, and so no scale.")
+        require(self.mode != "velocity" or self.format == "rotvec", "an angular velocity must be a rotvec.")
+        named = re.fullmatch(r"(?!.*(.)\1)([xyz]{3}|[XYZ]{3})", self.axes or "xyz")
+        require(named, f"axes must be like 'xyz' (fixed) or 'ZYX' (moving), not {self.axes!r}.")
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The components of a space that are coded as one stream of tokens."""
+
+    profile: str
+    components: tuple[Component, ...]
+    slots: tuple[int, ...]  # The profile's dimension for each of the components' own, in order.
+
+    @property
+    def levels(self) -> list[int]:
+        """For each of `slots`: how many levels it has, or 0 if it is motion."""
+        return [len(component.levels) for component in self.components for _ in range(component.dimensions)]
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    """Named components. Every column of an action belongs to exactly one, or is declared ignored."""
+
+    components: tuple[Component, ...]
+    name: str = "custom"
+    ignored: tuple[int, ...] = ()
+    """Columns that are not coded. They decode as NaN, never as a value that could be taken for motion."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "components", tuple(self.components))
+        object.__setattr__(self, "ignored", tuple(self.ignored))
+        names = [component.name for component in self.components]
+        require(names and len(set(names)) == len(names), "A space needs components, each with a name of its own.")
+        uses = Counter([*(column for each in self.components for column in each.columns), *self.ignored])
+        for column in range(len(uses)):
+            require(uses[column], f"Column {column} belongs to no component. Give it one, or list it in `ignored`.")
+            require(uses[column] == 1, f"Column {column} is used {uses[column]} times.")
+        for arm in self.arms:
+            require(len(set(arm.slots)) == len(arm.slots), f"Components overlap in the profile {arm.profile!r}.")
+
+    @classmethod
+    def vector(
+        cls,
+        width: int,
+        mode: Mode = "absolute",
+        *,
+        tolerance: float | Sequence[float],
+        scale: float | Sequence[float] = 1.0,
+        order: int = 1,
+        profile: str | None = None,
+    ) -> "ActionSpace":
+        """Plain numbers: for hands, bases, and everything else that has no rotation and no switch."""
+        require_integer("width", width)
+        options: dict[str, Any] = {"tolerance": tolerance, "scale": scale, "order": order}
+        name = f"vector{width}"
+        return cls((Component("vector", tuple(range(width)), mode=mode, profile=profile or name, **options),), name)
+
+    @classmethod
+    def preset(cls, name: str, *, order: int = 1, **changes: dict[str, Any]) -> "ActionSpace":
+        """A ready space, such as "eef_delta_gripper", "dual_joints7_absolute" or "libero".
+
+        A keyword changes the components of that name, on each arm: `gripper={"levels": (-1, 1)}`.
+        """
+        from tokenloom.actions.presets import preset_components
+
+        return cls(preset_components(name, changes), name).with_order(order)
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str]) -> "ActionSpace":
+        """Read a file with a `[[components]]` table for each component."""
+        return read_toml(cls, Path(path))
+
+    def to_toml(self) -> str:
+        return to_toml(self)
+
+    def with_order(self, order: int) -> "ActionSpace":
+        """The same space, with every component but the levels coded in this order."""
+        return replace(self, components=tuple(c if c.levels else replace(c, order=order) for c in self.components))
+
+    @cached_property
+    def width(self) -> int:
+        return sum(len(component.columns) for component in self.components) + len(self.ignored)
+
+    @cached_property
+    def needs_state(self) -> bool:
+        """Whether `current_state` is required. Otherwise it is refused."""
+        return any(c.mode == "absolute" and c.kind != "level" for c in self.components)
+
+    @cached_property
+    def needs_previous(self) -> bool:
+        """Whether `previous_first_order` is required. Otherwise it is refused."""
+        return any(component.order == 2 for component in self.components)
+
+    @property
+    def arms(self) -> tuple[Arm, ...]:
+        arms = []
+        for key in dict.fromkeys((c.profile, c.arm) for c in self.components):
+            members, slots = tuple(c for c in self.components if (c.profile, c.arm) == key), [-1]
+            for member in members:
+                first = slots[-1] + 1 if member.slot is None else member.slot
+                slots += range(first, first + member.dimensions)
+            arms.append(Arm(key[0], members, tuple(slots[1:])))
+        return tuple(arms)
+
+
+def as_space(space: "ActionSpace | str") -> ActionSpace:
+    """A space, the name of a preset, or the path of a TOML file, in the form that a saved codec gives back."""
+    if isinstance(space, ActionSpace):
+        return from_dict(ActionSpace, to_dict(space))
+    require(isinstance(space, str | os.PathLike), f"An action space or a preset's name is needed, not {space!r}.")
+    return ActionSpace.from_toml(space) if str(space).lower().endswith(".toml") else ActionSpace.preset(space)

@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT
 
 import tokenloom
+import tokenloom.actions
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -36,7 +37,10 @@ def test_the_settings_page_is_current():
     ]()
 
 
-@pytest.mark.parametrize("name", tokenloom.__all__)
+PUBLIC = {name: package for package in (tokenloom, tokenloom.actions) for name in package.__all__}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_each_public_name_has_a_docstring_and_a_page(name):
-    assert getattr(tokenloom, name).__doc__
+    assert getattr(PUBLIC[name], name).__doc__
     assert any(re.search(rf"\b{name}\b", page.read_text(encoding="utf-8")) for page in PAGES)

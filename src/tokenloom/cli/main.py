@@ -14,6 +14,7 @@ VERBS = {
     "generate": "Write text with a model",
     "eval": "Measure a model's loss on held-out text",
     "inspect": "Show what a run or a checkpoint holds",
+    "codec": "Fit an action codec to robot data, or report on one",
 }
 USAGE = "\n".join(
     [

@@ -1,8 +1,10 @@
 """The errors that tokenloom raises on purpose. The command prints them without a traceback."""
 
 import difflib
+import importlib
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class TokenloomError(Exception):
@@ -15,6 +17,10 @@ class InputError(TokenloomError, ValueError):
 
 class DamagedError(InputError):
     """Something that tokenloom stored is incomplete, or no longer matches its checksum."""
+
+
+class MissingExtra(InputError):
+    """A feature needs a package that is not installed."""
 
 
 class WorkerLost(TokenloomError):
@@ -31,6 +37,15 @@ def require_integer(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but an integer of at least `minimum`. Booleans and 64.0 are not integers."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import a module of an optional package, or name the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        command = f'pip install ".[{extra}]"'
+        raise MissingExtra(f"{purpose} needs {error.name}. In tokenloom's folder, run: {command}") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """Stores of named arrays: HDF5 (robomimic, LIBERO, ALOHA), zarr (Diffusion Policy), npy and npz."""
 
-import importlib
 import json
 import re
 import zipfile
@@ -9,12 +8,11 @@ from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import import_extra, require
 from tokenloom.sources.columns import fields
 from tokenloom.sources.robot.keys import ACTIONS, natural, usual
 from tokenloom.sources.robot.recording import Recording, Series
@@ -25,7 +23,7 @@ _ROLE = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
 
 def read_hdf5(path: Path) -> Iterator[Recording]:
     """An episode for each group (under `data`, if there is one), or else the whole file as one."""
-    h5py = _require("h5py", path)
+    h5py = import_extra("h5py", "robot", f"Reading {path}")
 
     def datasets(group: Any) -> dict[str, Any]:
         keys: list[str] = []
@@ -46,7 +44,7 @@ def read_hdf5(path: Path) -> Iterator[Recording]:
 
 def read_zarr(path: Path) -> Iterator[Recording]:
     """The episodes of a zarr folder or of a zipped one."""
-    zarr = _require("zarr", path)
+    zarr = import_extra("zarr", "robot", f"Reading {path}")
     store = zarr.storage.LocalStore(path, read_only=True) if path.is_dir() else zarr.storage.ZipStore(path, mode="r")
     root = zarr.open(store, mode="r")
     with closing(store):
@@ -149,10 +147,3 @@ def _facts(attributes: Mapping[str, Any]) -> dict[str, Any]:
             with suppress(ValueError):
                 facts[key] = json.loads(value)
     return dict(fields(facts))
-
-
-def _require(module: str, path: Path) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(f'Reading {path} needs {module}. Install it with: pip install ".[robot]"') from None

@@ -125,13 +125,10 @@ def _peeking(source: Path) -> Iterator[None]:
 
 @contextmanager
 def _blame(source: Path) -> Iterator[None]:
-    """Turn a failure to read `source` into an error that names it, and this command's flags."""
+    """Turn a failure to read `source` into an error that names it."""
     try:
         yield
-    except InputError as error:
-        message = str(error).replace("--data.encoding", "--encoding").replace("--data.path", "the path")
-        raise InputError(message) from None
-    except MemoryError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # h5py, zarr, its codecs, zipfile and pyarrow share no class for a damaged file
         problem = f"it is damaged or laid out unusually ({type(error).__name__}: {error})"
@@ -142,7 +139,7 @@ def _aligned(
     name: str, chosen: tuple[list[Column], list[Column]], first: tuple[str, list[Column], list[Column]]
 ) -> Iterator[list[Column]]:
     """The chosen action and state columns in the first episode's order. Other columns are refused."""
-    for flag, ours, theirs in zip(("--actions", "--states"), chosen, first[1:], strict=True):
+    for flag, ours, theirs in zip(("--data.actions", "--data.states"), chosen, first[1:], strict=True):
         places = {(keys.plain(key), index): place for place, (key, index) in enumerate(theirs)}
         same = {(keys.plain(key), index) for key, index in ours} == places.keys()
         renamed = len({key for key, _ in ours}) == len({key for key, _ in theirs}) == 1 and len(ours) == len(theirs)
@@ -161,8 +158,8 @@ def _episode(recording: Recording, action_columns: list[Column], state_columns: 
     frames = recording.series[action_columns[0][0]].shape[0]
     return Episode(
         name=recording.name,
-        actions=_gather(recording, action_columns, frames, "--actions"),
-        states=_gather(recording, state_columns, frames, "--states") if state_columns else None,
+        actions=_gather(recording, action_columns, frames, "--data.actions"),
+        states=_gather(recording, state_columns, frames, "--data.states") if state_columns else None,
         fps=recording.fps or _rate(recording),
         task=recording.task,
         action_names=_names(recording, action_columns),
@@ -176,7 +173,7 @@ def _gather(recording: Recording, columns: list[Column], frames: int, flag: str)
     arrays = {key: read_numbers(recording, key) for key in dict(columns)}
     for key, array in arrays.items():
         require(
-            len(array) == frames or (flag == "--states" and len(array) == frames + 1),
+            len(array) == frames or (flag == "--data.states" and len(array) == frames + 1),
             f"{recording.name}: {key!r} has {len(array)} frames, but there are {frames} actions. "
             f"Repair it, or choose other keys with {flag}.",
         )
@@ -211,8 +208,12 @@ def _rate(recording: Recording) -> float | None:
 
 def _announce(recording: Recording, actions: list[Column], states: list[Column], named: bool) -> None:
     verb = "reading" if named or keys.usual(recording, keys.ACTIONS) else "nothing is called action, so assuming"
-    message = "%s: %s actions from %s, and states from %s. --actions and --states change that."
-    logger.info(message, recording.name, verb, _describe(actions), _describe(states))
+    more = (
+        f", and states from {_describe(states)}. --data.actions and --data.states change"
+        if states
+        else ". --data.actions changes"
+    )
+    logger.info("%s: %s actions from %s%s that.", recording.name, verb, _describe(actions), more)
     wordy = [key for key in keys.matching("action*", recording.series) if not recording.series[key].numeric]
     if wordy and not named:  # such as a gripper that is "open" or "closed"
         logger.warning("%s: left %s out of the actions, for want of numbers.", recording.name, ", ".join(wordy))

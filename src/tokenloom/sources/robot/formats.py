@@ -23,7 +23,7 @@ READERS: dict[str, Callable[[Path], Iterator[Recording]]] = {
     ".npy": read_npy,
     ".npz": read_npz,
 }
-# These also take the encoding, the patterns of --actions, and the most records to read.
+# These also take the encoding, the patterns of --data.actions, and the most records to read.
 TEXT_READERS: dict[str, Callable[[Path, str | None, Sequence[str], int | None], Iterator[Recording]]] = {
     ".csv": read_csv,
     ".tsv": read_csv,

@@ -102,11 +102,11 @@ def choose(
         rest = [key for key in _signals(recording) if key not in taken]
         depths = {len(recording.series[key].shape) for key in rest}
         keys = rest if (recording.is_table and depths == {1}) or (len(rest) == 1 and depths == {2}) else []
-    columns = _named(recording, actions, keys, "--actions") if actions else _columns(recording, keys)
+    columns = _named(recording, actions, keys, "--data.actions") if actions else _columns(recording, keys)
     if not columns:
-        raise NoActions(f"{recording.name}: no key is clearly the actions. {_offer(recording, '--actions')}")
+        raise NoActions(f"{recording.name}: no key is clearly the actions. {_offer(recording, '--data.actions')}")
     if states:
-        return columns, _named(recording, states, state_keys, "--states")
+        return columns, _named(recording, states, state_keys, "--data.states")
     return columns, [] if states is None else _columns(recording, state_keys)
 
 
@@ -123,7 +123,7 @@ def _named(recording: Recording, patterns: Sequence[str], usual_keys: list[str],
         found = _columns(recording, matching(pattern, _signals(recording)) or matching(pattern, recording.series))
         found = found or [group[name] for group in (labels, inner) for name in matching(pattern, group)]
         if not found:
-            error = NoActions if flag == "--actions" and not columns else InputError
+            error = NoActions if flag == "--data.actions" and not columns else InputError
             raise error(f"{recording.name}: nothing matches {flag} {pattern!r}. {_offer(recording, flag)}")
         columns += found
     return list(dict.fromkeys(columns))

@@ -101,7 +101,7 @@ def bad_value(recording: Recording, key: str, frame: int, index: int) -> InputEr
     found = "an empty value" if value in (None, "") else repr(value)[:40]
     return InputError(
         f"{recording.name}, frame {frame}, column {column}{key!r}: expected a finite number, found {found}. "
-        "Repair it, or choose other columns with --actions and --states."
+        "Repair it, or choose other columns with --data.actions and --data.states."
     )
 
 

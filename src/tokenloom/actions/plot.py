@@ -1,0 +1,63 @@
+"""A picture of true against decoded motion."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom.actions.codec import ActionCodec
+from tokenloom.actions.geometry import Geometry, offsets_of
+from tokenloom.actions.space import ActionSpace
+from tokenloom.core.errors import InputError, import_extra
+from tokenloom.sources.robot.episodes import Episode
+
+_MOST_FRAMES, _MOST_PANELS = 600, 48
+
+
+def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: Path) -> None:
+    """Stream the start of an episode through the codec, and draw each dimension of its path."""
+    figures = import_extra("matplotlib.figure", "plot", "A plot")
+    true, fps = episode.actions[:_MOST_FRAMES], episode.fps
+    options: dict = {"space": space, "fps": fps}
+    options |= {"current_state": true[0]} if space.needs_state else {}
+    options |= {"previous_first_order": np.zeros(space.width)} if space.needs_previous else {}
+    chunks = np.split(true, range(codec.horizon, len(true), codec.horizon))
+    encoder, decoder, decoded = codec.encoder(**options), codec.decoder(frames=len(chunks[0]), **options), []
+    for number, chunk in enumerate(chunks):
+        if number:
+            decoder.next_chunk(len(chunk))
+        decoded += map(decoder.push, encoder.encode(chunk))
+
+    geometry = Geometry(space.components, fps, None)
+    paths = [geometry.path(rows, offsets_of([len(true)]), geometry.origin[None]) for rows in (true, np.vstack(decoded))]
+    lines, panels = [geometry.vectors(each) for each in paths], []
+    for c in space.components:
+        for i, column in enumerate(c.columns[: c.dimensions]):
+            name = episode.action_names[column] if episode.action_names else f"{c.name}, column {column}"
+            if c.levels:
+                panels.append((name, true[:, column], np.vstack(decoded)[:, column]))
+            else:
+                name = f"{c.name}, rotation vector {'xyz'[i]}" if c.format else name
+                panels.append(
+                    (
+                        name + " (integral)" * (c.mode != "absolute"),
+                        *(x[:, geometry.cells[c.name]][:, i] for x in lines),
+                    )
+                )
+
+    panels = panels[:_MOST_PANELS]
+    across = min(len(panels), 2 if len(panels) <= 8 else 4)
+    down = -(-len(panels) // across)
+    figure = figures.Figure((4.5 * max(2, across), 1.7 * down + 0.8), layout="constrained")
+    for number, (name, wanted, got) in enumerate(panels, start=1):
+        axes = figure.add_subplot(down, across, number)
+        axes.plot(wanted, color="0.7", linewidth=3, label="true")
+        axes.plot(got, color="C0", linewidth=1, label="decoded")
+        axes.set_title(name, fontsize=9, loc="left", parse_math=False)
+        axes.tick_params(labelsize=8)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    figure.supxlabel("frame", fontsize=9)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        figure.savefig(path, dpi=110)
+    except ValueError as error:
+        raise InputError(f"Cannot write {path}: {error}.") from None

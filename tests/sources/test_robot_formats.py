@@ -252,7 +252,7 @@ def test_keys_are_chosen_by_name_place_or_glob(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"actions": ["typo"]}, {"actions": ["left"], "states": ["typo"]}], ids=str)
 def test_unknown_keys_list_what_is_there(options, tmp_path):
     np.savez(tmp_path / "a.npz", left=np.ones((4, 2)), right=np.ones((4, 3)))
-    with pytest.raises(InputError, match=r"Choose with --\w+ from:\n  left: \(4, 2\)\n  right: \(4, 3\)"):
+    with pytest.raises(InputError, match=r"Choose with --data\.\w+ from:\n  left: \(4, 2\)\n  right: \(4, 3\)"):
         actions_of(tmp_path, **options)
 
 

@@ -130,7 +130,7 @@ def test_an_unclear_rate_is_not_guessed(times, save):
 def test_the_encoding_can_be_given(save):
     path = save("a.csv", CSV.replace("café", "взять").encode("koi8-r"))
     assert next(read_episodes(path, encoding="koi8-r")).task == "взять"
-    with pytest.raises(InputError, match="--data.encoding"):
+    with pytest.raises(InputError, match=r"--data\.encoding"):
         list(read_episodes(path, encoding="utf-8"))
 
 

@@ -21,7 +21,8 @@ def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: 
     options |= {"current_state": true[0]} if space.needs_state else {}
     options |= {"previous_first_order": np.zeros(space.width)} if space.needs_previous else {}
     chunks = np.split(true, range(codec.horizon, len(true), codec.horizon))
-    encoder, decoder, decoded = codec.encoder(**options), codec.decoder(frames=len(chunks[0]), **options), []
+    encoder, decoder = codec.encoder(**options), codec.decoder(frames=len(chunks[0]), **options)
+    decoded: list[np.ndarray] = []
     for number, chunk in enumerate(chunks):
         if number:
             decoder.next_chunk(len(chunk))
@@ -37,12 +38,8 @@ def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: 
                 panels.append((name, true[:, column], np.vstack(decoded)[:, column]))
             else:
                 name = f"{c.name}, rotation vector {'xyz'[i]}" if c.format else name
-                panels.append(
-                    (
-                        name + " (integral)" * (c.mode != "absolute"),
-                        *(x[:, geometry.cells[c.name]][:, i] for x in lines),
-                    )
-                )
+                wanted, got = (line[:, geometry.cells[c.name].start + i] for line in lines)
+                panels.append((name + " (integral)" * (c.mode != "absolute"), wanted, got))
 
     panels = panels[:_MOST_PANELS]
     across = min(len(panels), 2 if len(panels) <= 8 else 4)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -92,14 +93,13 @@ class ActionCodec:
 
         `vocab_size` gives the budget of each new profile, whose ids follow all others.
         """
-        with fitting.staged(
-            _records(data, space, shared, bootstrap_context, self.spaces), self.rate, work_dir
-        ) as source:
+        records = _records(data, space, shared, bootstrap_context, self._contents.spaces)
+        with fitting.staged(records, self.rate, work_dir) as source:
             return type(self)(*fitting.fit(source, self._contents, self.horizon, vocab_size or {}, self.rate))
 
     def measure(self, data: Any, *, space: Space = None, **shared: Any) -> Report:
         """This codec's figures on any data, which is given as to `fit`."""
-        with fitting.staged(_records(data, space, shared, False, self.spaces), self.rate, None) as source:
+        with fitting.staged(_records(data, space, shared, False, self._contents.spaces), self.rate, None) as source:
             for seen, rates in source.rates.items():
                 self._coder(seen, next(iter(rates)))  # Refuses a space that does not fit.
             reached = [profile for profile in self._contents.profiles if profile.name in source.spools]
@@ -242,9 +242,9 @@ class ActionCodec:
         """
         require_integer("batch_size", batch_size)
         coder = self._coder(space, fps)
-        state = coder.at_origin(batch_size, previous_first_order)
-        rules = coder.rules if max_step is None else coder.rules_within(max_step)
-        return Grammar(coder, rules, state, coder.frames(frames), max_tokens)
+        state, frames = coder.at_origin(batch_size, previous_first_order), coder.frames(frames)
+        rules = coder.rules if max_step is None else coder.rules_within(max_step, frames)
+        return Grammar(coder, rules, state, frames, max_tokens)
 
     def logits_processor(
         self, *, offset: int, prompt_length: int, eos_token_id: int, **options: Any
@@ -301,9 +301,11 @@ def _find_space(known: Sequence[ActionSpace], space: Space) -> ActionSpace:
 
 
 def _records(
-    data: Any, space: Space, shared: dict[str, Any], bootstrap: bool, known: Sequence[ActionSpace]
+    data: Any, space: Space, shared: dict[str, Any], bootstrap: bool, known: Sequence[storage.Fitted]
 ) -> Iterator[Record]:
     if space is not None:
         require("action_space" not in shared, "The space is given twice, as space and as action_space.")
         shared = shared | {"action_space": space}
-    return read_records(data, shared, bootstrap, functools.lru_cache(64)(functools.partial(_find_space, known)))
+    rates = {fitted.space: fitted.fps for fitted in known}
+    records = read_records(data, shared, bootstrap, functools.lru_cache(64)(functools.partial(_find_space, [*rates])))
+    return (record if record.fps or not rates else replace(record, fps=rates.get(record.space)) for record in records)

@@ -23,7 +23,7 @@ class Coder:
         self.vocabulary, self.horizon, self.space = vocabulary, horizon, space
         self.geometry = Geometry(space.components, fps, rate)
         self.arms = vocabulary.deal(space.arms, self.geometry)
-        self.rules = self.rules_within(None)
+        self.rules = self.rules_within(None, horizon)
 
     def frames(self, frames: int | None) -> int:
         if frames is None:
@@ -91,9 +91,9 @@ class Coder:
         """How many frames of the codec each cursor has passed, on every arm."""
         return (cursors[..., parse.POSITION] // self.arms.dims).min(axis=-1)
 
-    def rules_within(self, max_step: Any) -> parse.Rules:
-        """The rules under which no step is larger than `max_step`."""
-        limits = np.floor(self._in_cells(max_step) + 1e-9).astype(np.int64)
+    def rules_within(self, max_step: Any, frames: int) -> parse.Rules:
+        """The rules under which no step of a chunk is larger than `max_step`."""
+        limits = np.floor(self._in_cells(max_step, frames) + 1e-9).astype(np.int64)
         bounds = np.zeros((len(limits) + 1, 3), np.int64)  # The last row is for unused dimensions.
         for c in self.space.components:
             own, limit = bounds[self.geometry.cells[c.name]], limits[self.geometry.cells[c.name]]
@@ -103,10 +103,10 @@ class Coder:
 
     def most_tokens(self, frames: int, max_step: Any) -> int:
         """Every cell on its own, and as an escape if it can be too large for a token."""
-        sizes = np.zeros(len(self.geometry.grid) + 1)
+        sizes, steps = np.zeros(len(self.geometry.grid) + 1), self._in_cells(max_step, frames)
         for c in self.space.components:  # Rounding adds up to a cell, and a turn may be about one axis.
             own = self.geometry.cells[c.name]
-            step = np.minimum(self._in_cells(max_step)[own] * (math.sqrt(3) if c.format else 1) + 2, motion.MAX_STEP)
+            step = np.minimum(steps[own] * (math.sqrt(3) if c.format else 1) + 2, motion.MAX_STEP)
             sizes[own] = len(c.levels) or step * c.order
         profiles, count = {profile.name: profile for profile in self.vocabulary.profiles}, 0
         for arm, columns in zip(self.space.arms, self.arms.columns, strict=True):
@@ -115,7 +115,7 @@ class Coder:
                 count += 1 if size <= profile.radius else len(f"{size:x}") + 1
         return count * int(self.geometry.coded(np.array([0, frames]))[1])
 
-    def _in_cells(self, max_step: Any) -> Floats:
+    def _in_cells(self, max_step: Any, frames: int) -> Floats:
         steps = as_array(np.inf if max_step is None else max_step, "max_step")
         sound = steps.shape in ((), (self.space.width,)) and (steps >= 0).all()
         require(sound, f"max_step must be 0 or more: one number, or one for each of the {self.space.width} columns.")
@@ -123,4 +123,5 @@ class Coder:
         for c in self.space.components:
             own = steps[list(c.columns)]
             sizes[self.geometry.cells[c.name]] = own.min() / math.sqrt(3) if c.kind == "rotation" else own
-        return np.minimum(sizes * self.geometry.speedup / self.geometry.grid, motion.MAX_STEP)
+        speedup = frames / self.geometry.coded(np.array([0, frames]))[1]  # The chunk's own: it has whole frames.
+        return np.minimum(sizes * speedup / self.geometry.grid, motion.MAX_STEP)

@@ -45,6 +45,7 @@ class Geometry:
         require(fps or not rate, "This codec resamples to its own rate, so it needs the data's fps.")
         self.components, self.fps = tuple(components), fps
         self.speedup = fps / rate if fps and rate else 1.0  # Frames of the data in one of the codec.
+        require(1e-6 <= self.speedup <= 1e6, f"The codec's rate, {rate}, is too far from the data's fps, {fps}.")
         self.points: dict[str, slice] = {}  # Each component's columns in a point,
         self.cells: dict[str, slice] = {}  # and in a step.
         self._scales: dict[str, Floats] = {}

@@ -43,7 +43,7 @@ PRESETS = {
 } | {name: (("",), _osc()) for name in ("robosuite", "libero")}
 
 
-def preset_components(name: str, changes: Mapping[str, Table]) -> tuple[Component, ...]:
+def preset_components(name: str, order: int, changes: Mapping[str, Table]) -> tuple[Component, ...]:
     require(name in PRESETS, f"There is no preset {name!r}. {suggest(name, PRESETS)}")
     arms, parts = PRESETS[name]
     names, keys = [part["name"] for part in parts], [field.name for field in fields(Component)][2:]
@@ -55,8 +55,9 @@ def preset_components(name: str, changes: Mapping[str, Table]) -> tuple[Componen
     for arm, part in itertools.product(arms, parts):
         part = part | changes.get(part["name"], {})
         width = part.pop("width", None) or FORMAT_WIDTHS.get(part["format"], 3)
-        if part.get("kind") != "level":  # A continuous gripper.
-            part.pop("levels", None)
+        if part.get("kind") != "level":
+            part.pop("levels", None)  # Of a gripper that was made continuous.
+            part.setdefault("order", order)
         part |= {"name": f"{arm}_{part['name']}".lstrip("_"), "arm": arm, "columns": range(column, column + width)}
         components.append(Component(**part))
         column += width

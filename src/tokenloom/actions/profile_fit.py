@@ -18,6 +18,7 @@ from tokenloom.actions.vocabulary import Vocabulary
 
 _ROUND_CELLS = 2_000_000  # A round of learning reads about this many. It bounds the memory and the time.
 _HELD_OUT = 5  # Every fifth episode, from the first.
+_IDS_PER_SIZE = 4  # The radius is at most this many times the number of different sizes that cells have.
 _FROM_REST = 4  # Every fourth second-order chunk starts from rest, as one does after a pause.
 
 
@@ -113,7 +114,9 @@ def _strings(
 
 def _with_radius(profile: Profile, sample: Sample) -> Profile:
     """Nearly every cell gets a token of its own, as far as half of the spare ids allow."""
-    usual = int(np.quantile(np.abs(sample.strings), 0.99999, method="higher"))
+    sizes = np.abs(sample.strings)
+    # In little data a lone glitch is the quantile, and would take an id for every size below it.
+    usual = min(int(np.quantile(sizes, 0.99999, method="higher")), _IDS_PER_SIZE * len(np.unique(sizes)))
     return replace(
         profile, radius=min(max(usual, 2, *profile.levels), (profile.budget - profile.size) // 4, cover.MAX_VALUE)
     )

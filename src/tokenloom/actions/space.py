@@ -59,9 +59,7 @@ class Component:
 
     def __post_init__(self) -> None:
         for field in fields(self):  # Lists, ranges and arrays become tuples, so that a space can be hashed.
-            value = getattr(self, field.name)
-            value = value.tolist() if hasattr(value, "tolist") else value
-            object.__setattr__(self, field.name, tuple(value) if isinstance(value, list | range) else value)
+            object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
         try:
             self._check()
         except InputError as error:
@@ -139,7 +137,7 @@ class ActionSpace:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "components", tuple(self.components))
-        object.__setattr__(self, "ignored", tuple(self.ignored))
+        object.__setattr__(self, "ignored", _plain(tuple(self.ignored)))
         names = [component.name for component in self.components]
         require(names and len(set(names)) == len(names), "A space needs components, each with a name of its own.")
         uses = Counter([*(column for each in self.components for column in each.columns), *self.ignored])
@@ -174,7 +172,7 @@ class ActionSpace:
         """
         from tokenloom.actions.presets import preset_components
 
-        return cls(preset_components(name, changes), name).with_order(order)
+        return cls(preset_components(name, order, changes), name)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "ActionSpace":
@@ -212,6 +210,12 @@ class ActionSpace:
                 slots += range(first, first + member.dimensions)
             arms.append(Arm(key[0], members, tuple(slots[1:])))
         return tuple(arms)
+
+
+def _plain(value: Any) -> Any:
+    """In Python's own numbers and tuples."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
 
 def as_space(space: "ActionSpace | str") -> ActionSpace:

@@ -24,6 +24,7 @@ class Vocabulary:
     def __post_init__(self) -> None:
         require(0 < self.size <= MAX_BUDGET, f"A codec may have at most {MAX_BUDGET:,} ids in all.")
         require(len(self.profiles) <= _MAX_PROFILES, f"A codec may have at most {_MAX_PROFILES} profiles.")
+        require(len(self.ranges) == len(self.profiles), "Each profile of a codec needs a name of its own.")
 
     @property
     def size(self) -> int:

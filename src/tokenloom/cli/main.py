@@ -13,6 +13,7 @@ VERBS = {
     "train": "Train a model on your files, or resume its run",
     "generate": "Write text with a model",
     "eval": "Measure a model's loss on held-out text",
+    "rollout": "Score a robot policy in a Gymnasium environment",
     "inspect": "Show what a run or a checkpoint holds",
     "codec": "Fit an action codec to robot data, or report on one",
 }

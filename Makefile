@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test chaos lint
+.PHONY: install demo robot-demo test chaos lint
 
 install: .venv/.installed
 
@@ -16,6 +16,15 @@ demo: install
 	$(BIN)/tokenloom train examples/demo.toml --data.path runs/python-manual.jsonl --out runs/demo
 	$(BIN)/tokenloom generate runs/demo --prompt "A function" --max-tokens 120 --temperature 0.6
 	@echo
+
+# Records Meta-World's scripted expert, trains a policy on it, and runs that on goals it has not seen.
+# Without a screen, the film needs MUJOCO_GL=egl or MUJOCO_GL=osmesa.
+PICK_PLACE = --env Meta-World/MT1 --options '{"env_name": "pick-place-v3", "num_goals": 1, "width": 240, "height": 240}'
+robot-demo: install
+	test -d runs/pick-place-data || $(BIN)/python examples/record_metaworld.py runs/pick-place-data
+	$(BIN)/tokenloom train examples/metaworld.toml --data.path runs/pick-place-data --out runs/pick-place
+	$(BIN)/tokenloom rollout runs/pick-place $(PICK_PLACE) --max-steps 200 --episodes 20
+	-$(BIN)/tokenloom rollout runs/pick-place $(PICK_PLACE) --max-steps 80 --episodes 4 --video runs/pick-place.gif
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --quiet

@@ -15,6 +15,8 @@ from .data.sampler import expand_records as expand_records
 from .infer.load import Artifact as Artifact
 from .infer.load import load as load
 from .infer.load import load_artifact as load_artifact
+from .infer.policy import Policy as Policy
+from .infer.rollout import rollout as rollout
 from .infer.text_model import TextModel as TextModel
 from .models.build import build_model as build_model
 from .models.config import ModelConfig as ModelConfig

@@ -36,6 +36,9 @@ class State:
     def copy(self) -> "State":
         return State(self.points.copy(), self.steps.copy())
 
+    def row(self, row: int) -> "State":
+        return State(self.points[row : row + 1], self.steps[row : row + 1])
+
 
 class Geometry:
     """The arithmetic of some components, at one frame rate. `rate` is the codec's, if it resamples."""

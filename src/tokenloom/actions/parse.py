@@ -107,6 +107,16 @@ def read(
 
 
 @jit
+def trace(rules: Rules, arms: Arms, cursor: Integers, ids: Integers, frames: int) -> Integers:
+    """The cursor before each of a chunk's ids."""
+    cursors, cells = np.empty((len(ids), *cursor.shape), np.int64), np.empty((frames, arms.columns.max() + 1), np.int64)
+    for place, token in enumerate(ids):
+        cursors[place] = cursor
+        take(rules, arms, cursor, token, cells)
+    return cursors
+
+
+@jit
 def fewest_tokens(arms: Arms, cursor: Integers, frames: int) -> int:
     """That finish the chunk, between escapes. Holds are the longest tokens, and always fit."""
     count = 0

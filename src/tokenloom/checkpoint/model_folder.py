@@ -1,5 +1,6 @@
 """The `model/` folder: weights, the settings that build the network, and the tokenizer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.models.config import ModelConfig
 from tokenloom.text.files import read_tokenizer, write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
+
+More = Callable[[Path], dict[str, Any]]
+"""Writes further files of a model, such as a policy's codec, and returns further entries of its record."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,11 @@ class ModelFolder:
         return read_tokenizer(self.path, self.record["tokenizer"])
 
 
-def describe_model(path: Path, settings: ModelConfig, tokenizer: Tokenizer | None, step: int, parameters: int) -> None:
+def describe_model(
+    path: Path, settings: ModelConfig, tokenizer: Tokenizer | None, step: int, parameters: int, more: More | None
+) -> None:
     """Complete a folder that holds the weights."""
     about = write_tokenizer(path, tokenizer)
     record = {"step": step, "parameters": parameters, "settings": to_dict(settings), "tokenizer": about}
+    record |= more(path) if more else {}
     files.write_record(path / MODEL_RECORD, "model", VERSION, record | {"files": files.checksums(path)})

@@ -10,7 +10,7 @@ from torch import nn
 
 from tokenloom.checkpoint import format, tensors
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.model_folder import describe_model
+from tokenloom.checkpoint.model_folder import More, describe_model
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import Optimizer, Tensors
@@ -33,6 +33,7 @@ class Snapshot:
     epoch: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     extra: Mapping[str, Any] = field(default_factory=dict)
+    more: More | None = None
 
     def write(self, folder: Path) -> Checkpoint:
         """Write `folder`/step-N, which appears whole or not at all."""
@@ -56,7 +57,7 @@ class Snapshot:
     def _fill(self, path: Path) -> None:
         (path / "model").mkdir(parents=True)
         tensors.write_tensors(path / "model" / format.WEIGHTS, self.weights)
-        describe_model(path / "model", self.settings, self.tokenizer, self.step, self.parameters)
+        describe_model(path / "model", self.settings, self.tokenizer, self.step, self.parameters, self.more)
         if self.optimizer is not None:
             (path / "state").mkdir()
             tensors.write_tensors(path / format.OPTIMIZER_TENSORS, self.optimizer[0])

@@ -30,6 +30,9 @@ def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
         "model": record["settings"],
         "tokenizer": record["tokenizer"] and record["tokenizer"]["kind"],
     }
+    if policy := record.get("policy"):
+        robots = [robot["settings"]["name"] for robot in policy["robots"]]
+        summary |= {"policy": policy["settings"], "robots": robots, "codec": policy["codec"]}
     if checkpoint := found.checkpoint:
         summary |= {"epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
         if "config" in checkpoint.extra:

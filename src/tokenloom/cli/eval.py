@@ -10,7 +10,7 @@ from tokenloom.cli.parsing import parse, print_result
 
 @dataclass(frozen=True)
 class Data:
-    """The text to score."""
+    """The data to score."""
 
     path: str | None = None
     """A file, folder or glob. Default: the run's whole validation split."""
@@ -22,7 +22,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Arguments:
-    """Measure a model's loss on every token of some text, in windows that do not overlap."""
+    """Measure a model's loss on every token of some text, or a policy's loss and error on some episodes."""
 
     model: tyro.conf.Positional[str]
     """A run folder, a checkpoint, or its model/ folder."""
@@ -48,4 +48,4 @@ def run(arguments: Sequence[str]) -> None:
         rule=given.rule,
         device=given.device,
     )
-    print_result(asdict(result), given.json)
+    print_result({name: value for name, value in asdict(result).items() if value is not None}, given.json)

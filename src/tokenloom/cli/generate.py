@@ -37,9 +37,9 @@ class Arguments:
 
 def run(arguments: Sequence[str]) -> None:
     options = asdict(parse(Arguments, "generate", arguments))
-    from tokenloom.infer.load import load
+    from tokenloom.infer.load import load_text_model
 
-    model = load(options.pop("model"), rule=options.pop("rule"), device=options.pop("device"))
+    model = load_text_model(options.pop("model"), rule=options.pop("rule"), device=options.pop("device"))
     for piece in model.stream(**options):
         print(piece, end="", flush=True)
     if sys.stdout.isatty():

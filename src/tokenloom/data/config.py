@@ -1,8 +1,9 @@
 """Settings of the training data and its loading."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from tokenloom.control.config import RobotConfig
 from tokenloom.core.errors import require, require_integer
 
 
@@ -18,6 +19,12 @@ class SourceConfig:
     """The field that holds the text. Default: the obvious one."""
     encoding: str | None = None
     """The encoding of its files. Default: detected."""
+    actions: tuple[str, ...] = ()
+    """Robot data: the keys or columns of its actions."""
+    states: tuple[str, ...] = ()
+    """And of its states."""
+    robot: RobotConfig | None = None
+    """Its robot, in place of the `robot` section."""
 
     def __post_init__(self) -> None:
         require(self.weight > 0, f"The weight of {self.path} in data.mix must be above 0.")
@@ -28,29 +35,36 @@ class DataConfig:
     """What to train on."""
 
     path: str | None = None
-    """A file, folder or glob of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet."""
+    """A file, folder or glob: of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet, or of robot episodes."""
+    kind: Literal["text", "robot"] | None = None
+    """What the files hold. Default: detected."""
     column: str | None = None
     """The column or field that holds the text. Default: the obvious one."""
     encoding: str | None = None
     """The encoding of the files, such as cp1252. Default: detected."""
+    actions: tuple[str, ...] = ()
+    """Robot data: the keys or columns of the actions, or patterns of them. Default: the usual ones."""
+    states: tuple[str, ...] = ()
+    """And of the states."""
     mix: tuple[SourceConfig, ...] = ()
     """Several sources instead of one path, each with a path and a weight."""
     validation: float | None = None
-    """The share of the text to hold out. Default: a tenth, and no more than about 16 MB."""
+    """The share to hold out. Default: a tenth, and of text no more than about 16 MB."""
     packing: Literal["windows", "documents"] = "windows"
     """Train on fixed windows of the joined text, or on whole documents bucketed by length."""
 
     def __post_init__(self) -> None:
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
         share = self.validation or 0
-        require(0 <= share < 1, f"data.validation is a share of the text, in [0, 1), not {share}.")
+        require(0 <= share < 1, f"data.validation is a share of the data, in [0, 1), not {share}.")
 
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
-        if self.path:
-            return (SourceConfig(self.path, 1.0, self.column, self.encoding),)
+        """Each with the settings of this section that it lacks."""
+        names = "column", "encoding", "actions", "states"
         return tuple(
-            SourceConfig(s.path, s.weight, s.column or self.column, s.encoding or self.encoding) for s in self.mix
+            replace(source, **{name: getattr(source, name) or getattr(self, name) for name in names})
+            for source in ((SourceConfig(self.path),) if self.path else self.mix)
         )
 
 

@@ -93,7 +93,7 @@ class StoredExamples:
 
     @cached_property
     def _tokens(self) -> list[NDArray[Any]]:
-        return [np.asarray(self.store.tokens(source, self.split)) for source in self.store.sources]
+        return [self.store.tokens(source, self.split) for source in self.store.sources]
 
     @cached_property
     def _cuts(self) -> list[NDArray[np.int64]]:

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tokenloom.core import files
-from tokenloom.core.errors import DamagedError, require
+from tokenloom.core.errors import require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import to_dict
 from tokenloom.data import spool as spooling
 from tokenloom.data.config import DataConfig
 from tokenloom.data.spool import Spans
-from tokenloom.data.store import Split, Store, seal, write_split
+from tokenloom.data.store import Split, Store, intact_store, seal, write_split
 from tokenloom.sources.documents import Document, read_documents
 from tokenloom.sources.files import find_files
 from tokenloom.text import fit
 from tokenloom.text.config import TokenizerConfig
+from tokenloom.text.files import write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,8 @@ def prepare_store(
     `accept` may raise to refuse a new store, before it takes the place of an older one.
     """
     found = [] if documents is not None else [(s, find_files(s.path)) for s in data.sources]
-    old = _intact(folder)
-    hashes = _hash_files([path for _, paths in found for path in paths], old.record["hashes"] if old else {})
+    old = intact_store(folder)
+    hashes = _hash_files([path for _, paths in found for path in paths], old.record.get("hashes", {}) if old else {})
     inputs = fingerprint(
         [[s.column, s.encoding, sorted([hashes[str(p)][0], *p.suffixes] for p in paths)] for s, paths in found]
     )
@@ -69,24 +70,13 @@ def prepare_store(
             counts = [_write_source(staging, i, spool, *both, tokenizer) for i, both in enumerate(splits)]
         large = {name: entry for name, entry in hashes.items() if entry[1] > _ALWAYS_HASH_BYTES}
         record = {"inputs": inputs, "hashes": large, "asked": asked, "validation": share, "sources": counts}
-        new = seal(staging, tokenizer, record)
+        record |= {"vocab_size": tokenizer.vocab_size, "tokenizer": write_tokenizer(staging, tokenizer)}
+        new = seal(staging, {"kind": "text"} | record)
         if accept:
             accept(new)
         if folder.exists():
             files.discard(folder)
     return Store.open(folder)
-
-
-def _intact(folder: Path) -> Store | None:
-    if not folder.exists():
-        return None
-    try:
-        store = Store.open(folder)
-        store.verify()
-    except DamagedError as error:
-        log.warning("%s The token store will be written again.", error)
-        return None
-    return store
 
 
 def _hash_files(paths: Sequence[Path], known: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -4,6 +4,7 @@ Each split of each source is one stream of tokens. It begins with an end-of-text
 document ends in one, so every token of text has something before it to be predicted from.
 """
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core import files
+from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import fingerprint
-from tokenloom.text.files import read_tokenizer, write_tokenizer
+from tokenloom.text.files import read_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, encode_batch, unknown_id
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 Split = Literal["train", "validation"]
+SPLITS: tuple[Split, Split] = ("train", "validation")
 
 _BATCH_CHARACTERS = 1 << 22
 _BATCH_CHUNKS = 1 << 14
@@ -37,6 +42,10 @@ class Store:
         files.verify(self.folder, self.record["files"])
 
     @property
+    def kind(self) -> str:
+        return self.record["kind"]
+
+    @property
     def sources(self) -> range:
         return range(len(self.record["sources"]))
 
@@ -45,11 +54,11 @@ class Store:
         """Changes when any token does."""
         return fingerprint({name: value for name, value in self.record["files"].items() if "json" not in name})
 
-    def count(self, split: Split, what: Literal["tokens", "documents", "bytes", "unknown"]) -> int:
+    def count(self, split: Split, what: Literal["tokens", "documents", "bytes", "unknown", "frames"]) -> int:
         return sum(source[split][what] for source in self.record["sources"])
 
     def tokens(self, source: int, split: Split) -> NDArray[Any]:
-        return np.memmap(self.folder / f"{source}.{split}.tokens", _dtype(self.record["vocab_size"]), "r")
+        return mapped(self.folder / f"{source}.{split}.tokens", token_dtype(self.record["vocab_size"]), 1)[:, 0]
 
     def boundaries(self, source: int, split: Split) -> NDArray[np.int64]:
         """Where the end-of-text tokens are, the opening one included."""
@@ -57,14 +66,14 @@ class Store:
 
     def tokenizer(self) -> JsonTokenizer | None:
         """The tokenizer that wrote the store, unless that was a user's own object."""
-        return read_tokenizer(self.folder, self.record["tokenizer"])
+        return read_tokenizer(self.folder, self.record.get("tokenizer"))
 
 
 def write_split(
     folder: Path, source: int, split: Split, chunks: Iterable[tuple[str, bool]], tokenizer: Tokenizer
 ) -> dict[str, int]:
     """Tokenize (text, ends its document) chunks into the split's two files. Returns its counts."""
-    dtype, eot = _dtype(tokenizer.vocab_size), np.array([tokenizer.eot_id], np.uint32)
+    dtype, eot = token_dtype(tokenizer.vocab_size), np.array([tokenizer.eot_id], np.uint32)
     counts = {"tokens": 0, "documents": 0, "unknown": 0}  # The opening token is not counted.
     with (
         (folder / f"{source}.{split}.tokens").open("wb") as tokens,
@@ -85,15 +94,30 @@ def write_split(
     return counts
 
 
-def seal(folder: Path, tokenizer: Tokenizer, record: dict[str, Any]) -> Store:
-    """Add the tokenizer and the record, with a checksum of each file, to the written splits."""
-    about = write_tokenizer(folder, tokenizer)
-    record |= {"vocab_size": tokenizer.vocab_size, "tokenizer": about, "files": files.checksums(folder)}
-    files.write_record(folder / "store.json", "store", VERSION, record)
+def seal(folder: Path, record: dict[str, Any]) -> Store:
+    """Add the record, with a checksum of each file, to what has been written."""
+    files.write_record(folder / "store.json", "store", VERSION, record | {"files": files.checksums(folder)})
     return Store.open(folder)
 
 
-def _dtype(vocab_size: int) -> str:
+def intact_store(folder: Path) -> Store | None:
+    if not folder.exists():
+        return None
+    try:
+        store = Store.open(folder)
+        store.verify()
+    except DamagedError as error:
+        log.warning("%s The token store will be written again.", error)
+        return None
+    return store
+
+
+def mapped(path: Path, dtype: str, width: int) -> NDArray[Any]:
+    """A file's rows, read as they are used."""
+    return np.asarray(np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)).reshape(-1, width)
+
+
+def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 1 << 16 else "<u4"
 
 

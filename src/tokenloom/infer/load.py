@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,14 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict, read_table
 from tokenloom.data.store import Store
 from tokenloom.infer.text_model import TextModel
-from tokenloom.models.build import build_model, pick_device
+from tokenloom.models.build import build_model, build_policy, pick_device
 from tokenloom.models.config import ModelConfig, resolve_model
 from tokenloom.models.lstm import LSTM
 from tokenloom.text.files import open_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.infer.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -69,17 +72,45 @@ def load(
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
     model: nn.Module | None = None,
-) -> TextModel:
-    """Load a run, a checkpoint, a `model/` folder or a weights file, ready to `generate`.
+) -> "TextModel | Policy":
+    """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
 
     `rule` picks among a run's checkpoints; by default its `checkpoint.deploy` does. Weights alone
     need `settings`: a run's config.toml, or a `ModelConfig` and a `tokenizer` (an object or a path).
     A network or tokenizer of your own is not stored as code, so pass it again.
     """
-    artifact = load_located(locate(path, rule), pick_device(device), settings, tokenizer, model)
+    found = locate(path, rule)
+    if found.folder and "policy" in found.folder.record:
+        return load_located_policy(found, pick_device(device))
+    artifact = load_located(found, pick_device(device), settings, tokenizer, model)
     if artifact.tokenizer is None:
         raise InputError(f"{path} holds no tokenizer. From Python, pass tokenizer=, or use load_artifact.")
     return TextModel(artifact.model.eval(), artifact.tokenizer, artifact.settings.context)
+
+
+def load_text_model(path: StrPath, *, rule: str | None = None, device: str | None = None) -> TextModel:
+    loaded = load(path, rule=rule, device=device)
+    if not isinstance(loaded, TextModel):
+        raise InputError(f"{path} is a robot policy, and writes no text. Try: tokenloom rollout")
+    return loaded
+
+
+def load_policy(path: StrPath, *, rule: str | None = None, device: str | None = None) -> "Policy":
+    loaded = load(path, rule=rule, device=device)
+    if isinstance(loaded, TextModel):
+        raise InputError(f"{path} is a text model, not a robot policy. Try: tokenloom generate")
+    return loaded
+
+
+def load_located_policy(found: Located, device: torch.device) -> "Policy":
+    from tokenloom.control.translator import Translator  # Only policies wait for the codec's compiler.
+    from tokenloom.infer.policy import Policy
+
+    assert found.folder
+    translator = Translator.read(found.folder.path, found.folder.record["policy"])
+    network = build_policy(found.folder.settings, 0, *translator.shape)
+    load_weights(network, found.weights)
+    return Policy(network.to(device).eval(), translator)
 
 
 def load_artifact(
@@ -112,6 +143,7 @@ def load_located(
     tokenizer: Tokenizer | StrPath | None = None,
     model: nn.Module | None = None,
 ) -> Artifact:
+    require(not found.folder or "policy" not in found.folder.record, f"{found.weights} is a robot policy. Use load.")
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = open_tokenizer(os.fspath(tokenizer))
     elif tokenizer is None and found.folder:

@@ -1,5 +1,6 @@
 """From settings to a network."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -7,8 +8,20 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import ModelConfig, resolve_model
 from tokenloom.models.gpt import GPT
 from tokenloom.models.lstm import LSTM
+from tokenloom.models.policy import PolicyNetwork
 
 MODELS = {"gpt": GPT, "lstm": LSTM}
+
+
+def build_policy(
+    config: ModelConfig, seed: int, meanings: np.ndarray, motion: bool, widths: tuple[int, int]
+) -> PolicyNetwork:
+    """As `build_model`, with what `PolicyNetwork` adds."""
+    trunk = build_model(config, seed)
+    assert isinstance(trunk, GPT | LSTM)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed + 1)
+        return PolicyNetwork(trunk, meanings, motion, widths)
 
 
 def build_model(config: ModelConfig, seed: int = 0) -> nn.Module:

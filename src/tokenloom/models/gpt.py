@@ -135,7 +135,12 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
         """Logits (B, T, vocabulary). A cache from `new_state` is continued, and updated in place."""
-        time = ids.shape[1]
+        hidden, state = self.transform(self.embed_tokens(ids), state)
+        return F.linear(hidden, (self.lm_head or self.embed_tokens).weight), state
+
+    def transform(self, x: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
+        """All that lies between the input and the output embeddings: (B, T, W) to (B, T, W)."""
+        time = x.shape[1]
         end = time + (max(state.lengths) if state else 0)
         require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
         attends: list[Attend]
@@ -143,14 +148,13 @@ class GPT(nn.Module):
             cos, sin = self.cos[:time], self.sin[:time]
             attends = [attend_causally] * len(self.layers)
         else:
-            steps = torch.arange(end, device=ids.device)
-            positions = torch.tensor(state.lengths, device=ids.device)[:, None] + steps[:time]
+            steps = torch.arange(end, device=x.device)
+            positions = torch.tensor(state.lengths, device=x.device)[:, None] + steps[:time]
             cos, sin = self.cos[positions], self.sin[positions]
             mask = steps <= positions[:, None, :, None]  # (B, 1, T, end)
             attends = [partial(attend_cached, entries=e, positions=positions, mask=mask) for e in state.entries]
             state.lengths = [length + time for length in state.lengths]
 
-        x = self.embed_tokens(ids)
         for block, attend in zip(self.layers, attends, strict=True):
             x = block(x, cos, sin, attend)
-        return F.linear(self.norm(x), (self.lm_head or self.embed_tokens).weight), state
+        return self.norm(x), state

@@ -49,12 +49,15 @@ class LSTM(nn.Module):
 
     def forward(self, ids: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, LSTMState]:
         """Logits (batch, time, vocabulary), and the state after the last id. None is a zero state."""
-        hidden, cell = state or self.new_state(len(ids))
-        x = self.embed_tokens(ids)
+        x, after = self.transform(self.embed_tokens(ids), state)
+        return F.linear(x, (self.lm_head or self.embed_tokens).weight, self.bias), after
+
+    def transform(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, LSTMState]:
+        """All that lies between the input and the output embeddings."""
+        hidden, cell = state or self.new_state(len(x))
         after = []
         for layer, h, c in zip(self.layers, hidden.split(1), cell.split(1), strict=True):
             x, last = layer(self.dropout(x), (h, c))
             after.append(last)
         x = self.projection(self.dropout(x))
-        logits = F.linear(x, (self.lm_head or self.embed_tokens).weight, self.bias)
-        return logits, LSTMState(torch.cat([h for h, _ in after]), torch.cat([c for _, c in after]))
+        return x, LSTMState(torch.cat([h for h, _ in after]), torch.cat([c for _, c in after]))

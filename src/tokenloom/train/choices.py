@@ -28,6 +28,7 @@ _SIZES: dict[Size, float] = {
 }
 _FEWEST_TOKENS = 800_000  # Small data is repeated to reach this, but at most _MOST_EPOCHS times.
 _MOST_EPOCHS = 8
+_POLICY_BUDGET = 3_000_000, 40  # Policies go on improving over many more passes.
 _FEWEST_STEPS = 100
 _FEWEST_MICRO_TOKENS = 512  # Below this, matrix products are too small to be efficient.
 _MOST_MICRO_BATCHES = 8
@@ -36,19 +37,24 @@ _MICRO_BYTES = 4e9  # Of activations.
 
 def choose(config: TrainConfig, store: Store | None, parts: Parts, vocab_size: int | None) -> TrainConfig:
     """Settle every setting that is still None, other than those of the machine."""
-    model = _choose_model(config.model, store, parts, vocab_size)
+    # Robot examples are as long as they are. The longest sets the context, and the usual one the batch.
+    robot = store is not None and store.kind == "robot"
+    longest, length = _measure_examples(Task.of(config, store, parts)) if robot else (None, None)
+    model = _choose_model(fill(config.model, context=longest), store, parts, vocab_size)
     assert model.context
+    require(model.context >= (longest or 0), f"model.context must be at least {longest}, for the longest chunk.")
+    length = length or model.context
     width = model.width or 256  # A user's own network does not say.
     # Without the embeddings, which add little to the work of a step.
     size = count_parameters(replace(model, vocab_size=None)) if model.kind else 1_000_000
     # The batch that still pays grows with the model: 2,048 tokens at 1M parameters, 524,288 at 1B.
     usual_tokens = 1 << min(19, max(11, round(math.log2(size**0.8 / 30))))
-    config = replace(config, model=model, train=_choose_batches(config.train, model, usual_tokens))
+    config = replace(config, model=model, train=_choose_batches(config.train, model, length, usual_tokens))
     task = Task.of(config, store, parts)
     steps = _choose_steps(config.train, task)
     lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
     lr *= 3 if model.kind == "lstm" else 1  # Its gates bound the activations, and it learns slowly otherwise.
-    batch_tokens = config.train.batch_tokens or (config.train.batch_size or 1) * model.context
+    batch_tokens = config.train.batch_tokens or (config.train.batch_size or 1) * length
     return replace(
         fill(config, threads=1),
         train=replace(config.train, steps=steps, tokens=None, epochs=None),
@@ -79,17 +85,25 @@ def _choose_model(model: ModelConfig, store: Store | None, parts: Parts, vocab_s
     if store and context is None:  # A context that the user did not ask for gives way to small data.
         model = replace(model, context=min(model.context, max(16, 1 << (tokens // 16).bit_length() >> 1)))
     require(
-        not store or tokens > (model.context or 0),
+        not store or store.kind != "text" or tokens > (model.context or 0),
         f"There is too little text: {tokens:,} training tokens, for a context of {model.context:,}. "
         "Add text, or lower --model.context.",
     )
     return model
 
 
-def _choose_batches(loop: LoopConfig, model: ModelConfig, usual_tokens: int) -> LoopConfig:
-    context = model.context or 1
-    size = loop.batch_size or max(1, (loop.batch_tokens or usual_tokens) // context)
-    pieces = min(_MOST_MICRO_BATCHES, max(1, size * context // _FEWEST_MICRO_TOKENS))
+def _measure_examples(task: Task) -> tuple[int, int]:
+    """The longest that any sequence of a policy can be, with room for a new task's text, and the mean length."""
+    training, held_out = (getattr(each, "lengths") for each in (task.examples, task.validation_examples))  # noqa: B009
+    assert task.translator
+    room = max(each.max_tokens for each in task.translator.statistics) + (task.translator.settings.history or 1)
+    longest = max(training.max(), held_out.max(initial=0))
+    return int(max(room, longest) if task.translator.tasks is None else room + longest + 64), round(training.mean())
+
+
+def _choose_batches(loop: LoopConfig, model: ModelConfig, length: int, usual_tokens: int) -> LoopConfig:
+    size = loop.batch_size or max(1, (loop.batch_tokens or usual_tokens) // length)
+    pieces = min(_MOST_MICRO_BATCHES, max(1, size * length // _FEWEST_MICRO_TOKENS))
     micro = max(1, min(-(-size // pieces), int(_MICRO_BYTES / activation_bytes(model))))
     return fill(loop, batch_size=None if loop.batch_tokens else size, micro_batch_size=micro)
 
@@ -107,7 +121,8 @@ def _choose_steps(loop: LoopConfig, task: Task) -> int:
         return math.ceil(round(loop.epochs * (task.steps_per_epoch or 0), 6))
     if loop.tokens:
         return math.ceil(loop.tokens / task.tokens_per_step)
-    passes = min(_MOST_EPOCHS, max(1, round(_FEWEST_TOKENS / task.tokens_per_step / task.steps_per_pass)))
+    fewest, most = (_FEWEST_TOKENS, _MOST_EPOCHS) if task.translator is None else _POLICY_BUDGET
+    passes = min(most, max(1, round(fewest / task.tokens_per_step / task.steps_per_pass)))
     return max(_FEWEST_STEPS, passes * task.steps_per_pass)
 
 

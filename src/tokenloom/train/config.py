@@ -1,5 +1,6 @@
 """The settings of a run. A setting that is None is chosen from the data, stored, and reported."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any, Literal
 
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.rules import StrPath
+from tokenloom.control.config import PolicyConfig, RobotConfig
 from tokenloom.core import settings
-from tokenloom.core.errors import require, require_integer
+from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.data.config import DataConfig, LoaderConfig
 from tokenloom.models.config import ModelConfig
 from tokenloom.schedules.curves import ScheduleConfig
@@ -19,6 +21,7 @@ _ALTERNATIVES: list[dict[str, Any]] = [
     {"train.batch_size": None, "train.batch_tokens": None},
     {"tokenizer.kind": None, "tokenizer.path": None},
     {"data.path": None, "data.mix": ()},
+    {"robot.space": None, "robot.tolerance": ()},
     {"init": None, "resume_from": None},
 ]
 
@@ -99,7 +102,7 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ValidationConfig:
-    """Measuring on held-out text during the run, and stopping early."""
+    """Measuring on held-out data during the run, and stopping early."""
 
     every: int | None = None
     """Validate every so many steps, and at the end. 0: at the end alone. Default: about ten times."""
@@ -135,6 +138,36 @@ class SamplesConfig:
 
 
 @dataclass(frozen=True)
+class RolloutConfig:
+    """Episodes of a policy in a Gymnasium environment, at each validation. They log `rollout_score`."""
+
+    env: str | None = None
+    """The environment's id, such as gym_pusht/PushT-v0. Default: no rollouts."""
+    options: str = "{}"
+    """Arguments of `gymnasium.make`, as JSON."""
+    episodes: int = 20
+    """How many."""
+    seed: int = 1_000_000
+    """That of the first. The others count up from it."""
+    max_steps: int | None = None
+    """The longest episode. Default: the environment's limit."""
+    task: str | None = None
+    """The task's text, for a policy that has learned several."""
+    robot: str | None = None
+    """The robot's name, for a policy that has several."""
+    command: tuple[float, ...] = ()
+    """The action to start from, for an absolute policy with no matching state columns."""
+
+    def __post_init__(self) -> None:
+        _require_counts("rollout.", self, 1, "episodes", "max_steps")
+        _require_counts("rollout.", self, 0, "seed")
+        try:
+            require(isinstance(json.loads(self.options), dict), "it is not an object")
+        except ValueError as error:
+            raise InputError(f'rollout.options must be JSON, such as {{"name": 1}}: {error}.') from None
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """Train a model, or resume the run in --out."""
 
@@ -142,12 +175,15 @@ class TrainConfig:
     """The run's folder."""
     data: DataConfig = DataConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
+    robot: RobotConfig = RobotConfig()
+    policy: PolicyConfig = PolicyConfig()
     model: ModelConfig = ModelConfig()
     train: LoopConfig = LoopConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     validation: ValidationConfig = ValidationConfig()
     samples: SamplesConfig = SamplesConfig()
+    rollout: RolloutConfig = RolloutConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     loader: LoaderConfig = LoaderConfig()
     init: str | None = None

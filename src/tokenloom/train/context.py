@@ -17,7 +17,7 @@ from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.batches import Batches
 from tokenloom.data.store import Store
-from tokenloom.models.build import build_model
+from tokenloom.models.build import build_model, build_policy
 from tokenloom.schedules.curves import Schedule
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.train.config import TrainConfig
@@ -112,7 +112,13 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device) 
     task = Task.of(config, store, parts)
     saved = Checkpoint.open(start.checkpoint) if start.checkpoint else None
 
-    model = build_model(config.model, derive_seed(loop.seed, "weights")) if parts.model is None else parts.model
+    seed, model = derive_seed(loop.seed, "weights"), parts.model
+    if model is None:
+        model = (
+            build_policy(config.model, seed, *task.translator.shape)
+            if task.translator
+            else build_model(config.model, seed)
+        )
     if saved or config.init:
         load_weights(model, saved.path / "model" / WEIGHTS if saved else locate(config.init or "").weights)
     model.to(device).train()

@@ -2,21 +2,23 @@
 
 import math
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from tokenloom.checkpoint.locate import Located, locate
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import InputError, require
 from tokenloom.data.batches import collate
 from tokenloom.data.config import DataConfig
-from tokenloom.data.examples import StoredExamples
+from tokenloom.data.examples import Examples, StoredExamples
 from tokenloom.data.prepare import prepare_store
 from tokenloom.data.store import Split, Store
-from tokenloom.infer.load import load_located
+from tokenloom.infer.load import load_located, load_located_policy
 from tokenloom.models.build import pick_device
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.objectives import next_token
@@ -25,6 +27,7 @@ from tokenloom.train.task import in_chunks
 from tokenloom.train.validation import bits_per_byte, perplexity
 
 _BATCH_TOKENS = 4096
+_JUDGED_CHUNKS = 1024
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,14 @@ class Evaluation:
     loss: float
     """Nats for each token."""
     perplexity: float
-    bits_per_byte: float
-    """Bits for each byte of the text in UTF-8."""
+    bits_per_byte: float | None
+    """Bits for each byte of the text in UTF-8. None for a policy."""
     tokens: int
     """How many were scored: every token of text, and each document's end."""
     unknown: int
     """How many of them stand for text outside the vocabulary."""
+    errors: dict[str, float] | None = None
+    """For a policy: the RMS error of its chunks as error/COMPONENT, and of holding still as still/COMPONENT."""
 
 
 def evaluate(
@@ -55,26 +60,45 @@ def evaluate(
     among a run's checkpoints; by default its `checkpoint.test` does.
     """
     found, where = locate(path, rule, "test"), pick_device(device)
-    loaded = load_located(found, where)
-    if loaded.tokenizer is None:
-        raise InputError(f"{path} holds no tokenizer, so it cannot be evaluated on text.")
-    trained = found.checkpoint is not None and "config" in found.checkpoint.extra
-    packing = stored_config(found.checkpoint).data.packing if found.checkpoint and trained else "windows"
-    context, model = loaded.settings.context or 1, loaded.model.eval()
+    trained = found.checkpoint and "config" in found.checkpoint.extra and stored_config(found.checkpoint).data
+    source = replace(trained or DataConfig(), path=str(data) if data else None, mix=(), validation=0.0)
+    source = replace(source, column=column, encoding=encoding)
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch, torch.no_grad():
-        split: Split = "train" if data else "validation"
-        if data:
-            source = DataConfig(str(data), column, encoding, validation=0.0)
-            store = prepare_store(Path(scratch, "data"), source, loaded.tokenizer)
-        else:
-            store = _own_store(found)
-        examples = StoredExamples(store, split, context, packing)
-        order = np.arange(len(examples)) if examples.lengths is None else np.argsort(examples.lengths)
-        batches = (collate(examples, each.tolist()) for each in in_chunks(order, -(-_BATCH_TOKENS // context)))
-        total = math.fsum(float(next_token(model, batch.to(where))[0]) for batch in batches)
-    tokens = store.count(split, "tokens")
-    loss = total / tokens
+        judge = _evaluate_policy if found.folder and "policy" in found.folder.record else _evaluate_text
+        return judge(found, where, source, Path(scratch, "data"), "train" if data else "validation")
+
+
+def _evaluate_text(found: Located, device: torch.device, data: DataConfig, scratch: Path, split: Split) -> Evaluation:
+    loaded = load_located(found, device)
+    if loaded.tokenizer is None:
+        raise InputError(f"{found.weights} comes with no tokenizer, so it cannot be evaluated on text.")
+    store = prepare_store(scratch, data, loaded.tokenizer) if data.path else _own_store(found)
+    context, tokens = loaded.settings.context or 1, store.count(split, "tokens")
+    examples = StoredExamples(store, split, context, data.packing)
+    loss = _summed_loss(loaded.model.eval(), examples, context, device) / tokens
     return Evaluation(loss, perplexity(loss), bits_per_byte(loss, examples), tokens, store.count(split, "unknown"))
+
+
+def _evaluate_policy(found: Located, device: torch.device, data: DataConfig, scratch: Path, split: Split) -> Evaluation:
+    from tokenloom.data.demonstrations import prepare_demonstrations
+    from tokenloom.data.robot_examples import RobotExamples
+    from tokenloom.train.judging import chunk_errors
+
+    planner = load_located_policy(found, device)._planner
+    translator = planner.translator
+    require(not data.path or len(translator.robots) == 1, "A policy of several robots is evaluated on its own split.")
+    robot = translator.robots[0].asked
+    store = prepare_demonstrations(scratch, data, robot, translator) if data.path else _own_store(found)
+    examples, tokens = RobotExamples(store, split), store.count(split, "tokens")
+    loss = _summed_loss(planner.network, examples, int(examples.lengths.max()), device) / tokens
+    return Evaluation(loss, perplexity(loss), None, tokens, 0, chunk_errors(planner, examples, _JUDGED_CHUNKS))
+
+
+def _summed_loss(model: nn.Module, examples: Examples, longest: int, device: torch.device) -> float:
+    lengths: Any = getattr(examples, "lengths", None)
+    order = np.arange(len(examples)) if lengths is None else np.argsort(lengths)
+    batches = (collate(examples, each.tolist()) for each in in_chunks(order, -(-_BATCH_TOKENS // longest)))
+    return math.fsum(float(next_token(model, batch.to(device))[0]) for batch in batches)
 
 
 def _own_store(found: Located) -> Store:
@@ -84,7 +108,7 @@ def _own_store(found: Located) -> Store:
         if (RunFolder(folder).store / "store.json").is_file():
             store = Store.open(RunFolder(folder).store)
             if checkpoint and store.fingerprint == checkpoint.extra["data"]["fingerprint"]:
-                require(store.count("validation", "tokens"), "This run held no text out. Give --data.path.")
+                require(store.count("validation", "tokens"), "This run held nothing out. Give --data.path.")
                 store.verify()
                 return store
-    raise InputError("This model's validation split is not beside it. Give the text to score as --data.path.")
+    raise InputError("This model's validation split is not beside it. Give the data to score as --data.path.")

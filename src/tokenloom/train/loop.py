@@ -13,7 +13,7 @@ from tokenloom.train.context import Callback, TrainContext
 from tokenloom.train.kernels import autocast
 from tokenloom.train.progress import show_progress
 from tokenloom.train.saving import Saver
-from tokenloom.train.validation import validate, write_samples
+from tokenloom.train.validation import roll_out, try_policy, validate, write_samples
 
 
 def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: Callable[[], bool]) -> None:
@@ -26,6 +26,8 @@ def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: 
         saver = stack.enter_context(Saver(context))
         show = stack.enter_context(show_progress(context)) if leader else None
         shares = context.batches.load(range(context.step, last), config.loader, context.device)
+        if config.rollout.env:  # A mistake in its settings shows now, and not after the first tenth of the run.
+            roll_out(context, episodes=1, max_steps=1)
         clock = time.perf_counter()
         for share in stack.enter_context(contextlib.closing(shares)):
             before = progress.tokens
@@ -35,7 +37,7 @@ def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: 
             every = config.validation.every
             if context.step == steps or (every and context.step % every == 0):
                 context.metrics |= validate(context)
-                context.metrics |= write_samples(context) if leader else {}
+                context.metrics |= try_policy(context) if context._task.translator else write_samples(context)
             if metrics_file and show:
                 metrics_file.write(json.dumps(context.metrics).encode() + b"\n")
                 show()

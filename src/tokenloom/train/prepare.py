@@ -13,16 +13,18 @@ from tokenloom.checkpoint.locate import Located, locate, search_folders
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.retention import first_intact
 from tokenloom.checkpoint.rules import Rule, find_checkpoint
+from tokenloom.control.config import PolicyConfig, RobotConfig
 from tokenloom.core import files
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, to_dict, to_toml
 from tokenloom.data.examples import examples_fingerprint
 from tokenloom.data.prepare import Documents, prepare_store
 from tokenloom.data.store import Store
+from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.files import open_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot, encode_prompt
-from tokenloom.train import resume
+from tokenloom.train import resume, robots
 from tokenloom.train.choices import choose
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.folder import RunFolder
@@ -50,12 +52,15 @@ def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: 
     origin = ModelFolder.open(checkpoint.path / "model") if checkpoint else initial.folder if initial else None
     if initial:
         config = _shape_from(initial, config)
+    config = _with_kind(config, parts, documents, origin)
     tokenizer = _tokenizer(config, parts, origin)
+    translator = robots.inherited_translator(config, origin) if config.data.kind == "robot" else None
 
     def settle(store: Store | None) -> TrainConfig:
         """Make the choices, and refuse what this run cannot take."""
         known = store.tokenizer() if store and tokenizer is None else tokenizer
-        resolved = choose(_with_store(config, store), store, parts, known.vocab_size if known else None)
+        vocab_size = store.record["vocab_size"] if store else known.vocab_size if known else None
+        resolved = choose(_with_store(config, store), store, parts, vocab_size)
         check_machine(resolved)
         if known:
             for prompt in resolved.samples.prompts:
@@ -67,9 +72,12 @@ def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: 
         return resolved
 
     store = None
-    if parts.examples is None:
-        # A run with checkpoints keeps its store unless it accepts the new one.
-        accept = settle if own else None
+    accept = settle if own else None  # A run with checkpoints keeps its store unless it accepts the new one.
+    if config.data.kind == "robot":
+        from tokenloom.data.demonstrations import prepare_demonstrations
+
+        store = prepare_demonstrations(folder.store, config.data, config.robot, translator or config.policy, accept)
+    elif parts.examples is None:
         store = prepare_store(folder.store, config.data, tokenizer or config.tokenizer, documents, accept)
     config = settle(store)
     if parent:
@@ -120,6 +128,33 @@ def _inherit(
     return replace(given, out=str(folder.path), data=data)
 
 
+def _with_kind(
+    config: TrainConfig, parts: Parts, documents: Documents | None, origin: ModelFolder | None
+) -> TrainConfig:
+    """Settle whether the files hold text or episodes, and refuse the settings of the other kind."""
+    data = config.data
+    if data.kind is None and data.sources:
+        described = (config.robot, config.policy) != (RobotConfig(), PolicyConfig())
+        robot = described or any(s.actions or s.states or s.robot for s in data.sources)
+        robot = robot or (not any(s.column for s in data.sources) and is_robot_data(data.sources[0].path))
+        data = replace(data, kind="robot" if robot else "text")
+    if data.kind == "robot":
+        own = parts.model, parts.examples, parts.tokenizer, documents
+        require(all(part is None for part in own), "A policy takes its data from files, and builds its own network.")
+        require(
+            config.tokenizer == TokenizerConfig(),
+            "Robot data takes no tokenizer settings. Set data.kind if it is text.",
+        )
+    else:
+        unused = [
+            name for name in ("robot", "policy", "rollout") if getattr(config, name) != getattr(TrainConfig, name)
+        ]
+        require(not unused, f"The settings of {', '.join(unused)} are for robot data.")
+    was = "robot" if origin and "policy" in origin.record else "text"
+    require(not origin or (was == "robot") == (data.kind == "robot"), f"These weights were trained on {was} data.")
+    return replace(config, data=data)
+
+
 def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
@@ -160,7 +195,9 @@ def _with_store(config: TrainConfig, store: Store | None) -> TrainConfig:
     """Record the choices that were made in writing the store."""
     if store is None:
         return config
-    about, tokenizer = store.record["tokenizer"], config.tokenizer
+    if store.kind == "robot":
+        config = replace(config, policy=fill(config.policy, **store.record["policy"]["settings"]))
+    about, tokenizer = store.record.get("tokenizer"), config.tokenizer
     if about and not tokenizer.path:
         tokenizer = TokenizerConfig(about["kind"], tokenizer.vocab_size)
     return replace(config, tokenizer=tokenizer, data=fill(config.data, validation=store.record["validation"]))

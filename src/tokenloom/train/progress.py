@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenloom.data.examples import StoredExamples
 from tokenloom.data.plan import Plan
+from tokenloom.data.store import Store
 from tokenloom.train.context import TrainContext
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ def announce(context: TrainContext) -> None:
         )
         if unknown := store.count("train", "unknown") + store.count("validation", "unknown"):
             log.warning(f"{unknown:,} characters are outside the tokenizer's vocabulary, and count as unknown.")
+    elif task.translator:
+        _announce_demonstrations(context)
     else:
         log.info(f"Data:    {len(task.examples):,} examples, {len(task.validation_examples):,} held out")
     if isinstance(task.plan, Plan) and task.plan.dropped:
@@ -50,6 +53,27 @@ def announce(context: TrainContext) -> None:
     log.info(f"Every setting is in {context._folder.config}")
     if context.step and not context.finished:
         log.info(f"Resuming from step {context.step:,}.")
+
+
+def _announce_demonstrations(context: TrainContext) -> None:
+    store, policy, translator = Store.open(context._folder.store), context.config.policy, context._task.translator
+    assert translator
+    frames = store.count("train", "frames")
+    log.info(
+        f"Data:    {frames:,} frames in {store.count('train', 'documents'):,} training episode(s), "
+        f"{store.count('validation', 'documents'):,} held out"
+    )
+    log.info(
+        f"Policy:  chunks of {policy.horizon} frames, {policy.execute} executed, in "
+        f"{store.count('train', 'tokens') / frames:.1f} tokens of {policy.vocab_size:,}; history {policy.history}"
+    )
+    for robot in translator.robots:
+        start = "its state" if robot.starts_from_state else "reset(command=...)"
+        anchor = "its state" if robot.settings.anchor else f"the previous command, and the first from {start}"
+        anchor = f"; chunks start from {anchor}" if robot.anchored else ""
+        log.info(f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}")
+    if cameras := store.record["cameras"]:
+        log.warning(f"The cameras ({', '.join(cameras)}) are not used: a policy sees state and text only.")
 
 
 @contextlib.contextmanager
@@ -103,6 +127,12 @@ def _log_events(metrics: dict[str, Any]) -> None:
         bits = f"  {metrics['val_bits_per_byte']:.3f} bits per byte" if "val_bits_per_byte" in metrics else ""
         loss, perplexity = metrics["val_loss"], metrics["val_perplexity"]
         log.info(f"step {step:,}  validation loss {loss:.4f}  perplexity {perplexity:.5g}{bits}")
+    for name in (key.removeprefix("val_error/") for key in metrics if key.startswith("val_error/")):
+        error, still = metrics[f"val_error/{name}"], metrics[f"val_still/{name}"]
+        log.info(f"step {step:,}  {name}: RMS error {error:.4g} on held-out chunks; holding still, {still:.4g}")
+    if "rollout_score" in metrics:
+        success = "" if metrics["rollout_success"] is None else f", success {metrics['rollout_success']:.0%}"
+        log.info(f"step {step:,}  rollout score {metrics['rollout_score']:.3f}{success}")
     for sample in metrics.get("samples", ()):
         # An untrained model writes any byte, and some of them command a terminal.
         text = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", sample["prompt"] + sample["text"])

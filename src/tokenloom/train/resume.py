@@ -17,7 +17,16 @@ from tokenloom.train.folder import RunFolder
 _OF_LAUNCH = ("workers", "device", "stop_at", "stop_after_minutes")
 # Settings that are chosen automatically. A later launch that leaves one out keeps the stored choice.
 _AUTOMATIC = (
-    *("model.", "tokenizer.", "data.validation", "threads", "optimizer.lr", "schedule.warmup_steps"),
+    *(
+        "model.",
+        "tokenizer.",
+        "policy.",
+        "data.kind",
+        "data.validation",
+        "threads",
+        "optimizer.lr",
+        "schedule.warmup_steps",
+    ),
     *("train.steps", "train.batch_", "train.micro_batch_size", "validation.every", "validation.tokens"),
 )
 # Settings that cannot change the weights. Where the text and the tokenizer lie is among them,
@@ -26,7 +35,8 @@ _HARMLESS = (
     *_OF_LAUNCH,
     *("init", "resume_from", "samples.", "checkpoint.", "loader.", "validation.", "model.size"),
     *("data.column", "data.encoding", "tokenizer.path", "tokenizer.eot_token"),
-    *("train.steps", "train.start_", "train.max_skipped"),
+    *("rollout.", "policy.execute", "policy.temperature", "robot.low", "robot.high", "robot.space"),
+    *("data.actions", "data.states", "train.steps", "train.start_", "train.max_skipped"),
 )
 
 

@@ -56,7 +56,8 @@ class Saver:
         routine = overdue or any(period and context.step % period == 0 for period in periods)
         # Weights that give no finite gradient must not push the good ones out of the last few.
         routine = routine and not context._progress.skipped
-        return routine or context.step in (self._decay_start, context._progress.best_step)
+        scored = "rollout_score" in context.metrics  # Any of these may turn out to be the best.
+        return routine or scored or context.step in (self._decay_start, context._progress.best_step)
 
     def save(self) -> None:
         context, epoch = self._context, self._context._task.steps_per_epoch
@@ -66,6 +67,7 @@ class Saver:
         self._saved_at = time.monotonic()
         if context.rank:
             return
+        translator = context._task.translator
         snapshot = Snapshot(
             step=context.step,
             weights=copy_weights(context.model),
@@ -77,6 +79,7 @@ class Saver:
             metrics={name: value for name, value in context.metrics.items() if isinstance(value, float)},
             extra={"config": to_dict(storable(context.config)), "progress": asdict(context._progress)}
             | context._identity,
+            more=(lambda folder: {"policy": translator.write(folder)}) if translator else None,
         )
         trained = [name for name, _ in context.model.named_parameters()]
         self._thread = threading.Thread(target=self._write, args=(snapshot, trained), daemon=True)
@@ -93,7 +96,14 @@ class Saver:
             files.sync(folder.metrics)  # So that no checkpoint outlives the lines that led to it.
             snapshot.write(folder.checkpoints)
             if config.keep:
-                rules = ["best", config.resume, config.test, config.deploy, *self._rewind_rules()]
+                rules = [
+                    "best",
+                    "best:rollout_score:max",
+                    config.resume,
+                    config.test,
+                    config.deploy,
+                    *self._rewind_rules(),
+                ]
                 prune_checkpoints(folder.checkpoints, config.keep, keep_every=config.keep_every, rules=rules)
         except Exception as error:
             self._error = error

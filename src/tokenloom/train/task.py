@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from tokenloom.data.plan import Indices, Mixture, Plan
 from tokenloom.data.store import Store
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.parts import Parts
+from tokenloom.train.robots import with_free_settings
+
+if TYPE_CHECKING:
+    from tokenloom.control.translator import Translator
 
 
 @dataclass(frozen=True)
@@ -28,17 +33,30 @@ class Task:
         if store is None:
             assert parts.examples is not None
             return cls(config, parts.examples, () if parts.validation_examples is None else parts.validation_examples)
+        if store.kind == "robot":
+            from tokenloom.data.robot_examples import RobotExamples  # Only policies wait for the codec's compiler.
+
+            return cls(config, RobotExamples(store, "train", config.policy.noise), RobotExamples(store, "validation"))
         context, packing = config.model.context or 1, config.data.packing
         train, validation = (StoredExamples(store, split, context, packing) for split in ("train", "validation"))
         return cls(config, train, validation)
+
+    @cached_property
+    def translator(self) -> "Translator | None":
+        """A policy's, with the settings of this launch that it leaves free."""
+        if self.config.data.kind != "robot":
+            return None
+        examples: Any = self.examples
+        return with_free_settings(
+            examples.translator, self.config, [s["robot"] for s in examples.store.record["sources"]]
+        )
 
     @cached_property
     def plan(self) -> Plan | Mixture:
         lengths, mix = self._lengths, self.config.data.mix
         if not mix:
             return self._plan(len(self.examples) if lengths is None else lengths, self.config.train.seed)
-        assert isinstance(self.examples, StoredExamples)
-        counts = self.examples.counts
+        counts = self.examples.counts  # type: ignore[attr-defined]
         sources: Sequence[Indices | int] = counts if lengths is None else np.split(lengths, np.cumsum(counts)[:-1])
         plans = [self._plan(each, derive_seed(self.config.train.seed, "mix", i)) for i, each in enumerate(sources)]
         return Mixture(plans, [source.weight for source in mix], self._batch_size if lengths is None else None)

@@ -1,6 +1,7 @@
 """Measuring and sampling during a run. Neither moves anything that training depends on."""
 
 import contextlib
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,12 +14,15 @@ from tokenloom.core.errors import InputError
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.batches import collate, seed_all
 from tokenloom.data.examples import StoredExamples, as_example
+from tokenloom.infer.rollout import groups, run_group, summarize
 from tokenloom.infer.text_model import TextModel
+from tokenloom.models.policy import PolicyNetwork
 from tokenloom.text.tokenizer import Tokenizer, unknown_id
 from tokenloom.train.context import TrainContext
 from tokenloom.train.kernels import autocast
 
 _PROMPT_TOKENS = 8
+_JUDGED_CHUNKS = 64
 
 
 def validate(context: TrainContext) -> dict[str, Any]:
@@ -61,7 +65,7 @@ def bits_per_byte(loss: float, examples: StoredExamples) -> float:
 def write_samples(context: TrainContext) -> dict[str, Any]:
     """Continue the same prompts with the same random numbers each time, so only the model differs."""
     config, tokenizer = context.config.samples, context.tokenizer
-    if tokenizer is None or not config.tokens or context._progress.skipped:
+    if context.rank or tokenizer is None or not config.tokens or context._progress.skipped:
         return {}
     prompts = list(config.prompts) or [_draw_prompt(context, tokenizer, n) for n in range(config.count)]
     if not prompts:
@@ -71,6 +75,40 @@ def write_samples(context: TrainContext) -> dict[str, Any]:
         texts = writer.generate(prompts, max_tokens=config.tokens, temperature=config.temperature, seed=0)
         return {"samples": [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]}
     return {}
+
+
+def try_policy(context: TrainContext) -> dict[str, Any]:
+    """The errors on some held-out chunks, and the rollouts that the settings ask for."""
+    from tokenloom.train.judging import chunk_errors  # Only policies wait for the codec's compiler.
+
+    config, metrics = context.config.rollout, {}
+    if context._progress.skipped:
+        return {}
+    if context.rank == 0:
+        examples: Any = context._task.validation_examples
+        with _evaluating(context.model):
+            errors = chunk_errors(_policy(context)._planner, examples, _JUDGED_CHUNKS)
+        metrics = {f"val_{name}": value for name, value in errors.items()}
+    return metrics | (roll_out(context, config.episodes, config.max_steps) if config.env else {})
+
+
+def roll_out(context: TrainContext, episodes: int, max_steps: int | None) -> dict[str, Any]:
+    """The workers share the episodes in fixed groups, so their number cannot change the result."""
+    config = context.config.rollout
+    options: dict[str, Any] = {"task": config.task, "robot": config.robot, "command": config.command or None}
+    with _evaluating(context.model):
+        policy, outcomes = _policy(context), []
+        for seeds in groups(config.seed, episodes)[context.rank :: context.world_size]:
+            outcomes += run_group(policy, config.env or "", seeds, json.loads(config.options), max_steps, **options)
+    result = summarize(outcome for share in context._team.exchange(outcomes) for outcome in share)
+    return {"rollout_score": result.score, "rollout_success": result.success_rate}
+
+
+def _policy(context: TrainContext) -> Any:
+    from tokenloom.infer.policy import Policy
+
+    assert isinstance(context.model, PolicyNetwork) and context._task.translator
+    return Policy(context.model, context._task.translator)
 
 
 def _draw_prompt(context: TrainContext, tokenizer: Tokenizer, number: int) -> str:

@@ -1,0 +1,135 @@
+"""The examples of a store of demonstrations: one for each frame."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.actions import parse
+from tokenloom.actions.geometry import State
+from tokenloom.actions.motion import Floats, Integers
+from tokenloom.control.translator import Translator
+from tokenloom.data.examples import Example
+from tokenloom.data.store import Split, Store, mapped
+
+_FORGETTING = 0.1  # The share of training examples that lose their history, as `Policy.plan` may have none.
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One frame of an episode, and the chunk that begins there."""
+
+    robot: int
+    task: str
+    history: Floats  # (up to policy.history, S)
+    start: State
+    tokens: Integers
+    actions: Floats  # The chunk's own, as far as the episode goes.
+    previous: Floats | None  # The action before it.
+
+
+@dataclass(frozen=True)
+class _Source:
+    robot: int
+    tasks: list[str]
+    frames: Floats  # Each one's action, then its state.
+    tokens: NDArray[Any]
+    chunks: Integers  # Its first token and the one after its last; its frame; its episode's first and end; its task.
+    starts: Floats  # The decoder's point, then its step.
+
+
+@dataclass(frozen=True)
+class RobotExamples:
+    """Only the chunk's tokens are scored. With `noise`, states are disturbed by numpy's global generator."""
+
+    store: Store
+    split: Split
+    noise: float | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store, self.split, self.noise)
+
+    @cached_property
+    def translator(self) -> Translator:
+        return Translator.read(self.store.folder, self.store.record["policy"])
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [source[self.split]["frames"] for source in self.store.record["sources"]]
+
+    @cached_property
+    def lengths(self) -> Integers:
+        lengths, history = [], self.translator.settings.history or 1
+        for source in self._sources:
+            first, stop, frame, episode, _, task = source.chunks.T
+            texts = np.array([len(self.translator.prefix(source.robot, text, 0)) for text in source.tasks])
+            lengths.append(texts[task] + np.minimum(frame - episode + 1, history) + stop - first - 1)
+        return np.concatenate(lengths)
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def moment(self, index: int) -> Moment:
+        for source, count in zip(self._sources, self.counts, strict=True):  # noqa: B007
+            if index < count:
+                break
+            index -= count
+        first, stop, frame, episode, end, task = source.chunks[index].tolist()
+        robot, settings, start = self.translator.robots[source.robot], self.translator.settings, source.starts[index]
+        width, points = robot.space.width, len(robot.geometry.origin)
+        return Moment(
+            source.robot,
+            source.tasks[task],
+            source.frames[max(episode, frame + 1 - (settings.history or 1)) : frame + 1, width:],
+            State(start[None, :points].copy(), start[None, points:].astype(np.int64)),
+            source.tokens[first:stop].astype(np.int64),
+            source.frames[frame : min(end, frame + (settings.horizon or 1)), :width],
+            source.frames[frame - 1, :width] if frame > episode else None,
+        )
+
+    def __getitem__(self, index: int) -> Example:
+        translator, moment = self.translator, self.moment(index)
+        features, history = translator.features[moment.robot], moment.history
+        if self.noise is not None:
+            history = history[-1:] if np.random.random() < _FORGETTING else history
+            history = history + self.noise * self._spreads[moment.robot] * np.random.standard_normal(history.shape)
+        prefix, seen, coder = (
+            translator.prefix(moment.robot, moment.task, len(history)),
+            features.observe(history),
+            features.coder,
+        )
+        shown = moment.tokens if translator.settings.cursor else moment.tokens[:1]
+        traced = parse.trace(coder.rules, coder.arms, coder.cursors(moment.start)[0], shown, coder.horizon)
+        ids, present = np.concatenate([prefix, moment.tokens]), len(prefix) - 1
+        observations, cursors = (np.zeros((len(ids) - 1, width), np.float32) for width in translator.widths)
+        observations[len(prefix) - len(history) : len(prefix)] = translator.observations(moment.robot, seen)
+        steering = features.cursor(history[-1], moment.start.points, traced)
+        cursors[present : present + len(shown)] = translator.cursors(moment.robot, seen[-1], steering)
+        return Example(ids, np.arange(len(ids)) > present, {"observations": observations, "cursors": cursors})
+
+    @cached_property
+    def _spreads(self) -> list[Floats]:
+        """Half the range of each state column. That of an angle's sine is about 1, as befits radians."""
+        pairs = zip(self.translator.robots, self.translator.statistics, strict=True)
+        gains = [np.array(statistics.readings.gains[: robot.state_width]) for robot, statistics in pairs]
+        return [np.divide(1, each, out=np.zeros_like(each), where=each > 0) for each in gains]
+
+    @cached_property
+    def _sources(self) -> list[_Source]:
+        sources, folder = [], self.store.folder
+        for number, about in enumerate(self.store.record["sources"]):
+            robot, own = self.translator.robots[about["robot"]], f"{number}.{self.split}"
+            sources.append(
+                _Source(
+                    about["robot"],
+                    json.loads((folder / f"{number}.tasks").read_bytes()),
+                    mapped(folder / f"{number}.frames", "<f8", robot.space.width + robot.state_width),
+                    self.store.tokens(number, self.split),
+                    mapped(folder / f"{own}.chunks", "<i8", 6),
+                    mapped(folder / f"{own}.starts", "<f8", len(robot.geometry.origin) + len(robot.geometry.grid)),
+                )
+            )
+        return sources

@@ -1,0 +1,142 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from robots import demonstration, tiny_policy, write_episodes
+
+from tokenloom import InputError, load, train
+from tokenloom.data.batches import collate
+from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.store import Store
+from tokenloom.infer.chunks import Planner, Request
+
+STATES = demonstration(np.random.default_rng(5))[0]
+
+
+@pytest.fixture
+def policy(policy_run):
+    policy = load(policy_run)
+    policy.temperature = 1.0
+    policy.reset(seed=[0])
+    return policy
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Every request that is made of a planner."""
+    seen, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda self, new, heat: seen.extend(new) or plan(self, new, heat))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"model.kind": "lstm"}, {"policy.cursor": False, "policy.motion_embeddings": False, "robot.order": 2}],
+    ids=str,
+)
+def test_acting_gives_the_network_what_training_did(changes, episodes, tmp_path, monkeypatch):
+    train(tiny_policy(tmp_path, episodes, changes))
+    planner, examples = load(tmp_path)._planner, RobotExamples(Store.open(tmp_path / "data"), "train")
+    for index in (0, 1, 7):
+        moment, batch, seen = examples.moment(index), collate(examples, [index]), []
+        expected = planner.network(batch.inputs, **batch.features)[0][0, -len(moment.tokens) :]
+
+        def force(module, inputs, output, seen=seen, tokens=moment.tokens):
+            seen.append(output[0][0, -1].clone())
+            output[0][0, -1, tokens[len(seen) - 1]] = 1e9
+
+        with planner.network.register_forward_hook(force):
+            planner.plan([Request(0, None, moment.history, moment.start, None)], 0)[0].frames(6)
+        torch.testing.assert_close(torch.stack(seen), expected, atol=1e-4, rtol=0)
+
+
+def test_act_plan_and_stream_agree(policy):
+    acted = [policy.act(state) for state in STATES[:9]]
+    for take in (lambda s: policy.plan(s)[:3], lambda s: list(islice(policy.stream(s), 3))):
+        policy.reset(seed=[0])
+        frames = []
+        for frame, state in enumerate(STATES[:9]):
+            frames.extend(take(state)) if frame % 3 == 0 else policy.observe(state)
+        assert np.array_equal(frames, acted)
+
+
+def test_it_decodes_no_further_than_it_is_asked(policy):
+    calls = []
+    policy._planner.network.register_forward_hook(lambda *_: calls.append(1))
+    policy.reset(seed=0)
+    stream = policy.stream(STATES)
+    next(stream)
+    first = len(calls)
+    assert len(list(stream)) == 5 and 0 < first < len(calls)
+
+
+def test_the_boundary_is_that_of_the_executed_prefix(episodes, tmp_path, requests):
+    train(tiny_policy(tmp_path, episodes, {"robot.order": 2, "policy.temperature": 2.0}))
+    policy = load(tmp_path)
+    policy.reset(seed=1)
+    chunk = policy.plan(STATES[0])
+    assert requests[-1].start.points.tolist() == [STATES[0, :2].tolist()] and not requests[-1].start.steps.any()
+    policy.plan(STATES[1], executed=4)
+    assert requests[-1].start.points[0] == pytest.approx(chunk[3])
+    assert requests[-1].start.steps.any() and requests[-1].start.steps[0] * 0.02 == pytest.approx(
+        chunk[3] - chunk[2], rel=0.01
+    )
+    assert len(requests[-1].history) == 1  # The frames between were not shown.
+
+
+def test_without_matching_states_it_needs_a_command(tmp_path, requests):
+    rng = np.random.default_rng(0)
+    episodes = [(states[:, 2:], actions) for states, actions in (demonstration(rng) for _ in range(5))]
+    train(tiny_policy(tmp_path / "run", write_episodes(tmp_path / "a.jsonl", episodes)))
+    policy = load(tmp_path / "run")
+    with pytest.raises(InputError, match=r"reset\(command="):
+        policy.act([0, 0])
+    policy.reset(command=[0.5, -0.5])
+    policy.act([0, 0])
+    assert requests[-1].start.points.tolist() == [[0.5, -0.5]]
+
+
+def test_a_batch_acts_as_its_rows_do_alone_and_can_reset_one(policy):
+    alone = []
+    for seed in (3, 4):
+        policy.reset(seed=[seed])
+        alone.append([policy.act(state * seed / 4) for state in STATES[:5]])
+    policy.reset(seed=[3, 9])
+    policy.act([STATES[0] * 0.75, STATES[5]])
+    policy.reset(seed=[4], rows=[1])
+    together = np.array([policy.act([STATES[t + 1] * 0.75, STATES[t]]) for t in range(4)])
+    assert np.allclose(together[:, 0], alone[0][1:]) and np.allclose(together[:, 1], alone[1][:4])
+    with pytest.raises(InputError, match="2 rows"):
+        policy.act(STATES[0])
+
+
+def test_even_wild_samples_keep_to_the_steps_of_the_data_and_the_limits(episodes, tmp_path):
+    train(tiny_policy(tmp_path, episodes, {"robot.low": [-0.3, -9], "robot.high": [0.2], "policy.temperature": 50.0}))
+    chunks = load(tmp_path).plan(np.zeros((1000, 4)))
+    assert 0.1 < np.abs(np.diff(chunks, axis=1, prepend=0)).max() <= 0.15 + 0.02 + 1e-9
+    assert (chunks[..., 0].min(), chunks.max()) == (-0.3, 0.2) and chunks[..., 1].min() < -0.3
+
+
+@pytest.mark.parametrize(
+    "observation",
+    [
+        None,
+        {},
+        {"image": [1]},
+        [0, 0, 0],
+        [0, 0, np.nan, 0],
+        [[0, 0, np.inf, 0]],
+        "text",
+        np.zeros((0, 4)),
+        np.zeros((1, 1, 4)),
+    ],
+    ids=str,
+)
+def test_a_bad_observation_raises_and_changes_nothing(observation, policy):
+    expected = [policy.act(state) for state in STATES[:4]]
+    policy.reset(seed=[0])
+    for state, action in zip(STATES, expected, strict=False):
+        with pytest.raises(InputError, match="observation"):
+            policy.act(observation)
+        assert np.array_equal(policy.act(torch.tensor(state)), action)

@@ -41,3 +41,24 @@ def python(*arguments):
 
 def tokenloom(*arguments):
     return python("-m", "tokenloom", *arguments)
+
+
+def timeline(*arguments, env=None):
+    """Run Python quietly. Gives each line of its output and its errors, with the seconds since the launch.
+
+    The last line is an empty one, for the end of the process.
+    """
+    command, start = [sys.executable, "-u", *map(str, arguments)], time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment(env)
+    ) as process:
+        lines = [(time.perf_counter() - start, line) for line in process.stdout]
+    if process.returncode:
+        sys.exit("".join(line for _, line in lines) + f"Failed: {arguments}")
+    return [*lines, (time.perf_counter() - start, "")]
+
+
+def environment(changes=None):
+    """That of a measured process: it can import the benchmarks' modules, and it stays off the network."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"} | (changes or {})

@@ -1,0 +1,77 @@
+"""Our side of speed.py and gpu.py. Each function is run in a process of its own."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from jobs import ADAMW, PROMPT, SHAPES, StepClock, decoding_speed, serve
+
+
+def settings(text, shape, batch):
+    """A run that is far from its end, so that no validation falls among the measured steps."""
+    return (
+        {"data.path": text, "tokenizer.kind": "char", "optimizer.kind": "adamw", "validation.every": 0}
+        | {"train.steps": 10_000, "train.batch_size": batch, "train.exact": True}
+        | {f"model.{key}": value for key, value in SHAPES[shape].items()}
+        | {f"optimizer.{key}": value for key, value in ADAMW.items()}
+    )
+
+
+def training(text, shape, batch, warmup, steps, changes):
+    """Scored tokens a second, so padding does not count."""
+    from tokenloom import TrainConfig, train
+
+    def tick(context):
+        assert context.loss is not None, "A skipped step is less work."
+        clock.tick(context.step, context.metrics["tokens"])
+
+    clock = StepClock(warmup, warmup + steps)
+    with tempfile.TemporaryDirectory() as out:
+        changes = settings(text, shape, batch) | changes | {"out": out, "stop_at": warmup + steps}
+        train(TrainConfig().override(changes), callbacks=[tick])
+    return clock.speed()
+
+
+def decoding(shape, tokens, repeats, int8=False):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    from tokenloom.infer.text_model import TextModel
+    from tokenloom.models.build import build_model
+    from tokenloom.models.config import ModelConfig
+    from tokenloom.text.tokenizer import JsonTokenizer
+
+    config = ModelConfig(**SHAPES[shape])
+    model = build_model(config).eval()
+    if int8:
+        from tokenloom.models.int8 import round_to_int8
+
+        round_to_int8(model)
+    numbers = Tokenizer(models.WordLevel({str(index): index for index in range(config.vocab_size)}, unk_token="0"))
+    numbers.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    writer = TextModel(model, JsonTokenizer(numbers, eot_id=0), config.context)
+
+    def write(count):
+        text = writer.generate(" ".join(map(str, PROMPT)), max_tokens=count, temperature=0)
+        assert len(text.split()) == count, "The text ended early."
+
+    return decoding_speed(write, tokens, repeats)
+
+
+def tokenizing(text, tokenizer):
+    """Megabytes a second, from the file to a sealed store."""
+    from tokenizers import Tokenizer
+
+    from tokenloom.data.config import DataConfig
+    from tokenloom.data.prepare import prepare_store
+    from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer
+
+    backend = Tokenizer.from_file(tokenizer)
+    fitted = JsonTokenizer(backend, backend.token_to_id(END_OF_TEXT))
+    with tempfile.TemporaryDirectory() as out:
+        start = time.perf_counter()
+        prepare_store(Path(out, "store"), DataConfig(text), fitted)
+        return Path(text).stat().st_size / 1e6 / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    serve(training, decoding, tokenizing)

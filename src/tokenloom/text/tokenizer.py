@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,10 @@ from tokenloom.core.fingerprints import fingerprint
 
 END_OF_TEXT = "<|endoftext|>"
 UNKNOWN = "<|unk|>"
+
+_PIECE_CHARACTERS = 2048  # `tokenizers` encodes texts of this length half again as fast as those of 64 KB.
+_GROUP_PIECES = 256
+_WORD_END = re.compile(r"(?<=\S)[ \n]")
 
 
 class Tokenizer(Protocol):
@@ -54,8 +60,31 @@ class JsonTokenizer:
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+        if max(map(len, texts), default=0) <= _PIECE_CHARACTERS or not self._keeps_words_apart:
+            return self._encode_each(texts)
+        cut = [list(_pieces(text)) for text in texts]
+        encoded = iter(self._encode_each([piece for pieces in cut for piece in pieces]))
+        return [np.concatenate(list(islice(encoded, len(pieces)))) for pieces in cut]
+
+    def _encode_each(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        encode = partial(self.backend.encode_batch_fast, add_special_tokens=False)
+        groups = [texts[start : start + _GROUP_PIECES] for start in range(0, len(texts), _GROUP_PIECES)]
+        # Reading the ids out takes one core, so the others encode the next group meanwhile.
+        with ThreadPoolExecutor(1) as pool:
+            encoded = pool.map(encode, groups) if len(groups) > 1 else map(encode, groups)
+            return [np.array(encoding.ids, dtype=np.uint32) for group in encoded for encoding in group]
+
+    @property
+    def _keeps_words_apart(self) -> bool:
+        """Whether cutting a text at the end of a word is sure to leave its ids as they are, as in GPT-2's scheme."""
+        splitter = self.backend.pre_tokenizer
+        return (
+            isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
+            and splitter.use_regex
+            and not splitter.add_prefix_space
+            and self.backend.normalizer is None
+            and all(token.special for token in self.backend.get_added_tokens_decoder().values())
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
@@ -99,6 +128,14 @@ class CharTokenizer(JsonTokenizer):
 
 
 TOKENIZERS = {cls.kind: cls for cls in (JsonTokenizer, ByteTokenizer, CharTokenizer)}
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while end := _WORD_END.search(text, start + _PIECE_CHARACTERS):
+        yield text[start : end.start()]
+        start = end.start()
+    yield text[start:]
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

@@ -29,8 +29,9 @@ robot-demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --quiet
 
-# About half an hour on two cores.
+# About a quarter of an hour on two cores.
 chaos: install
+	$(BIN)/pytest -m slow --quiet
 	$(BIN)/python tests/chaos.py
 
 lint: install

@@ -33,13 +33,17 @@ class Arguments:
     """Which checkpoint of a run: latest, best, step:N, epoch:N. Default: its checkpoint.deploy."""
     device: str | None = None
     """Default: cuda where there is one."""
+    int8: bool = False
+    """Round the weights to 8 bits, which decodes large models more quickly on a CPU."""
 
 
 def run(arguments: Sequence[str]) -> None:
     options = asdict(parse(Arguments, "generate", arguments))
     from tokenloom.infer.load import load_text_model
 
-    model = load_text_model(options.pop("model"), rule=options.pop("rule"), device=options.pop("device"))
+    model = load_text_model(
+        options.pop("model"), rule=options.pop("rule"), device=options.pop("device"), int8=options.pop("int8")
+    )
     for piece in model.stream(**options):
         print(piece, end="", flush=True)
     if sys.stdout.isatty():

@@ -1,11 +1,39 @@
 """Running a model over several growing sequences: prefill each, then advance all together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tokenloom.infer.cuda_step import CudaStep
 from tokenloom.models.base import Model, StatefulModel
+from tokenloom.models.gpt import GPT
+from tokenloom.models.layers import Linear
+from tokenloom.models.lstm import LSTM
+
+Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
+
+
+def quick_step(model: Any) -> Step:
+    """What takes one more token for each row soonest. Only a GPT as it was built has a shorter way."""
+    plain = type(model) is GPT and not model.training and model.norm.weight.dtype == torch.float32
+    if plain and all(type(m) is Linear and not m._forward_hooks for m in model.modules() if isinstance(m, nn.Linear)):
+        if model.norm.weight.is_cpu:
+            from tokenloom.infer.cpu_step import CpuStep  # numba takes a while to import.
+
+            return CpuStep(model)
+        if model.norm.weight.is_cuda:
+            return CudaStep(model)
+    return model
+
+
+def read(model: Any, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """As calling the model, but where it can, with the logits of the last position alone."""
+    if type(model) not in (GPT, LSTM):
+        return model(ids, state)
+    hidden, state = model.transform(model.embed_tokens(ids), state)
+    return model.logits(hidden[:, -1:]), state
 
 
 class CachedDecoder:
@@ -15,8 +43,8 @@ class CachedDecoder:
     prefill every half a context, where a window that slid by one token would cost one a token.
     """
 
-    def __init__(self, model: StatefulModel, prompts: Sequence[list[int]], room: int, device: torch.device):
-        self._model, self._device = model, device
+    def __init__(self, model: StatefulModel, step: Step, prompts: Sequence[list[int]], room: int, device: torch.device):
+        self._model, self._step, self._device = model, step, device
         self._capacity = max(map(len, prompts)) + room
         self._capacity = min(self._capacity, model.max_positions or self._capacity)
         self._windows = [prompt[-self._capacity :] for prompt in prompts]
@@ -34,14 +62,14 @@ class CachedDecoder:
                 self._prefill(row)
             self._windows[row].append(token)
         ids = torch.tensor(list(tokens.values()), device=self._device)[:, None]
-        logits, self._state = self._model(ids, self._state)
+        logits, self._state = self._step(ids, self._state)
         self.logits = logits[:, -1]
 
     def _prefill(self, row: int) -> Tensor:
         window = self._windows[row]
         state, logits = self._model.new_state(1, len(window)), torch.empty(1, 1, 0)
         if window:  # With a context of one token, nothing is left after a restart.
-            logits, state = self._model(torch.tensor([window], device=self._device), state)
+            logits, state = read(self._model, torch.tensor([window], device=self._device), state)
         self._state.put(row, state)
         return logits[0, -1]
 

@@ -17,6 +17,7 @@ from tokenloom.data.store import Store
 from tokenloom.infer.text_model import TextModel
 from tokenloom.models.build import build_model, build_policy, pick_device
 from tokenloom.models.config import ModelConfig, resolve_model
+from tokenloom.models.int8 import round_to_int8
 from tokenloom.models.lstm import LSTM
 from tokenloom.text.files import open_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
@@ -72,12 +73,14 @@ def load(
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
     model: nn.Module | None = None,
+    int8: bool = False,
 ) -> "TextModel | Policy":
     """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
 
     `rule` picks among a run's checkpoints; by default its `checkpoint.deploy` does. Weights alone
     need `settings`: a run's config.toml, or a `ModelConfig` and a `tokenizer` (an object or a path).
-    A network or tokenizer of your own is not stored as code, so pass it again.
+    A network or tokenizer of your own is not stored as code, so pass it again. `int8` rounds a GPT's
+    weights, for quicker decoding on a CPU.
     """
     found = locate(path, rule)
     if found.folder and "policy" in found.folder.record:
@@ -85,11 +88,15 @@ def load(
     artifact = load_located(found, pick_device(device), settings, tokenizer, model)
     if artifact.tokenizer is None:
         raise InputError(f"{path} holds no tokenizer. From Python, pass tokenizer=, or use load_artifact.")
+    if int8:
+        round_to_int8(artifact.model)
     return TextModel(artifact.model.eval(), artifact.tokenizer, artifact.settings.context)
 
 
-def load_text_model(path: StrPath, *, rule: str | None = None, device: str | None = None) -> TextModel:
-    loaded = load(path, rule=rule, device=device)
+def load_text_model(
+    path: StrPath, *, rule: str | None = None, device: str | None = None, int8: bool = False
+) -> TextModel:
+    loaded = load(path, rule=rule, device=device, int8=int8)
     if not isinstance(loaded, TextModel):
         raise InputError(f"{path} is a robot policy, and writes no text. Try: tokenloom rollout")
     return loaded

@@ -10,7 +10,7 @@ from torch import nn
 
 from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.core.seeds import derive_seed
-from tokenloom.infer.decoding import CachedDecoder, PlainDecoder
+from tokenloom.infer.decoding import CachedDecoder, PlainDecoder, quick_step
 from tokenloom.infer.sampling import Sampler, Sampling
 from tokenloom.infer.streaming import TextStream
 from tokenloom.models.base import StatefulModel
@@ -41,6 +41,7 @@ class TextModel:
     model: nn.Module
     tokenizer: Tokenizer
     context: int | None
+    _quick: bool = True  # False spares a few short samples the wait for compiled code.
 
     @overload
     def generate(self, prompt: str = "", **options: Unpack[Options]) -> str: ...  # type: ignore[overload-overlap]
@@ -100,7 +101,9 @@ class TextModel:
     def _decoder(self, prompts: Sequence[list[int]], room: int) -> CachedDecoder | PlainDecoder:
         device = next(self.model.parameters()).device
         if isinstance(self.model, StatefulModel):
-            return CachedDecoder(self.model, prompts, room, device)
+            return CachedDecoder(
+                self.model, quick_step(self.model) if self._quick else self.model, prompts, room, device
+            )
         return PlainDecoder(self.model, prompts, self.context, device)
 
     def _writable(self, logits: torch.Tensor) -> torch.Tensor:

@@ -127,7 +127,10 @@ def count_parameters(config: ModelConfig) -> int:
     return config.layers * (attention + 3 * width * config.mlp_width + 2 * width) + (tables + 1) * width
 
 
-def activation_bytes(config: ModelConfig) -> int:
+def activation_bytes(config: ModelConfig, recompute: bool) -> int:
     """Roughly what training on one example of full length keeps in memory, in float32."""
-    per_token = 100 * (config.width or 256) * (config.layers or 4) + 12 * (config.vocab_size or 0)
+    layers = config.layers or 4
+    per_token = (config.width or 256) * (100 + 4 * layers if recompute else 100 * layers) + 12 * (
+        config.vocab_size or 0
+    )
     return per_token * (config.context or 1)

@@ -6,14 +6,16 @@ Shapes: B batch, T time, W width, H heads, D head width.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tokenloom.core.errors import require
 from tokenloom.models.config import ModelConfig
+from tokenloom.models.layers import Linear, RMSNorm, linear
 
 NORM_EPS = 1e-6
 
@@ -26,7 +28,7 @@ class KVCache:
     lengths: list[int]
 
     def select(self, rows: Sequence[int]) -> "KVCache":
-        return KVCache(self.entries[:, :, list(rows)], [self.lengths[row] for row in rows])
+        return KVCache(self.entries[:, :, list(rows)].contiguous(), [self.lengths[row] for row in rows])
 
     def put(self, row: int, other: "KVCache") -> None:
         length = self.lengths[row] = other.lengths[0]
@@ -58,12 +60,12 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int, kv_heads: int, head_width: int) -> None:
         super().__init__()
         self.head_width = head_width
-        self.q_proj = nn.Linear(width, heads * head_width, bias=False)
-        self.k_proj = nn.Linear(width, kv_heads * head_width, bias=False)
-        self.v_proj = nn.Linear(width, kv_heads * head_width, bias=False)
-        self.o_proj = nn.Linear(heads * head_width, width, bias=False)
-        self.q_norm = nn.RMSNorm(head_width, NORM_EPS)
-        self.k_norm = nn.RMSNorm(head_width, NORM_EPS)
+        self.q_proj = Linear(width, heads * head_width, bias=False)
+        self.k_proj = Linear(width, kv_heads * head_width, bias=False)
+        self.v_proj = Linear(width, kv_heads * head_width, bias=False)
+        self.o_proj = Linear(heads * head_width, width, bias=False)
+        self.q_norm = RMSNorm(head_width, NORM_EPS)
+        self.k_norm = RMSNorm(head_width, NORM_EPS)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, D)
@@ -78,9 +80,9 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(width, hidden, bias=False)
-        self.up_proj = nn.Linear(width, hidden, bias=False)
-        self.down_proj = nn.Linear(hidden, width, bias=False)
+        self.gate_proj = Linear(width, hidden, bias=False)
+        self.up_proj = Linear(width, hidden, bias=False)
+        self.down_proj = Linear(hidden, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -90,9 +92,9 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         assert config.width and config.heads and config.kv_heads and config.head_width and config.mlp_width
-        self.input_layernorm = nn.RMSNorm(config.width, NORM_EPS)
+        self.input_layernorm = RMSNorm(config.width, NORM_EPS)
         self.self_attn = Attention(config.width, config.heads, config.kv_heads, config.head_width)
-        self.post_attention_layernorm = nn.RMSNorm(config.width, NORM_EPS)
+        self.post_attention_layernorm = RMSNorm(config.width, NORM_EPS)
         self.mlp = SwiGLU(config.width, config.mlp_width)
         self.dropout = nn.Dropout(config.dropout or 0.0)
         # Each block starts as the identity, so depth needs no long warm-up.
@@ -109,6 +111,8 @@ class GPT(nn.Module):
 
     cos: Tensor
     sin: Tensor
+    recompute = False
+    """Keep only each block's input, and run the block again for its gradient."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -119,9 +123,9 @@ class GPT(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = nn.RMSNorm(config.width, NORM_EPS)
+        self.norm = RMSNorm(config.width, NORM_EPS)
         # A tied model has no second tensor, so no copy or load can untie it.
-        self.lm_head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
+        self.lm_head = None if config.tied else Linear(config.width, config.vocab_size, bias=False)
 
         frequencies = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2) / config.head_width)
         angles = torch.outer(torch.arange(config.context), frequencies)[:, None]  # (context, 1, D/2)
@@ -133,28 +137,41 @@ class GPT(nn.Module):
         shape = (len(self.layers), 2, rows, self.config.kv_heads, capacity, self.config.head_width)
         return KVCache(self.norm.weight.new_zeros(shape), [0] * rows)
 
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.layers))
+
     def forward(self, ids: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
         """Logits (B, T, vocabulary). A cache from `new_state` is continued, and updated in place."""
         hidden, state = self.transform(self.embed_tokens(ids), state)
-        return F.linear(hidden, (self.lm_head or self.embed_tokens).weight), state
+        return self.logits(hidden), state
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, (self.lm_head or self.embed_tokens).weight)
 
     def transform(self, x: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
         """All that lies between the input and the output embeddings: (B, T, W) to (B, T, W)."""
         time = x.shape[1]
         end = time + (max(state.lengths) if state else 0)
         require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
-        attends: list[Attend]
-        if state is None:
-            cos, sin = self.cos[:time], self.sin[:time]
-            attends = [attend_causally] * len(self.layers)
-        else:
-            steps = torch.arange(end, device=x.device)
-            positions = torch.tensor(state.lengths, device=x.device)[:, None] + steps[:time]
-            cos, sin = self.cos[positions], self.sin[positions]
-            mask = steps <= positions[:, None, :, None]  # (B, 1, T, end)
-            attends = [partial(attend_cached, entries=e, positions=positions, mask=mask) for e in state.entries]
+        if state:
+            positions = torch.tensor(state.lengths, device=x.device)[:, None] + torch.arange(time, device=x.device)
             state.lengths = [length + time for length in state.lengths]
+            return self.transform_at(x, positions, state.entries, end), state
+        for block in self.layers:
+            arguments = x, self.cos[:time], self.sin[:time], attend_causally
+            x = (
+                checkpoint(block, *arguments, use_reentrant=False)
+                if self.recompute and self.training
+                else block(*arguments)
+            )
+        return self.norm(x), None
 
-        for block, attend in zip(self.layers, attends, strict=True):
-            x = block(x, cos, sin, attend)
-        return self.norm(x), state
+    def transform_at(self, x: Tensor, positions: Tensor, entries: Tensor, end: int) -> Tensor:
+        """With tokens at `positions` (B, T), which attend to the first `end` places of a cache."""
+        cos, sin = self.cos[positions], self.sin[positions]
+        mask = torch.arange(end, device=x.device) <= positions[:, None, :, None]  # (B, 1, T, end)
+        for block, own in zip(self.layers, entries, strict=True):
+            # `forward` itself, since a block that was compiled for training would compile again for each length.
+            x = block.forward(x, cos, sin, partial(attend_cached, entries=own, positions=positions, mask=mask))
+        return self.norm(x)

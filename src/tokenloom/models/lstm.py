@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenloom.models.config import ModelConfig
+from tokenloom.models.layers import Linear, linear
 
 
 class LSTMState(NamedTuple):
@@ -39,8 +39,8 @@ class LSTM(nn.Module):
         inputs = [narrow] + [wide] * (config.layers - 1)
         self.layers = nn.ModuleList(nn.LSTM(width, wide, batch_first=True) for width in inputs)
         self.dropout = nn.Dropout(config.dropout or 0.0)
-        self.projection = nn.Linear(wide, narrow, bias=False)
-        self.lm_head = None if config.tied else nn.Linear(narrow, config.vocab_size, bias=False)
+        self.projection = Linear(wide, narrow, bias=False)
+        self.lm_head = None if config.tied else Linear(narrow, config.vocab_size, bias=False)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def new_state(self, rows: int, capacity: int = 0) -> LSTMState:
@@ -50,7 +50,10 @@ class LSTM(nn.Module):
     def forward(self, ids: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, LSTMState]:
         """Logits (batch, time, vocabulary), and the state after the last id. None is a zero state."""
         x, after = self.transform(self.embed_tokens(ids), state)
-        return F.linear(x, (self.lm_head or self.embed_tokens).weight, self.bias), after
+        return self.logits(x), after
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, (self.lm_head or self.embed_tokens).weight, self.bias)
 
     def transform(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, LSTMState]:
         """All that lies between the input and the output embeddings."""

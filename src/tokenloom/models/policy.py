@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenloom.models.gpt import GPT
+from tokenloom.models.layers import Linear, linear
 from tokenloom.models.lstm import LSTM
 
 Tables = tuple[Tensor, Tensor]
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, outputs)
+    layers = Linear(inputs, hidden), nn.SiLU(), Linear(hidden, hidden), nn.SiLU(), Linear(hidden, outputs)
     return nn.Sequential(*layers)
 
 
@@ -55,4 +56,4 @@ class PolicyNetwork(nn.Module):
             if features is not None:
                 x = x + encode(features) * features[..., :1]
         hidden, state = self.trunk.transform(x, state)
-        return F.linear(hidden, outputs), state
+        return linear(hidden, outputs), state

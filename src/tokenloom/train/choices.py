@@ -104,7 +104,7 @@ def _measure_examples(task: Task) -> tuple[int, int]:
 def _choose_batches(loop: LoopConfig, model: ModelConfig, length: int, usual_tokens: int) -> LoopConfig:
     size = loop.batch_size or max(1, (loop.batch_tokens or usual_tokens) // length)
     pieces = min(_MOST_MICRO_BATCHES, max(1, size * length // _FEWEST_MICRO_TOKENS))
-    micro = max(1, min(-(-size // pieces), int(_MICRO_BYTES / activation_bytes(model))))
+    micro = max(1, min(-(-size // pieces), int(_MICRO_BYTES / activation_bytes(model, loop.recompute))))
     return fill(loop, batch_size=None if loop.batch_tokens else size, micro_batch_size=micro)
 
 

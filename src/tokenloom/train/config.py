@@ -64,6 +64,10 @@ class LoopConfig:
     """The same bits on any number of workers. If false: float sums and the fastest kernels."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of matrix products; weights stay float32. auto: bfloat16 on a CUDA GPU that has it."""
+    compile: bool = False
+    """Compile a GPT's blocks. It takes a minute, pays in long runs and on GPUs, and changes the bits."""
+    recompute: bool = False
+    """Run a GPT's blocks again for the gradient: far less memory for activations, and a third more work."""
     max_skipped: int = 10
     """Stop after this many steps in a row whose gradient is not finite."""
 

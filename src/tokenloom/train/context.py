@@ -23,6 +23,7 @@ from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.gradients import Gradients
+from tokenloom.train.kernels import tune
 from tokenloom.train.objectives import Objective, next_token
 from tokenloom.train.optimizers import MuonAdamW
 from tokenloom.train.parts import Parts
@@ -122,6 +123,7 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device) 
     if saved or config.init:
         load_weights(model, saved.path / "model" / WEIGHTS if saved else locate(config.init or "").weights)
     model.to(device).train()
+    tune(model, loop)
     if parts.model is not None:  # Under torchrun, each process has drawn weights of its own.
         for tensor in model.state_dict().values():
             team.send_from_owners([tensor])

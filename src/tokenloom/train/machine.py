@@ -60,7 +60,11 @@ def _worker_bytes(config: TrainConfig) -> float:
     if model.kind is None:
         return _PROCESS_BYTES
     examples = min(config.train.micro_batch_size or 1, config.train.batch_size or 1 << 62)
-    return _PROCESS_BYTES + _BYTES_PER_PARAMETER * count_parameters(model) + examples * activation_bytes(model)
+    return (
+        _PROCESS_BYTES
+        + _BYTES_PER_PARAMETER * count_parameters(model)
+        + examples * activation_bytes(model, config.train.recompute)
+    )
 
 
 def _cores() -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from tokenloom.models.layers import product
 from tokenloom.train.config import OptimizerConfig
 
 _STACK = 4  # Matrices of one shape are orthogonalized this many at a time.
@@ -99,6 +100,12 @@ def _hidden_matrices(model: nn.Module, vocab_size: int | None) -> set[Tensor]:
     return matrices - {m.weight for m in modules if isinstance(m, nn.Embedding)} - {m.weight for m in heads}
 
 
+def _products(first: Tensor, second: Tensor) -> Tensor:
+    if first.is_cpu and first.shape[1] >= 96:  # Smaller ones are quicker as a batch.
+        return torch.stack([product(a, b) for a, b in zip(first, second, strict=True)])
+    return first @ second.mT
+
+
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Push the singular values of each of (count, rows, columns) close to 1, by Newton-Schulz."""
     tall = matrices.shape[1] > matrices.shape[2]
@@ -107,6 +114,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = x.bfloat16() if x.is_cuda else x
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = _products(x, x)  # It is symmetric, as are its powers.
+        mix = _products(gram, gram).mul_(c).add_(gram, alpha=b)
+        mix.diagonal(dim1=1, dim2=2).add_(a)
+        x = _products(mix, x.mT)
     return x.mT if tall else x

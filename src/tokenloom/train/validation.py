@@ -70,7 +70,7 @@ def write_samples(context: TrainContext) -> dict[str, Any]:
     prompts = list(config.prompts) or [_draw_prompt(context, tokenizer, n) for n in range(config.count)]
     if not prompts:
         return {}
-    writer = TextModel(context.model, tokenizer, context.config.model.context)
+    writer = TextModel(context.model, tokenizer, context.config.model.context, _quick=False)
     with _evaluating(context.model), contextlib.suppress(InputError):  # Diverged logits cannot be sampled.
         texts = writer.generate(prompts, max_tokens=config.tokens, temperature=config.temperature, seed=0)
         return {"samples": [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]}

@@ -1,0 +1,93 @@
+"""Each quicker way computes what the plain one does."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import outcome, random_model, tiny
+
+from tokenloom import Example, load, train
+from tokenloom.data.batches import collate
+from tokenloom.infer.cuda_step import fixed_step
+from tokenloom.infer.decoding import quick_step
+from tokenloom.models.int8 import round_to_int8
+from tokenloom.train import objectives
+from tokenloom.train.optimizers import orthogonalize
+
+WIDE = {"width": 128, "mlp_width": 1030, "vocab_size": 1031}  # Wide enough for oneDNN and for threads.
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
+
+
+def close(ours, theirs, tolerance=1e-4):
+    torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=tolerance * float(theirs.abs().max()))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["gpt", "lstm"])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_the_loss_and_its_gradient_are_those_of_stock_float64(kind, chunked, device, monkeypatch):
+    if chunked:
+        monkeypatch.setattr(objectives, "_MOST_LOGITS", dict.fromkeys((False, True), 1031 * 25))
+    model, generator = random_model(kind, **WIDE).to(device).train(), torch.Generator().manual_seed(0)
+    ids = torch.randint(1031, (8, 17), generator=generator)
+    batch = collate([Example(row.numpy(), (row % 5 > 0).numpy()) for row in ids], range(8)).to(torch.device(device))
+    plain = copy.deepcopy(model).double()
+    expected = F.cross_entropy(plain(batch.inputs)[0].flatten(0, 1), batch.targets.flatten(), reduction="sum")
+    loss, _ = objectives.next_token(model, batch)
+    (loss + expected).backward()
+    close(loss.detach(), expected.detach())
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        close(ours.grad, theirs.grad, 2e-3)
+
+
+def test_large_matrices_are_orthogonalized_as_small_ones_are():
+    matrices = torch.randn(2, 300, 128, generator=torch.Generator().manual_seed(0))
+    values = torch.linalg.svdvals(orthogonalize(matrices))
+    assert values.min() > 0.6 and values.max() < 1.25
+    close(orthogonalize(matrices), orthogonalize(matrices.double()), 1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_a_quick_step_equals_the_models_own(int8, device):
+    model = random_model("gpt", tied=False, **WIDE).to(device)
+    if int8:
+        round_to_int8(model)
+    ids, step = torch.randint(1031, (3, 9), device=device), quick_step(model)
+    assert step is not model
+    state = model.new_state(3, 12)
+    for row in range(3):  # Rows of different lengths.
+        state.put(row, model(ids[row : row + 1, : row + 1], model.new_state(1, 12))[1])
+    for time in range(4, 9):
+        other, new = copy.deepcopy(state), ids[:, time : time + 1]
+        fixed = fixed_step(model, new, torch.tensor(state.lengths, device=device)[:, None], state.entries.clone())
+        expected = model(new, other)[0]
+        close(step(new, state)[0], expected, 1e-3)
+        close(fixed, expected, 1e-3)
+        assert state.lengths == other.lengths
+
+
+def test_int8_weights_are_close_to_the_saved_ones(finished_run):
+    exact, rounded = (load(finished_run, int8=int8).model for int8 in (False, True))
+    for ours, theirs in zip(rounded.parameters(), exact.parameters(), strict=True):
+        close(ours.detach(), theirs.detach(), 0.5 / 127 + 1e-6)
+    assert not torch.equal(rounded.embed_tokens.weight, exact.embed_tokens.weight)
+
+
+def test_recomputing_gives_the_same_weights(finished_run, corpus, tmp_path):
+    train(tiny(tmp_path, corpus, {"train.recompute": True}))
+    assert outcome(tmp_path) == outcome(finished_run)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=gpu)])
+def test_a_compiled_run_resumes_exactly_under_the_plain_names(device, finished_run, corpus, tmp_path):
+    changes = {"train.compile": True, "device": device, "data.packing": "documents"}
+    train(tiny(tmp_path / "whole", corpus, changes))
+    train(tiny(tmp_path / "broken", corpus, changes | {"stop_at": 3}))
+    torch.compiler.reset()
+    train(tiny(tmp_path / "broken", corpus, changes | {"workers": 2 if device == "cpu" else 1}))
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    assert load(tmp_path / "whole").model.state_dict().keys() == load(finished_run).model.state_dict().keys()

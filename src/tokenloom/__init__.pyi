@@ -12,6 +12,8 @@ from .data.examples import Example as Example
 from .data.sampler import BucketBatchSampler as BucketBatchSampler
 from .data.sampler import Repeat as Repeat
 from .data.sampler import expand_records as expand_records
+from .infer.conversation import Conversation as Conversation
+from .infer.export import export as export
 from .infer.load import Artifact as Artifact
 from .infer.load import load as load
 from .infer.load import load_artifact as load_artifact

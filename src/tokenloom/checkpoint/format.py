@@ -19,6 +19,7 @@ MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
 MODEL_RECORD = "model.json"
 OPTIMIZER_TENSORS = "state/optimizer.safetensors"
+REFERENCE = "state/reference.safetensors"
 OPTIMIZER_VALUES = "state/optimizer.json"
 
 

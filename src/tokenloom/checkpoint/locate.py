@@ -1,8 +1,8 @@
-"""What MODEL means: a run folder, a checkpoint folder, a `model/` folder, or a weights file."""
+"""What MODEL means: a run folder, a checkpoint folder, a `model/` folder, a weights file or a Hugging Face model."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.format import MANIFEST, MODEL_RECORD, WEIGHTS, Checkpoint
@@ -10,7 +10,10 @@ from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
 from tokenloom.core import files
 from tokenloom.core.errors import InputError, require
+from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import from_dict, read_table
+from tokenloom.hub import pretrained
+from tokenloom.hub.pretrained import Pretrained
 
 RUN_VERSION = 1
 RUN_RECORD = "run.json"
@@ -18,21 +21,60 @@ CONFIG = "config.toml"
 CHECKPOINTS = "checkpoints"
 STORE = "data"
 
+Origin = ModelFolder | Pretrained
+
 
 @dataclass(frozen=True)
 class Located:
     """Verified weights, and as much as lies around them."""
 
     weights: Path
-    folder: ModelFolder | None = None
+    folder: Origin | None = None
     checkpoint: Checkpoint | None = None
     settings: Path | None = None  # The config.toml of the run whose rule picked weights alone.
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights, wherever they lie."""
+        shards = self.folder.shards if isinstance(self.folder, Pretrained) else [self.weights]
+        base = self.folder.record.get("lora", {}).get("fingerprint") if self.folder else None
+        return fingerprint([*map(file_fingerprint, shards), base])
+
+    @property
+    def address(self) -> str:
+        """A name that will go on meaning these very weights."""
+        if isinstance(self.folder, Pretrained) and not Path(self.folder.name).expanduser().exists():
+            return self.folder.name
+        return str((self.folder.path if self.folder else self.weights).absolute())
+
+
+def locate_base(lora: dict[str, Any], moved_to: str | None = None) -> Located:
+    """The weights that a LoRA was trained on."""
+    name = moved_to or lora["base"]
+    try:
+        found = locate(name)
+    except InputError as error:
+        raise InputError(
+            f"This LoRA needs its base, {name}, which cannot be opened: {error} "
+            "If it has moved, give its new place as --init when training, --base when exporting, or base= in Python."
+        ) from None
+    require(
+        found.fingerprint == lora["fingerprint"],
+        f"{name} has changed: it is not the base that this LoRA was trained on ({lora['fingerprint']:.12}).",
+    )
+    return found
 
 
 def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "deploy"] = "deploy") -> Located:
     """Find the weights that `model` names. In a run, `rule` picks them, or else the run's own rule."""
     path = Path(model).expanduser()
-    require(path.exists(), f"{path} does not exist. Give a run folder, a checkpoint or its model/ folder.")
+    if (path / pretrained.CONFIG).is_file() or pretrained.is_hub_name(str(model)):
+        require(rule is None, f"The rule {rule!r} picks among a run's checkpoints, and {model} is not a run folder.")
+        opened = pretrained.open_pretrained(str(model))
+        return Located(opened.shards[0], opened)
+    require(
+        path.exists(), f"{path} does not exist. Give a run, a checkpoint, its model/ folder, or a Hugging Face name."
+    )
     if (path / RUN_RECORD).is_file() or (path / CHECKPOINTS).is_dir():
         settings = _run_settings(path)
         rule = rule or getattr(settings, purpose)
@@ -52,7 +94,9 @@ def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "de
     if path.suffix == ".safetensors":
         beside = path.name == WEIGHTS and path.with_name(MODEL_RECORD).is_file()
         return locate(path.parent) if beside else Located(path)
-    raise InputError(f"{path} is not a run folder, a checkpoint, a model/ folder or a .safetensors file.")
+    raise InputError(
+        f"{path} is not a run folder, a checkpoint, a model/ folder, a Hugging Face folder or a .safetensors file."
+    )
 
 
 def search_folders(run: Path, settings: CheckpointConfig) -> list[Path]:

@@ -34,6 +34,7 @@ class Snapshot:
     metrics: Mapping[str, float] = field(default_factory=dict)
     extra: Mapping[str, Any] = field(default_factory=dict)
     more: More | None = None
+    reference: Tensors = field(default_factory=dict)  # Of preference training.
 
     def write(self, folder: Path) -> Checkpoint:
         """Write `folder`/step-N, which appears whole or not at all."""
@@ -62,6 +63,8 @@ class Snapshot:
             (path / "state").mkdir()
             tensors.write_tensors(path / format.OPTIMIZER_TENSORS, self.optimizer[0])
             (path / format.OPTIMIZER_VALUES).write_text(json.dumps(self.optimizer[1], sort_keys=True))
+        if self.reference:
+            tensors.write_tensors(path / format.REFERENCE, self.reference)
         manifest = {"step": self.step, "epoch": self.epoch, "metrics": self.metrics, "extra": self.extra}
         manifest["files"] = files.checksums(path)
         files.write_record(path / format.MANIFEST, "checkpoint", format.VERSION, manifest)

@@ -10,6 +10,9 @@ from tokenloom.checkpoint.format import WEIGHTS, scan
 from tokenloom.checkpoint.locate import CHECKPOINTS, locate
 from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import file_fingerprint
+from tokenloom.core.settings import to_dict
+from tokenloom.hub.pretrained import Pretrained
+from tokenloom.models.config import count_parameters
 
 
 def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
@@ -21,6 +24,11 @@ def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
             "weights_sha256": file_fingerprint(found.weights),
         }
         return {"path": str(found.weights), "step": None} | sizes
+    if isinstance(found.folder, Pretrained):
+        shards, settings = found.folder.shards, found.folder.settings
+        digest = file_fingerprint(found.weights) if len(shards) == 1 else found.fingerprint
+        sizes = {"parameters": count_parameters(settings), "weights_sha256": digest}
+        return {"path": str(found.folder.path), "step": None} | sizes | {"model": to_dict(settings)}
     record = found.folder.record
     summary = {
         "path": str((found.checkpoint or found.folder).path),
@@ -30,6 +38,8 @@ def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
         "model": record["settings"],
         "tokenizer": record["tokenizer"] and record["tokenizer"]["kind"],
     }
+    if lora := record.get("lora"):
+        summary["lora"] = {"base": lora["base"]} | lora["settings"]
     if policy := record.get("policy"):
         robots = [robot["settings"]["name"] for robot in policy["robots"]]
         summary |= {"policy": policy["settings"], "robots": robots, "codec": policy["codec"]}

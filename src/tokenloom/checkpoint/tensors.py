@@ -14,6 +14,7 @@ from tokenloom.checkpoint.format import OPTIMIZER_TENSORS, OPTIMIZER_VALUES, VER
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, InputError, require
+from tokenloom.models.lora import LoraLinear
 
 Tensors = dict[str, Tensor]
 
@@ -31,7 +32,7 @@ class Optimizer(Protocol):
 
 def copy_weights(model: nn.Module) -> Tensors:
     """A copy on the CPU, under the same names whether or not the model is compiled or wrapped."""
-    return {_plain(name): _copy(tensor) for name, tensor in unwrap(model).state_dict().items()}
+    return {_plain(name): _copy(tensor) for name, tensor in _own_state(model).items()}
 
 
 def save_weights(model: nn.Module, path: StrPath) -> None:
@@ -42,7 +43,11 @@ def save_weights(model: nn.Module, path: StrPath) -> None:
 
 def load_weights(model: nn.Module, path: StrPath) -> None:
     """Load a `.safetensors` file. Each missing, extra or misshapen tensor is named, and none loads."""
-    found, state = read_tensors(Path(path)), unwrap(model).state_dict()
+    assign_weights(model, read_tensors(Path(path)), str(path))
+
+
+def assign_weights(model: nn.Module, found: Tensors, path: str) -> None:
+    state = _own_state(model)
     wanted = {_plain(name): tensor for name, tensor in state.items()}
     problems = [f"{name} is missing" for name in wanted if name not in found]
     problems += [f"{name} is not in the model" for name in found if name not in wanted]
@@ -53,7 +58,7 @@ def load_weights(model: nn.Module, path: StrPath) -> None:
     ]
     more = [f"and {len(problems) - 12} more"] if len(problems) > 12 else []
     require(not problems, "\n  ".join([f"{path} does not fit the model:", *problems[:12], *more]))
-    unwrap(model).load_state_dict({name: found[_plain(name)] for name in state})
+    unwrap(model).load_state_dict({name: found[_plain(name)] for name in state}, strict=False)
 
 
 def copy_optimizer(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors, dict[str, Any]]:
@@ -112,6 +117,13 @@ def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
     return unwrap(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
+
+
+def _own_state(model: nn.Module) -> Tensors:
+    """Of a model with LoRA adapters, only those: the rest is its base's."""
+    state = unwrap(model).state_dict()
+    adapted = any(isinstance(module, LoraLinear) for module in model.modules())
+    return {name: tensor for name, tensor in state.items() if not adapted or name.endswith((".lora_A", ".lora_B"))}
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:

@@ -25,7 +25,7 @@ class Arguments:
     """Measure a model's loss on every token of some text, or a policy's loss and error on some episodes."""
 
     model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder."""
+    """A run folder, a checkpoint, or its model/ folder; or a Hugging Face name or folder."""
     data: Data = Data()
     rule: str | None = None
     """Which checkpoint of a run: latest, best, step:N, epoch:N. Default: its checkpoint.test."""

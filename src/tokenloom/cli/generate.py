@@ -9,14 +9,10 @@ import tyro
 from tokenloom.cli.parsing import parse
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """Write a continuation of the prompt to standard output, as it is generated."""
-
+@dataclass(frozen=True, kw_only=True)
+class Writing:
     model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder."""
-    prompt: str = ""
-    """The text to continue. Default: the start of a document."""
+    """A run folder, a checkpoint, or its model/ folder; or a Hugging Face name or folder."""
     max_tokens: int = 200
     """The most tokens to write."""
     temperature: float = 0.8
@@ -35,6 +31,14 @@ class Arguments:
     """Default: cuda where there is one."""
     int8: bool = False
     """Round the weights to 8 bits, which decodes large models more quickly on a CPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(Writing):
+    """Write a continuation of the prompt to standard output, as it is generated."""
+
+    prompt: str = ""
+    """The text to continue. Default: the start of a document."""
 
 
 def run(arguments: Sequence[str]) -> None:

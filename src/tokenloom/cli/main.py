@@ -12,9 +12,11 @@ from tokenloom.core.log import reporting
 VERBS = {
     "train": "Train a model on your files, or resume its run",
     "generate": "Write text with a model",
+    "chat": "Talk with a model",
     "eval": "Measure a model's loss on held-out data",
     "rollout": "Score a robot policy in a Gymnasium environment",
     "inspect": "Show what a run or a checkpoint holds",
+    "export": "Write a model in Hugging Face format",
     "codec": "Fit an action codec to robot data, or report on one",
 }
 USAGE = "\n".join(

@@ -98,6 +98,17 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     return record
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """Someone else's JSON object."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return value
+
+
 def checksums(folder: Path) -> dict[str, str]:
     """The fingerprint of each file under `folder`, by relative path."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())

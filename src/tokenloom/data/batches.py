@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from tokenloom.core.errors import InputError
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.config import LoaderConfig
-from tokenloom.data.examples import Examples, as_example
+from tokenloom.data.examples import Examples, Together, as_example
 from tokenloom.data.plan import Indices
 
 IGNORED = -100  # A target that is not scored. It is what PyTorch's cross-entropy ignores.
@@ -46,7 +46,9 @@ class Batch:
 
 
 def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None = None) -> Batch:
-    chosen = [as_example(examples[index]) for index in indices]
+    items = [(index, examples[index]) for index in indices]
+    groups = [(index, item if isinstance(item, Together) else [as_example(item)]) for index, item in items]
+    indices, chosen = [index for index, group in groups for _ in group], [each for _, group in groups for each in group]
     rows = [np.asarray(example.ids) for example in chosen]
     inputs = np.zeros((len(rows), max(2, *(ids.size for ids in rows)) - 1), dtype=np.int64)
     targets = np.full_like(inputs, IGNORED)

@@ -36,7 +36,7 @@ class DataConfig:
 
     path: str | None = None
     """A file, folder or glob: of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet, or of robot episodes."""
-    kind: Literal["text", "robot"] | None = None
+    kind: Literal["text", "chat", "preference", "robot"] | None = None
     """What the files hold. Default: detected."""
     column: str | None = None
     """The column or field that holds the text. Default: the obvious one."""

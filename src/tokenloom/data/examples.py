@@ -24,6 +24,10 @@ class Example:
     """Arrays that are padded along their first axis, stacked, and passed to the model by name."""
 
 
+class Together(list[Example]):
+    """Sequences that count as one example, and so share a micro-batch: the two sides of a preference."""
+
+
 class Examples(Protocol):
     """A map-style data set whose items are `Example`s, or just sequences of ids.
 
@@ -37,7 +41,7 @@ class Examples(Protocol):
 
 
 def as_example(item: Any) -> Example:
-    return item if isinstance(item, Example) else Example(item)
+    return item[0] if isinstance(item, Together) else item if isinstance(item, Example) else Example(item)
 
 
 def examples_fingerprint(examples: Examples) -> str:

@@ -12,6 +12,7 @@ from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import to_dict
 from tokenloom.data import spool as spooling
 from tokenloom.data.config import DataConfig
+from tokenloom.data.conversations import write_conversations
 from tokenloom.data.spool import Spans
 from tokenloom.data.store import Split, Store, intact_store, seal, write_split
 from tokenloom.sources.documents import Document, read_documents
@@ -43,40 +44,55 @@ def prepare_store(
     `accept` may raise to refuse a new store, before it takes the place of an older one.
     """
     found = [] if documents is not None else [(s, find_files(s.path)) for s in data.sources]
-    old = intact_store(folder)
+    old, kind = intact_store(folder), data.kind or "text"
     hashes = _hash_files([path for _, paths in found for path in paths], old.record.get("hashes", {}) if old else {})
     inputs = fingerprint(
         [[s.column, s.encoding, sorted([hashes[str(p)][0], *p.suffixes] for p in paths)] for s, paths in found]
     )
-    if old and found and old.record["inputs"] == inputs and _same_settings(old, data, tokenizer):
+    if old and found and old.kind == kind and old.record["inputs"] == inputs and _same_settings(old, data, tokenizer):
         return old
 
-    sources: list[Documents] = [read_documents(p, column=s.column, encoding=s.encoding) for s, p in found]
+    def settle(texts: Iterable[str], size: int) -> Tokenizer:
+        return _fit(tokenizer, texts, size) if isinstance(tokenizer, TokenizerConfig) else tokenizer
+
     with files.staged(folder) as staging:
         staging.mkdir()
-        with tempfile.TemporaryFile(dir=staging) as spool:
-            log.info("Reading the text.")
-            spans = [spooling.append(spool, source) for source in sources or [documents or ()]]
-            require(all(map(len, spans)), "There is no text to read.")
-            total = sum(map(spooling.size, spans))
-            share = min(0.1, _VALIDATION_BYTES / total) if data.validation is None else data.validation
-            splits = [spooling.split(spool, each, share) for each in spans]
-            del spans
-            asked = {"validation": data.validation, "tokenizer": None}
-            if isinstance(tokenizer, TokenizerConfig):
-                asked["tokenizer"] = to_dict(tokenizer)
-                tokenizer = _fit(tokenizer, spool, [train for train, _ in splits])
-            log.info("Tokenizing %s bytes.", f"{total:,}")
-            counts = [_write_source(staging, i, spool, *both, tokenizer) for i, both in enumerate(splits)]
+        if kind == "text":
+            sources: list[Documents] = [read_documents(p, column=s.column, encoding=s.encoding) for s, p in found]
+            chosen, record = _write_text(staging, data, sources or [documents or ()], settle)
+        else:
+            chosen, record = write_conversations(staging, data, [paths for _, paths in found], settle)
+        asked = {
+            "validation": data.validation,
+            "tokenizer": to_dict(tokenizer) if isinstance(tokenizer, TokenizerConfig) else None,
+        }
         large = {name: entry for name, entry in hashes.items() if entry[1] > _ALWAYS_HASH_BYTES}
-        record = {"inputs": inputs, "hashes": large, "asked": asked, "validation": share, "sources": counts}
-        record |= {"vocab_size": tokenizer.vocab_size, "tokenizer": write_tokenizer(staging, tokenizer)}
-        new = seal(staging, {"kind": "text"} | record)
+        record |= {"kind": kind, "inputs": inputs, "hashes": large, "asked": asked}
+        new = seal(staging, record | {"vocab_size": chosen.vocab_size, "tokenizer": write_tokenizer(staging, chosen)})
         if accept:
             accept(new)
         if folder.exists():
             files.discard(folder)
     return Store.open(folder)
+
+
+def _write_text(
+    folder: Path, data: DataConfig, sources: Sequence[Documents], tokenizer: Callable[[Iterable[str], int], Tokenizer]
+) -> tuple[Tokenizer, dict[str, Any]]:
+    """As `write_conversations`. The text is read once, into a spool."""
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        log.info("Reading the text.")
+        spans = [spooling.append(spool, source) for source in sources]
+        require(all(map(len, spans)), "There is no text to read.")
+        total = sum(map(spooling.size, spans))
+        share = min(0.1, _VALIDATION_BYTES / total) if data.validation is None else data.validation
+        splits = [spooling.split(spool, each, share) for each in spans]
+        del spans
+        texts = (text for train, _ in splits for text, _ in spooling.read(spool, train))
+        chosen = tokenizer(texts, sum(spooling.size(train) for train, _ in splits))
+        log.info("Tokenizing %s bytes.", f"{total:,}")
+        counts = [_write_source(folder, i, spool, *both, chosen) for i, both in enumerate(splits)]
+    return chosen, {"validation": share, "sources": counts}
 
 
 def _hash_files(paths: Sequence[Path], known: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -97,16 +113,19 @@ def _same_settings(store: Store, data: DataConfig, tokenizer: Tokenizer | Tokeni
         return record["asked"]["tokenizer"] == to_dict(tokenizer)
     # A user's own tokenizer may have changed in ways that cannot be seen from here.
     stored = record["tokenizer"] or {}
-    return isinstance(tokenizer, JsonTokenizer) and stored.get("fingerprint") == tokenizer.fingerprint
+    if not isinstance(tokenizer, JsonTokenizer):
+        return False
+    return (stored.get("fingerprint"), stored.get("conventions")) == (
+        tokenizer.fingerprint,
+        to_dict(tokenizer.conventions),
+    )
 
 
-def _fit(config: TokenizerConfig, spool: BinaryIO, training: Sequence[Spans]) -> Tokenizer:
+def _fit(config: TokenizerConfig, texts: Iterable[str], size: int) -> Tokenizer:
     if config.kind == "byte":
         return fit.byte_tokenizer()
-    texts = (text for spans in training for text, _ in spooling.read(spool, spans))
     if config.kind == "char":
         return fit.fit_chars(texts)
-    size = sum(map(spooling.size, training))
     sample = list(_sample(texts, _FIT_BYTES / max(1, size)))
     vocab_size = config.vocab_size or fit.default_vocab_size(size, sample)
     log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tokenloom.checkpoint.locate import STORE, Located, locate
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import load_weights
+from tokenloom.checkpoint.weights import fill_network
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict, read_table
 from tokenloom.data.store import Store
@@ -73,19 +74,21 @@ def load(
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
     model: nn.Module | None = None,
+    base: str | None = None,
     int8: bool = False,
 ) -> "TextModel | Policy":
     """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
 
     `rule` picks among a run's checkpoints; by default its `checkpoint.deploy` does. Weights alone
     need `settings`: a run's config.toml, or a `ModelConfig` and a `tokenizer` (an object or a path).
-    A network or tokenizer of your own is not stored as code, so pass it again. `int8` rounds a GPT's
+    A network or tokenizer of your own is not stored as code, so pass it again. `path` may also be a Hugging Face
+    name or folder. A LoRA is merged into its base, which `base` finds if it has moved. `int8` rounds a GPT's
     weights, for quicker decoding on a CPU.
     """
     found = locate(path, rule)
     if found.folder and "policy" in found.folder.record:
         return load_located_policy(found, pick_device(device))
-    artifact = load_located(found, pick_device(device), settings, tokenizer, model)
+    artifact = load_located(found, pick_device(device), settings, tokenizer, model, base)
     if artifact.tokenizer is None:
         raise InputError(f"{path} holds no tokenizer. From Python, pass tokenizer=, or use load_artifact.")
     if int8:
@@ -149,6 +152,7 @@ def load_located(
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
     model: nn.Module | None = None,
+    base: str | None = None,
 ) -> Artifact:
     require(not found.folder or "policy" not in found.folder.record, f"{found.weights} is a robot policy. Use load.")
     if isinstance(tokenizer, str | os.PathLike):
@@ -169,5 +173,5 @@ def load_located(
     if model is None:
         settings = resolve_model(fill(settings, vocab_size=tokenizer and tokenizer.vocab_size))
         model = build_model(settings)
-    load_weights(model, found.weights)
+    fill_network(model, found, base)
     return Artifact(model.to(device), tokenizer, settings)

@@ -1,24 +1,27 @@
 """A model and its tokenizer, ready to write."""
 
+import datetime
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, Unpack, overload
+from functools import cached_property
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from torch import nn
 
 from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.core.seeds import derive_seed
-from tokenloom.infer.decoding import CachedDecoder, PlainDecoder, quick_step
 from tokenloom.infer.sampling import Sampler, Sampling
 from tokenloom.infer.streaming import TextStream
-from tokenloom.models.base import StatefulModel
+from tokenloom.infer.writer import Job, Writer
+from tokenloom.sources.chats import Chat, as_messages
+from tokenloom.text.chat import ChatFormat
 from tokenloom.text.tokenizer import Tokenizer, encode_prompt, unknown_id
 
 
 class Options(TypedDict, total=False):
-    """The options of `generate` and `stream`."""
+    """The options of `generate`, `stream` and `chat`."""
 
     max_tokens: int
     """The most new tokens. Default: 200."""
@@ -50,19 +53,35 @@ class TextModel:
     def generate(self, prompt: str | Sequence[str] = "", **options: Unpack[Options]) -> str | list[str]:
         """The continuation of a prompt, or of each of several, which are decoded as one batch."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        texts = [""] * len(prompts)
-        for index, piece in self._write(prompts, **options) if prompts else ():
-            texts[index] += piece
-        return texts[0] if isinstance(prompt, str) else texts
+        jobs = self._jobs([encode_prompt(self.tokenizer, each) for each in prompts], **options)
+        texts = dict.fromkeys(jobs, "")
+        for job, piece in self._write(jobs):
+            texts[job] += piece
+        return texts[jobs[0]] if isinstance(prompt, str) else list(texts.values())
 
     def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
         """The continuation in pieces, as it is written. They join to what `generate` returns."""
-        return (piece for _, piece in self._write([prompt], **options) if piece)
+        jobs = self._jobs([encode_prompt(self.tokenizer, prompt)], **options)
+        return (piece for _, piece in self._write(jobs) if piece)
 
-    @torch.no_grad()
-    def _write(
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[Options]) -> str:
+        """The assistant's next turn, after messages with a "role" and a "content"."""
+        jobs = self._jobs([self._chat_prompt(messages)], **options)
+        return "".join(piece for _, piece in self._write(jobs))
+
+    def _write(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
+        writer = self._writer()
+        if jobs:
+            writer.add(jobs)
+        while writer.jobs:
+            yield from writer.step()
+
+    def _writer(self) -> Writer:
+        return Writer(self.model, self.tokenizer, self.context, self._quick)
+
+    def _jobs(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[list[int]],
         max_tokens: int = 200,
         temperature: float = 0.8,
         top_k: int | None = None,
@@ -70,47 +89,30 @@ class TextModel:
         stop: str | Sequence[str] = (),
         seed: int | None = None,
         sampler: Sampler | None = None,
-    ) -> Iterator[tuple[int, str]]:
+    ) -> list[Job]:
         require_integer("max_tokens", max_tokens, 0)
         stops = [stop] if isinstance(stop, str) else list(stop)
         require(all(stops), "A stop string cannot be empty.")
         sampler = sampler or Sampling(temperature, top_k, top_p)
-        encoded = [encode_prompt(self.tokenizer, prompt) for prompt in prompts]
-        streams = [TextStream(self.tokenizer, ids, stops) for ids in encoded]
         # A prompt draws the same numbers alone and in any batch, and its repeats draw others.
         seed = secrets.randbits(63) if seed is None else seed
-        seeds = (derive_seed(seed, prompt, prompts[:index].count(prompt)) for index, prompt in enumerate(prompts))
-        generators = [torch.Generator().manual_seed(each) for each in seeds]
+        seeds = (derive_seed(seed, str(ids), prompts[:index].count(ids)) for index, ids in enumerate(prompts))
+        return [
+            Job(ids, max_tokens, sampler, torch.Generator().manual_seed(each), TextStream(self.tokenizer, ids, stops))
+            for ids, each in zip(prompts, seeds, strict=True)
+        ]
 
-        active = list(range(len(prompts)))
-        decoder = self._decoder(encoded, max_tokens)
-        for count in range(1, max_tokens + 1):
-            tokens = {}
-            for row, (index, logits) in enumerate(zip(active, self._writable(decoder.logits), strict=True)):
-                token = int(sampler(logits, generators[index]))
-                if token != self.tokenizer.eot_id:
-                    yield index, streams[index].push(token)
-                    if not streams[index].stopped:
-                        tokens[row] = token
-            active = [active[row] for row in tokens]
-            if not active or count == max_tokens:
-                break
-            decoder.advance(tokens)
-        yield from enumerate(stream.flush() for stream in streams)
+    def _chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        try:
+            ids = self._chat_format.prompt(Chat(as_messages(messages)))
+        except InputError as error:
+            raise InputError(f"Cannot use this conversation: {error}") from None
+        require(
+            ids and unknown_id(self.tokenizer) not in set(ids) - {self.tokenizer.eot_id},
+            "The conversation has characters that this model's tokenizer does not know.",
+        )
+        return ids
 
-    def _decoder(self, prompts: Sequence[list[int]], room: int) -> CachedDecoder | PlainDecoder:
-        device = next(self.model.parameters()).device
-        if isinstance(self.model, StatefulModel):
-            return CachedDecoder(
-                self.model, quick_step(self.model) if self._quick else self.model, prompts, room, device
-            )
-        return PlainDecoder(self.model, prompts, self.context, device)
-
-    def _writable(self, logits: torch.Tensor) -> torch.Tensor:
-        """The logits on the CPU, without the tokens that stand for no text."""
-        logits = logits[:, : self.tokenizer.vocab_size].float().cpu()
-        if logits.isnan().any():
-            raise InputError("The model's logits are not numbers: its training diverged. Use an earlier checkpoint.")
-        if (unknown := unknown_id(self.tokenizer)) not in (None, self.tokenizer.eot_id):
-            logits[:, unknown] = -torch.inf
-        return logits
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, datetime.date.today())

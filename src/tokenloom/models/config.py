@@ -1,7 +1,7 @@
 """Settings of the networks, and their named sizes."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.settings import fill
@@ -30,6 +30,58 @@ SIZES: dict[str, dict[Size, tuple[int, int, int]]] = {
     },
 }
 MAX_PARAMETERS = 20_000_000_000
+MAX_POSITIONS = 1 << 21
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """How a GPT's rotary frequencies are slowed for a longer context, as a pretrained model may have it."""
+
+    kind: Literal["linear", "llama3", "yarn"]
+    """Linear slows them all alike."""
+    factor: float
+    """By how much."""
+    original_context: int = 1
+    """The context before that."""
+    low_turns: float = 1.0
+    """Frequencies that turn less often than this in the original context are slowed in full."""
+    high_turns: float = 32.0
+    """Those that turn more often than this are kept."""
+    attention_factor: float = 1.0
+    """Multiplies queries and keys."""
+
+    def __post_init__(self) -> None:
+        sound = min(self.factor, self.original_context) > 0 and 0 < self.low_turns < self.high_turns
+        require(sound, "model.rope_scaling needs numbers above 0, and low_turns below high_turns.")
+
+
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """Train small adapters on the frozen weights of --init. Checkpoints then hold only those."""
+
+    rank: int = 0
+    """Of each adapter. 0: train all weights instead."""
+    alpha: float | None = None
+    """Adapters are scaled by alpha / rank. Default: twice the rank."""
+    dropout: float = 0.0
+    """Of the adapters' inputs."""
+    targets: tuple[Projection, ...] = get_args(Projection)
+    """The projections that get one."""
+
+    def __post_init__(self) -> None:
+        require_integer("lora.rank", self.rank, 0)
+        require(self.rank <= 4096 and self.targets, "lora.rank may be at most 4,096, and lora.targets cannot be empty.")
+        require(
+            0 <= self.dropout < 1 and (self.alpha is None or self.alpha > 0),
+            "lora.dropout must be in [0, 1), and alpha above 0.",
+        )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +97,9 @@ class ModelConfig:
     width: int | None = None
     """Width of the residual stream, or of the LSTM's state."""
     context: int | None = None
-    """Tokens in a training example, and the most that a GPT attends to."""
+    """The most tokens in a training example."""
+    max_context: int | None = None
+    """GPT: the most that it attends to in use, if that is more. Default: a pretrained model's own."""
     heads: int | None = None
     """GPT: query heads."""
     kv_heads: int | None = None
@@ -56,6 +110,13 @@ class ModelConfig:
     """GPT: hidden width of the SwiGLU. Default: about 8/3 of width."""
     rope_base: float | None = None
     """GPT: base of the rotary frequencies. Default: 10,000."""
+    rope_scaling: RopeScaling | None = None
+    qk_norm: bool | None = None
+    """GPT: normalize queries and keys, as Qwen3 does. Default: true."""
+    qkv_bias: bool | None = None
+    """GPT: give queries, keys and values a bias, as Qwen2 does. Default: false."""
+    norm_eps: float | None = None
+    """GPT: the epsilon of RMSNorm. Default: 1e-6."""
     embedding_width: int | None = None
     """LSTM: width of the token embeddings. Default: half of width."""
     vocab_size: int | None = None
@@ -67,11 +128,17 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         widths = ("width", "head_width", "mlp_width", "embedding_width")
-        for name in ("layers", "context", "heads", "kv_heads", "vocab_size", *widths):
+        for name in ("layers", "context", "max_context", "heads", "kv_heads", "vocab_size", *widths):
             if getattr(self, name) is not None:
                 require_integer(f"model.{name}", getattr(self, name))
         require(0 <= (self.dropout or 0) < 1, f"model.dropout must be in [0, 1), not {self.dropout}.")
         require(self.rope_base is None or self.rope_base > 1, "model.rope_base must be above 1.")
+        require(self.norm_eps is None or self.norm_eps > 0, "model.norm_eps must be above 0.")
+        require(self.positions <= MAX_POSITIONS, f"A context may have at most {MAX_POSITIONS:,} tokens.")
+
+    @property
+    def positions(self) -> int:
+        return max(self.context or 1, self.max_context or 1)
 
 
 def resolve_model(config: ModelConfig) -> ModelConfig:
@@ -86,6 +153,7 @@ def resolve_model(config: ModelConfig) -> ModelConfig:
     else:
         config = _resolve_attention(config, width)
         config = fill(config, mlp_width=max(32, round(width * 8 / 3 / 32) * 32), rope_base=10_000.0)
+        config = fill(config, qk_norm=True, qkv_bias=False, norm_eps=1e-6)
     count = count_parameters(config)
     require(
         count <= MAX_PARAMETERS,
@@ -123,7 +191,8 @@ def count_parameters(config: ModelConfig) -> int:
         cells = 4 * width * (inputs + config.layers * (width + 2))
         return cells + (tables + width) * config.embedding_width + (config.vocab_size or 0)
     assert config.heads and config.kv_heads and config.head_width and config.mlp_width
-    attention = 2 * config.head_width * (width * (config.heads + config.kv_heads) + 1)
+    attention = 2 * config.head_width * (width * (config.heads + config.kv_heads) + bool(config.qk_norm))
+    attention += config.head_width * (config.heads + 2 * config.kv_heads) * bool(config.qkv_bias)
     return config.layers * (attention + 3 * width * config.mlp_width + 2 * width) + (tables + 1) * width
 
 

@@ -1,4 +1,4 @@
-"""A decoder-only transformer with Qwen3's shape and tensor names.
+"""A decoder-only transformer with the shapes and tensor names of Qwen3, Qwen2 and Llama.
 
 Shapes: B batch, T time, W width, H heads, D head width.
 """
@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from tokenloom.core.errors import require
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.layers import Linear, RMSNorm, linear
-
-NORM_EPS = 1e-6
+from tokenloom.models.rope import rope_tables
 
 
 @dataclass
@@ -57,15 +56,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, kv_heads: int, head_width: int) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_width = head_width
-        self.q_proj = Linear(width, heads * head_width, bias=False)
-        self.k_proj = Linear(width, kv_heads * head_width, bias=False)
-        self.v_proj = Linear(width, kv_heads * head_width, bias=False)
-        self.o_proj = Linear(heads * head_width, width, bias=False)
-        self.q_norm = RMSNorm(head_width, NORM_EPS)
-        self.k_norm = RMSNorm(head_width, NORM_EPS)
+        assert config.width and config.heads and config.kv_heads and config.head_width
+        width, self.head_width, bias = config.width, config.head_width, bool(config.qkv_bias)
+        self.q_proj = Linear(width, config.heads * self.head_width, bias)
+        self.k_proj = Linear(width, config.kv_heads * self.head_width, bias)
+        self.v_proj = Linear(width, config.kv_heads * self.head_width, bias)
+        self.o_proj = Linear(config.heads * self.head_width, width, bias=False)
+        self.q_norm = RMSNorm(self.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, D)
@@ -91,10 +91,10 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        assert config.width and config.heads and config.kv_heads and config.head_width and config.mlp_width
-        self.input_layernorm = RMSNorm(config.width, NORM_EPS)
-        self.self_attn = Attention(config.width, config.heads, config.kv_heads, config.head_width)
-        self.post_attention_layernorm = RMSNorm(config.width, NORM_EPS)
+        assert config.width and config.mlp_width
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = SwiGLU(config.width, config.mlp_width)
         self.dropout = nn.Dropout(config.dropout or 0.0)
         # Each block starts as the identity, so depth needs no long warm-up.
@@ -119,18 +119,17 @@ class GPT(nn.Module):
         assert config.vocab_size and config.width and config.layers and config.context
         assert config.head_width and config.rope_base
         self.config = config
-        self.max_positions = config.context
+        self.max_positions = config.positions
         self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = RMSNorm(config.width, NORM_EPS)
+        self.norm = RMSNorm(config.width, config.norm_eps)
         # A tied model has no second tensor, so no copy or load can untie it.
         self.lm_head = None if config.tied else Linear(config.width, config.vocab_size, bias=False)
 
-        frequencies = 1.0 / config.rope_base ** (torch.arange(0, config.head_width, 2) / config.head_width)
-        angles = torch.outer(torch.arange(config.context), frequencies)[:, None]  # (context, 1, D/2)
-        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+        cos, sin = rope_tables(config.head_width, config.rope_base, config.rope_scaling, config.positions)
+        self.register_buffer("cos", cos, persistent=False)
+        self.register_buffer("sin", sin, persistent=False)
 
     def new_state(self, rows: int, capacity: int) -> KVCache:
         assert self.config.kv_heads and self.config.head_width

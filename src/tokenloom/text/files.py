@@ -8,7 +8,9 @@ import tokenizers
 
 from tokenloom.core import hub
 from tokenloom.core.errors import InputError, require
-from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, JsonTokenizer, Tokenizer
+from tokenloom.core.files import read_object
+from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, Conventions, JsonTokenizer, Tokenizer
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -18,29 +20,67 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer | None) -> dict[str, Any]
     if not isinstance(tokenizer, JsonTokenizer):
         return None
     (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
-    return {"kind": tokenizer.kind, "eot_id": tokenizer.eot_id, "fingerprint": tokenizer.fingerprint}
+    about = {"kind": tokenizer.kind, "eot_id": tokenizer.eot_id, "fingerprint": tokenizer.fingerprint}
+    return about | {"conventions": to_dict(tokenizer.conventions)}
 
 
 def read_tokenizer(folder: Path, about: dict[str, Any] | None) -> JsonTokenizer | None:
-    return TOKENIZERS[about["kind"]](_read_backend(folder / "tokenizer.json"), about["eot_id"]) if about else None
+    if not about:
+        return None
+    conventions = from_dict(Conventions, about["conventions"])
+    return TOKENIZERS[about["kind"]](_read_backend(folder / "tokenizer.json"), about["eot_id"], conventions)
 
 
 def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
     """Open a tokenizer.json, a folder that holds one, or a Hugging Face repository by name."""
     path = Path(name).expanduser()
-    if path.is_dir():
-        path /= "tokenizer.json"
-    elif not path.exists() and path.suffix != ".json":
-        path = hub.fetch(name, "tokenizer.json")
-        hub.download(name, "tokenizer_config.json")  # Lands beside the first file.
-    require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
-    backend = _read_backend(path)
-    eot_token = eot_token or _declared_end(path.with_name("tokenizer_config.json"))
+    if path.is_file() or (path.suffix == ".json" and not path.is_dir()):
+        require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
+        backend, name = _read_backend(path), str(path.parent)
+    else:
+        backend = _read_backend(hub.fetch(name, "tokenizer.json"))
+    declared, generation = (
+        read_object(file) if (file := hub.find(name, each)) else {}
+        for each in ("tokenizer_config.json", "generation_config.json")
+    )
+    template = declared.get("chat_template")
+    if file := hub.find(name, "chat_template.jinja"):
+        template = file.read_text(encoding="utf-8")
+    elif isinstance(template, list):
+        template = next((each["template"] for each in template if each["name"] == "default"), None)
+    stops = generation.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    given = {"template": template, "bos_token": _spelling(declared.get("bos_token")), "stop_ids": stops}
+    eot_token = eot_token or _spelling(declared.get("eos_token"))
     for token in [eot_token] if eot_token else _USUAL_ENDS:
         if (eot_id := backend.token_to_id(token)) is not None:
-            return JsonTokenizer(backend, eot_id)
+            return JsonTokenizer(backend, eot_id, from_dict(Conventions, given))
     problem = f"has no token {eot_token!r}" if eot_token else "declares no end-of-text token"
     raise InputError(f"The tokenizer {name} {problem}. Name one of its tokens with --tokenizer.eot-token.")
+
+
+def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, positions: int) -> None:
+    """Write the files that transformers' `AutoTokenizer` and `generate` read."""
+    eos, stops = tokenizer.backend.id_to_token(tokenizer.eot_id), sorted(tokenizer.stop_ids)
+    declared: dict[str, Any] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": eos,
+        "pad_token": eos,
+        "chat_template": template,
+    }
+    declared |= {"bos_token": tokenizer.conventions.bos_token, "clean_up_tokenization_spaces": False}
+    declared |= {"model_max_length": positions, "model_input_names": ["input_ids", "attention_mask"]}
+    generation: dict[str, Any] = {
+        "eos_token_id": stops,
+        "pad_token_id": tokenizer.eot_id,
+        "do_sample": True,
+        "temperature": 0.8,
+    }
+    if tokenizer.unknown_id not in (None, *stops):
+        generation["suppress_tokens"] = [tokenizer.unknown_id]
+    write_tokenizer(folder, tokenizer)
+    for file, values in (("tokenizer_config.json", declared), ("generation_config.json", generation)):
+        (folder / file).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
@@ -50,9 +90,5 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{path} is not a tokenizer.json: {error}.") from None
 
 
-def _declared_end(path: Path) -> str | None:
-    try:
-        token = json.loads(path.read_bytes()).get("eos_token")
-    except (OSError, ValueError):
-        return None
-    return token["content"] if isinstance(token, dict) else token
+def _spelling(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

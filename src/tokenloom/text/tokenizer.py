@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Protocol
@@ -38,23 +39,33 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What a published model says beside its tokenizer.json."""
+
+    template: str | None = None
+    bos_token: str | None = None
+    stop_ids: tuple[int, ...] = ()
+
+
 class JsonTokenizer:
     """Any `tokenizers.Tokenizer`, such as a fitted BPE or one from the hub."""
 
     kind = "bpe"
 
-    def __init__(self, backend: tokenizers.Tokenizer, eot_id: int) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, eot_id: int, conventions: Conventions | None = None) -> None:
         # A published tokenizer may be set to cut or pad its input, which would lose text silently.
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # Text that spells a special token stays text.
         self.backend = backend
-        self.eot_id = eot_id
+        self.eot_id, self.conventions = eot_id, conventions or Conventions()
+        self.stop_ids = {eot_id, *self.conventions.stop_ids}
         self.vocab_size = max(backend.get_vocab().values()) + 1
         check_eot(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.eot_id)  # `tokenizers` forgets the flags set above.
+        return type(self), (self.backend, self.eot_id, self.conventions)  # `tokenizers` forgets the flags set above.
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
@@ -88,6 +99,12 @@ class JsonTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """The ids that it puts before a text, such as Llama's beginning of text."""
+        marked = self.backend.encode("a")
+        return marked.ids[: [*marked.special_tokens_mask, 0].index(0)]
 
     @cached_property
     def unknown_id(self) -> int | None:
@@ -162,7 +179,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
             f"The prompt has characters that this model's tokenizer does not know: {characters}. "
             "Leave them out, or train with --tokenizer.kind bpe, which reads any text."
         )
-    return ids or [tokenizer.eot_id]
+    return [*getattr(tokenizer, "opening", ()), *ids] or [tokenizer.eot_id]
 
 
 def unknown_id(tokenizer: Tokenizer) -> int | None:

@@ -29,39 +29,53 @@ _SIZES: dict[Size, float] = {
 _FEWEST_TOKENS = 800_000  # Small data is repeated to reach this, but at most _MOST_EPOCHS times.
 _MOST_EPOCHS = 8
 _POLICY_BUDGET = 3_000_000, 40  # Policies go on improving over many more passes.
+_LONGEST_CHAT = 2048
 _FEWEST_STEPS = 100
 _FEWEST_MICRO_TOKENS = 512  # Below this, matrix products are too small to be efficient.
 _MOST_MICRO_BATCHES = 8
 _MICRO_BYTES = 4e9  # Of activations.
 
 
-def choose(config: TrainConfig, store: Store | None, parts: Parts, vocab_size: int | None) -> TrainConfig:
-    """Settle every setting that is still None, other than those of the machine."""
-    # Robot examples are as long as they are. The longest sets the context, and the usual one the batch.
-    robot = store is not None and store.kind == "robot"
-    longest, length = _measure_examples(Task.of(config, store, parts)) if robot else (None, None)
-    model = _choose_model(fill(config.model, context=longest), store, parts, vocab_size)
+def choose(
+    config: TrainConfig, store: Store | None, parts: Parts, vocab_size: int | None, context: int | None
+) -> TrainConfig:
+    """Settle every setting that is still None, other than those of the machine. `context` is that of --init."""
+    needed, length = _measure_examples(config, store, parts)
+    model = _choose_model(fill(config.model, context=needed or context), store, parts, vocab_size)
     assert model.context
-    require(model.context >= (longest or 0), f"model.context must be at least {longest}, for the longest chunk.")
-    length = length or model.context
-    width = model.width or 256  # A user's own network does not say.
+    if config.data.kind == "robot":
+        require(model.context >= (needed or 0), f"model.context must be at least {needed}, for the longest chunk.")
+    length = min(length or model.context, model.context)
     # Without the embeddings, which add little to the work of a step.
     size = count_parameters(replace(model, vocab_size=None)) if model.kind else 1_000_000
     # The batch that still pays grows with the model: 2,048 tokens at 1M parameters, 524,288 at 1B.
     usual_tokens = 1 << min(19, max(11, round(math.log2(size**0.8 / 30))))
+    if _fine_tuning(config):
+        usual_tokens = min(usual_tokens, 16 * length)
     config = replace(config, model=model, train=_choose_batches(config.train, model, length, usual_tokens))
     task = Task.of(config, store, parts)
     steps = _choose_steps(config.train, task)
-    lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
-    lr *= 3 if model.kind == "lstm" else 1  # Its gates bound the activations, and it learns slowly otherwise.
     batch_tokens = config.train.batch_tokens or (config.train.batch_size or 1) * length
     return replace(
         fill(config, threads=1),
         train=replace(config.train, steps=steps, tokens=None, epochs=None),
-        optimizer=fill(config.optimizer, lr=float(f"{lr:.2g}")),
+        optimizer=fill(config.optimizer, lr=float(f"{_choose_rate(config):.2g}")),
         schedule=_choose_schedule(config.schedule, steps, max(10, usual_tokens // 256)),
         validation=fill(config.validation, every=_round_up(steps / 10), tokens=max(16_384, 8 * batch_tokens)),
     )
+
+
+def _fine_tuning(config: TrainConfig) -> bool:
+    return bool(config.init) and config.data.kind != "robot"
+
+
+def _choose_rate(config: TrainConfig) -> float:
+    width = config.model.width or 256  # A user's own network does not say.
+    rate = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
+    rate *= 3 if config.model.kind == "lstm" else 1  # Its gates bound the activations, and it learns slowly otherwise.
+    if _fine_tuning(config):
+        rate = 5e-4 if config.lora.rank else min(rate / 10, 0.03 / width)
+    return rate / 5 if config.data.kind == "preference" else rate
 
 
 def _choose_model(model: ModelConfig, store: Store | None, parts: Parts, vocab_size: int | None) -> ModelConfig:
@@ -92,13 +106,18 @@ def _choose_model(model: ModelConfig, store: Store | None, parts: Parts, vocab_s
     return model
 
 
-def _measure_examples(task: Task) -> tuple[int, int]:
-    """The longest that any sequence of a policy can be, with room for a new task's text, and the mean length."""
+def _measure_examples(config: TrainConfig, store: Store | None, parts: Parts) -> tuple[int | None, int | None]:
+    """Chats and chunks are as long as they are. Gives the context that they call for, and their mean length."""
+    if store is None or store.kind == "text":
+        return None, None
+    limit = config.model.context or min(config.model.max_context or _LONGEST_CHAT, _LONGEST_CHAT)
+    task = Task.of(replace(config, model=replace(config.model, context=limit)), store, parts)
     training, held_out = (getattr(each, "lengths") for each in (task.examples, task.validation_examples))  # noqa: B009
-    assert task.translator
-    room = max(each.max_tokens for each in task.translator.statistics) + (task.translator.settings.history or 1)
-    longest = max(training.max(), held_out.max(initial=0))
-    return int(max(room, longest) if task.translator.tasks is None else room + longest + 64), round(training.mean())
+    longest = int(max(training.max(), held_out.max(initial=0)))
+    if translator := task.translator:  # With room for the longest chunk after any task, also a new one.
+        room = max(each.max_tokens for each in translator.statistics) + (translator.settings.history or 1)
+        longest = room + longest + 64 if translator.tasks else max(room, longest)
+    return longest, round(training.mean())
 
 
 def _choose_batches(loop: LoopConfig, model: ModelConfig, length: int, usual_tokens: int) -> LoopConfig:
@@ -121,6 +140,8 @@ def _choose_steps(loop: LoopConfig, task: Task) -> int:
         return math.ceil(round(loop.epochs * (task.steps_per_epoch or 0), 6))
     if loop.tokens:
         return math.ceil(loop.tokens / task.tokens_per_step)
+    if _fine_tuning(task.config):
+        return task.steps_per_pass * (2 if task.config.data.kind == "chat" else 1)
     fewest, most = (_FEWEST_TOKENS, _MOST_EPOCHS) if task.translator is None else _POLICY_BUDGET
     passes = min(most, max(1, round(fewest / task.tokens_per_step / task.steps_per_pass)))
     return max(_FEWEST_STEPS, passes * task.steps_per_pass)

@@ -12,7 +12,7 @@ from tokenloom.control.config import PolicyConfig, RobotConfig
 from tokenloom.core import settings
 from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.data.config import DataConfig, LoaderConfig
-from tokenloom.models.config import ModelConfig
+from tokenloom.models.config import LoraConfig, ModelConfig
 from tokenloom.schedules.curves import ScheduleConfig
 from tokenloom.text.config import TokenizerConfig
 
@@ -68,12 +68,15 @@ class LoopConfig:
     """Compile a GPT's blocks. It takes a minute, pays in long runs and on GPUs, and changes the bits."""
     recompute: bool = False
     """Run a GPT's blocks again for the gradient: far less memory for activations, and a third more work."""
+    dpo_beta: float = 0.1
+    """On preference pairs: the higher, the closer the model stays to the one that it started as."""
     max_skipped: int = 10
     """Stop after this many steps in a row whose gradient is not finite."""
 
     def __post_init__(self) -> None:
         budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
         require(len(budgets) <= 1, f"Give one budget, not both train.{' and train.'.join(budgets)}.")
+        require(self.dpo_beta > 0, "train.dpo_beta must be above 0.")
         require(self.epochs is None or self.epochs > 0, "train.epochs must be above 0.")
         require(not (self.batch_size and self.batch_tokens), "Give train.batch_size or batch_tokens, not both.")
         _require_counts("train.", self, 1, "steps", "tokens", "steps_per_epoch", "max_skipped")
@@ -88,7 +91,7 @@ class OptimizerConfig:
     kind: Literal["muon", "adamw"] = "muon"
     """muon: Muon for the hidden matrices and AdamW for the rest. adamw: AdamW for all."""
     lr: float | None = None
-    """The peak rate. Muon's updates are scaled to AdamW's size. Default: from the model's width."""
+    """The peak rate. Muon's updates are scaled to AdamW's size. Default: from the width, or low for fine-tuning."""
     weight_decay: float = 0.1
     """Decoupled decay of the matrices and embeddings."""
     beta1: float = 0.9
@@ -182,6 +185,7 @@ class TrainConfig:
     robot: RobotConfig = RobotConfig()
     policy: PolicyConfig = PolicyConfig()
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
     train: LoopConfig = LoopConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
@@ -191,7 +195,7 @@ class TrainConfig:
     checkpoint: CheckpointConfig = CheckpointConfig()
     loader: LoaderConfig = LoaderConfig()
     init: str | None = None
-    """Start a new run, at step 0, from this model's weights and tokenizer."""
+    """Start a new run, at step 0, from this model's weights and tokenizer. It may be a Hugging Face name."""
     resume_from: str | None = None
     """Branch: go on from this checkpoint of another run, with its optimizer state and step."""
     threads: int | None = None

@@ -3,30 +3,33 @@
 import logging
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from tokenloom.checkpoint.format import WEIGHTS, Checkpoint
+from tokenloom.checkpoint.format import REFERENCE, WEIGHTS, Checkpoint
 from tokenloom.checkpoint.locate import locate
-from tokenloom.checkpoint.tensors import Optimizer, load_optimizer, load_weights
+from tokenloom.checkpoint.tensors import Optimizer, Tensors, load_optimizer, load_weights, read_tensors
+from tokenloom.checkpoint.weights import fill_network
 from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.batches import Batches
 from tokenloom.data.store import Store
 from tokenloom.models.build import build_model, build_policy
+from tokenloom.models.lora import add_adapters
 from tokenloom.schedules.curves import Schedule
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.gradients import Gradients
-from tokenloom.train.kernels import tune
+from tokenloom.train.kernels import autocast, tune
 from tokenloom.train.objectives import Objective, next_token
 from tokenloom.train.optimizers import MuonAdamW
 from tokenloom.train.parts import Parts
+from tokenloom.train.preferences import Preference, reference_values
 from tokenloom.train.prepare import Start, data_fingerprint
 from tokenloom.train.task import Task
 from tokenloom.train.team import Team
@@ -71,6 +74,8 @@ class TrainContext:
     _peak_rates: list[float]
     _progress: Progress
     _identity: dict[str, Any]  # The data and the environment, as a checkpoint records them.
+    _lora: dict[str, Any] | None
+    _reference: Tensors
     _stop: bool = field(default=False, init=False)
 
     @property
@@ -120,13 +125,27 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device) 
             if task.translator
             else build_model(config.model, seed)
         )
-    if saved or config.init:
-        load_weights(model, saved.path / "model" / WEIGHTS if saved else locate(config.init or "").weights)
+    if start.lora:
+        fill_network(model, locate(start.lora["base"]))
+        add_adapters(model, config.lora, seed)
+    elif config.init and not saved:
+        fill_network(model, locate(config.init))
+    if saved:
+        load_weights(model, saved.path / "model" / WEIGHTS)
     model.to(device).train()
     tune(model, loop)
     if parts.model is not None:  # Under torchrun, each process has drawn weights of its own.
         for tensor in model.state_dict().values():
             team.send_from_owners([tensor])
+
+    identity = {"data": data_fingerprint(store, parts), "environment": _environment(device)}
+    objective: Objective = parts.objective or next_token
+    reference: Tensors = {}
+    if config.data.kind == "preference":
+        reference = _reference(model, task, saved, identity["data"], team, device)
+        splits: Any = task.examples, task.validation_examples
+        task = Task(config, *(replace(each, reference=reference[each.split].numpy()) for each in splits))
+        objective = parts.objective or Preference(loop.dpo_beta)
 
     optimizer: Optimizer
     if parts.optimizer is None:
@@ -141,7 +160,7 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device) 
     if saved:
         load_optimizer(model, optimizer, saved.path, only=gradients.owned)
 
-    environment = _environment(device)
+    environment = identity["environment"]
     if saved and saved.extra["environment"] != environment and team.rank == 0:
         log.warning(
             "This run was saved under %s, and now runs under %s. It goes on, but its bits may now differ "
@@ -164,12 +183,28 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device) 
         _folder=folder,
         _team=team,
         _task=task,
-        _objective=parts.objective or next_token,
+        _objective=objective,
         _gradients=gradients,
         _peak_rates=peak_rates,
         _progress=progress,
-        _identity={"data": data_fingerprint(store, parts), "environment": environment},
+        _identity=identity,
+        _lora=start.lora,
+        _reference=reference,
     )
+
+
+def _reference(
+    model: nn.Module, task: Task, saved: Checkpoint | None, data: Any, team: Team, device: torch.device
+) -> Tensors:
+    """Each pair's log-probabilities under the starting weights: computed once, and kept in every checkpoint."""
+    config = task.config
+    if saved and (saved.extra["data"], saved.extra["config"]["model"]["context"]) == (data, config.model.context):
+        return {name: values.clone() for name, values in read_tensors(saved.path / REFERENCE).items()}
+    if team.rank == 0:
+        log.info("Scoring the pairs with the starting weights.")
+    splits, size = {"train": task.examples, "validation": task.validation_examples}, config.train.micro_batch_size or 1
+    with autocast(config.train.precision, device):
+        return {name: reference_values(model, pairs, size, team, device) for name, pairs in splits.items()}
 
 
 def _environment(device: torch.device) -> dict[str, str]:

@@ -15,11 +15,14 @@ from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import InputError, require
 from tokenloom.data.batches import collate
 from tokenloom.data.config import DataConfig
-from tokenloom.data.examples import Examples, StoredExamples
+from tokenloom.data.conversations import ChatExamples
+from tokenloom.data.examples import Examples, StoredExamples, as_example
 from tokenloom.data.prepare import prepare_store
 from tokenloom.data.store import Split, Store
 from tokenloom.infer.load import load_located, load_located_policy
 from tokenloom.models.build import pick_device
+from tokenloom.sources.chats import chat_kind
+from tokenloom.sources.files import find_files
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.objectives import next_token
 from tokenloom.train.resume import stored_config
@@ -36,7 +39,7 @@ class Evaluation:
     """Nats for each token."""
     perplexity: float
     bits_per_byte: float | None
-    """Bits for each byte of the text in UTF-8. None for a policy."""
+    """Bits for each byte of the text in UTF-8. None for chats and policies."""
     tokens: int
     """How many were scored: every token of text, and each document's end."""
     unknown: int
@@ -72,8 +75,18 @@ def _evaluate_text(found: Located, device: torch.device, data: DataConfig, scrat
     loaded = load_located(found, device)
     if loaded.tokenizer is None:
         raise InputError(f"{found.weights} comes with no tokenizer, so it cannot be evaluated on text.")
+    if data.path:  # Of a preference, the chosen side is scored.
+        chats = not data.column and chat_kind(find_files(data.path), data.encoding)
+        data = replace(data, kind="chat" if chats else "text")
     store = prepare_store(scratch, data, loaded.tokenizer) if data.path else _own_store(found)
     context, tokens = loaded.settings.context or 1, store.count(split, "tokens")
+    if store.kind != "text":
+        whole = ChatExamples(store, split, loaded.settings.positions)
+        replies = [as_example(whole[index]) for index in np.argsort(whole.lengths).tolist()]
+        tokens = sum(int(np.sum(np.asarray(each.scored)[1:])) for each in replies)
+        require(tokens, "No conversation has an assistant's turn to score within the model's context.")
+        loss = _summed_loss(loaded.model.eval(), replies, int(whole.lengths.max()), device) / tokens
+        return Evaluation(loss, perplexity(loss), None, tokens, 0)
     examples = StoredExamples(store, split, context, data.packing)
     loss = _summed_loss(loaded.model.eval(), examples, context, device) / tokens
     return Evaluation(loss, perplexity(loss), bits_per_byte(loss, examples), tokens, store.count(split, "unknown"))

@@ -28,6 +28,7 @@ class Totals:
     loss: float
     count: float
     norm: float
+    sums: tuple[float, ...] = ()  # The objective's further ones.
 
     @property
     def finite(self) -> bool:
@@ -52,19 +53,21 @@ class Gradients:
         slot = {p: index for index, p in enumerate(self._params)}
         self._owned_slots = torch.tensor([slot[p] for p in self.owned], dtype=torch.int64, device=self._device)
 
-    def begin(self, micro_batches: int) -> None:
+    def begin(self, micro_batches: int, sums: int = 0) -> None:
         for flat in self._sums:
             flat.zero_()
         for p in self._params:
             p.grad = None
-        # The loss, the count and the largest gradient entry of each micro-batch, wherever it is computed.
-        self._tallies = torch.zeros(micro_batches, 3, device=self._device)
+        # The loss, the count, the largest gradient entry and further sums of each micro-batch, wherever it is computed.
+        self._tallies = torch.zeros(micro_batches, 3 + sums, device=self._device)
 
-    def add(self, number: int, loss: Tensor, count: Tensor | int) -> None:
+    def add(self, number: int, loss: Tensor, count: Tensor | int, *sums: Tensor) -> None:
         """Backpropagate the summed loss of one micro-batch."""
         if loss.requires_grad:
             (loss * self._scale).backward()  # A power of two: it changes only the exponents.
         self._tallies[number, 0], self._tallies[number, 1] = loss.detach(), count
+        for place, value in enumerate(sums, start=3):
+            self._tallies[number, place] = value.detach()
         grads = [p.grad.to_dense() for p in self._params if p.grad is not None]
         if self._exact and grads:
             # NaN, infinity and overflow all convert to one integer, and two of those add up to zero,
@@ -82,12 +85,12 @@ class Gradients:
             norms[self._owned_slots] = torch.stack([grad.norm().float() for grad in self._grads])
         # The step's one wait for the device. Python then adds the same numbers in the same way everywhere.
         values = self._team.combine(torch.cat([self._tallies.T.flatten(), norms]))
-        size = len(self._tallies)
-        losses, counts, peaks = (values[i * size : (i + 1) * size] for i in range(3))
+        size, columns = self._tallies.shape
+        losses, counts, peaks, *more = (values[i * size : (i + 1) * size] for i in range(columns))
         if not all(map(math.isfinite, values)) or sum(peaks) >= _LIMIT:
             return Totals(math.nan, 0, math.nan)
-        count, norm = math.fsum(counts), math.sqrt(math.fsum(value**2 for value in values[3 * size :]))
-        return Totals(math.fsum(losses) / (count or 1), count, norm / (count or 1))
+        count, norm = math.fsum(counts), math.sqrt(math.fsum(value**2 for value in values[columns * size :]))
+        return Totals(math.fsum(losses) / (count or 1), count, norm / (count or 1), tuple(map(math.fsum, more)))
 
     def publish(self, factor: float) -> None:
         """Put `factor` times the summed gradient into `.grad` of the owned parameters."""

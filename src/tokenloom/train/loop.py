@@ -61,12 +61,13 @@ def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: 
 def take_step(context: TrainContext, share: Share) -> dict[str, Any]:
     """One update, from this worker's micro-batches and the other workers'. Returns its metrics."""
     config, gradients, progress = context.config, context._gradients, context._progress
-    gradients.begin(share.total)
+    names = getattr(context._objective, "sums", ())
+    gradients.begin(share.total, len(names))
     for number, batch in share.batches.items():
         seed_all(derive_seed(config.train.seed, "step", context.step, number), context.device)
         with autocast(config.train.precision, context.device):
-            loss, count = context._objective(context.model, batch.to(context.device))
-        gradients.add(number, loss, count)
+            outcome = context._objective(context.model, batch.to(context.device))
+        gradients.add(number, *outcome)
     totals = gradients.reduce()
 
     factor = context.schedule(context.step)
@@ -82,9 +83,10 @@ def take_step(context: TrainContext, share: Share) -> dict[str, Any]:
         gradients.share_weights()
 
     context.step += 1
-    progress.tokens += round(totals.count)
+    sums = dict(zip(names, totals.sums, strict=False))
+    progress.tokens += round(sums.pop("tokens", totals.count))
     progress.skipped = 0 if totals.finite else progress.skipped + 1
     metrics: dict[str, Any] = {"step": context.step, "loss": totals.loss, "lr": rates[0], "grad_norm": totals.norm}
     if not totals.finite:
         metrics |= {"loss": None, "grad_norm": None, "skipped": True}
-    return metrics | {"tokens": progress.tokens}
+    return metrics | {name: value / (totals.count or 1) for name, value in sums.items()} | {"tokens": progress.tokens}

@@ -62,7 +62,7 @@ def _worker_bytes(config: TrainConfig) -> float:
     examples = min(config.train.micro_batch_size or 1, config.train.batch_size or 1 << 62)
     return (
         _PROCESS_BYTES
-        + _BYTES_PER_PARAMETER * count_parameters(model)
+        + (6 if config.lora.rank else _BYTES_PER_PARAMETER) * count_parameters(model)
         + examples * activation_bytes(model, config.train.recompute)
     )
 

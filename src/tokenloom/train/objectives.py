@@ -16,10 +16,11 @@ _MOST_LOGITS = {False: 1 << 25, True: 1 << 29}  # At once: on a CPU, and on a GP
 
 
 class Objective(Protocol):
-    def __call__(self, model: nn.Module, batch: Batch, /) -> tuple[Tensor, Tensor | int]:
+    def __call__(self, model: nn.Module, batch: Batch, /) -> tuple[Any, ...]:
         """The loss summed over the micro-batch, and how many things that sums over.
 
-        Never a mean: the loop divides by the count of the whole step, across all workers.
+        Never a mean: the loop divides by the count of the whole step, across all workers. An objective
+        with an attribute `sums` returns one more sum for each name in it, and their means are logged.
         """
 
 

@@ -7,19 +7,24 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.locate import Located, locate, search_folders
+from tokenloom.checkpoint.locate import Located, Origin, locate, locate_base, search_folders
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.retention import first_intact
 from tokenloom.checkpoint.rules import Rule, find_checkpoint
 from tokenloom.control.config import PolicyConfig, RobotConfig
 from tokenloom.core import files
 from tokenloom.core.errors import require
-from tokenloom.core.settings import fill, to_dict, to_toml
+from tokenloom.core.settings import fill, from_dict, to_dict, to_toml
 from tokenloom.data.examples import examples_fingerprint
 from tokenloom.data.prepare import Documents, prepare_store
 from tokenloom.data.store import Store
+from tokenloom.hub.pretrained import is_hub_name
+from tokenloom.models.config import LoraConfig
+from tokenloom.sources.chats import chat_kind
+from tokenloom.sources.files import find_files
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.files import open_tokenizer
@@ -41,6 +46,7 @@ class Start:
     config: TrainConfig
     checkpoint: Path | None
     tokenizer: Tokenizer | None
+    lora: dict[str, Any] | None  # As model.json records it.
 
 
 def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: Documents | None) -> Start:
@@ -53,6 +59,7 @@ def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: 
     if initial:
         config = _shape_from(initial, config)
     config = _with_kind(config, parts, documents, origin)
+    lora = _lora(config, initial, origin)
     tokenizer = _tokenizer(config, parts, origin)
     translator = robots.inherited_translator(config, origin) if config.data.kind == "robot" else None
 
@@ -60,7 +67,13 @@ def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: 
         """Make the choices, and refuse what this run cannot take."""
         known = store.tokenizer() if store and tokenizer is None else tokenizer
         vocab_size = store.record["vocab_size"] if store else known.vocab_size if known else None
-        resolved = choose(_with_store(config, store), store, parts, vocab_size)
+        resolved = choose(
+            _with_store(config, store),
+            store,
+            parts,
+            vocab_size,
+            initial.folder.settings.context if initial and initial.folder else None,
+        )
         check_machine(resolved)
         if known:
             for prompt in resolved.samples.prompts:
@@ -87,7 +100,9 @@ def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: 
         if aside := folder.move_aside(checkpoint.step):
             log.info("Going back to step %d. The later checkpoints are kept in %s.", checkpoint.step, aside)
     files.write_text(folder.config, to_toml(resume.storable(config)))
-    return Start(config, checkpoint.path if checkpoint else None, tokenizer or (store.tokenizer() if store else None))
+    return Start(
+        config, checkpoint.path if checkpoint else None, tokenizer or (store.tokenizer() if store else None), lora
+    )
 
 
 def data_fingerprint(store: Store | None, parts: Parts) -> dict[str, str]:
@@ -128,16 +143,16 @@ def _inherit(
     return replace(given, out=str(folder.path), data=data)
 
 
-def _with_kind(
-    config: TrainConfig, parts: Parts, documents: Documents | None, origin: ModelFolder | None
-) -> TrainConfig:
-    """Settle whether the files hold text or episodes, and refuse the settings of the other kind."""
+def _with_kind(config: TrainConfig, parts: Parts, documents: Documents | None, origin: Origin | None) -> TrainConfig:
+    """Settle whether the files hold text, chats or episodes, and refuse the settings of the other kind."""
     data = config.data
     if data.kind is None and data.sources:
         described = (config.robot, config.policy) != (RobotConfig(), PolicyConfig())
         robot = described or any(s.actions or s.states or s.robot for s in data.sources)
         robot = robot or (not any(s.column for s in data.sources) and is_robot_data(data.sources[0].path))
-        data = replace(data, kind="robot" if robot else "text")
+        first = data.sources[0]
+        chats = None if robot or first.column else chat_kind(find_files(first.path), first.encoding)
+        data = replace(data, kind="robot" if robot else chats or "text")
     if data.kind == "robot":
         own = parts.model, parts.examples, parts.tokenizer, documents
         require(all(part is None for part in own), "A policy takes its data from files, and builds its own network.")
@@ -164,14 +179,30 @@ def _shape_from(initial: Located, config: TrainConfig) -> TrainConfig:
     if initial.folder is None:
         log.warning("%s holds weights alone. They are only of use with the tokenizer that trained them.", config.init)
         return config
-    shape = to_dict(initial.folder.settings)
-    for name, value in to_dict(config.model).items():
-        free = name in ("context", "dropout") or shape.get(name, value) == value
+    shape = {name: value for name, value in vars(initial.folder.settings).items() if value is not None}
+    if initial.folder.settings.kind == "gpt":  # It goes on attending as far as it could, however short the examples.
+        shape["max_context"] = initial.folder.settings.positions
+    for name, value in vars(config.model).items():
+        free = value is None or name in ("context", "max_context", "dropout") or shape.get(name, value) == value
         require(free, f"model.{name} is {value}, but {config.init} has {shape.get(name)}. Leave it out.")
+    shape.pop("context", None)
     return replace(config, model=fill(config.model, **shape))
 
 
-def _tokenizer(config: TrainConfig, parts: Parts, origin: ModelFolder | None) -> Tokenizer | None:
+def _lora(config: TrainConfig, initial: Located | None, origin: Origin | None) -> dict[str, Any] | None:
+    """The adapters' settings, and their base by its name and fingerprint."""
+    if initial or origin is None:
+        require(initial or not config.lora.rank, "LoRA adapts a trained model. Give that as --init.")
+        about = {"base": initial.address, "fingerprint": initial.fingerprint} if initial and config.lora.rank else None
+        return about and about | {"settings": to_dict(config.lora)}
+    stored = origin.record.get("lora")
+    same = from_dict(LoraConfig, stored["settings"]) == config.lora if stored else not config.lora.rank
+    require(same, f"{origin.path} was trained with other lora settings. Undo that, or start from it with --init.")
+    moved = stored and not Path(stored["base"]).exists() and not is_hub_name(stored["base"])
+    return stored and stored | {"base": locate_base(stored, config.init if moved else None).address}
+
+
+def _tokenizer(config: TrainConfig, parts: Parts, origin: Origin | None) -> Tokenizer | None:
     """The tokenizer to use, or None if one is to be fitted. Weights keep the one they were trained with."""
     stored, path = origin.tokenizer() if origin else None, config.tokenizer.path
     tokenizer = parts.tokenizer
@@ -215,7 +246,7 @@ def _data_changes(checkpoint: Checkpoint, store: Store | None, parts: Parts) -> 
 def _check_branch(parent: Checkpoint, config: TrainConfig) -> None:
     old = resume.stored_config(parent)
     changes = resume.differences(old, config)
-    fixed = [line for line in changes if re.match(r"optimizer\.kind|model\.(?!dropout|context)", line)]
+    fixed = [line for line in changes if re.match(r"optimizer\.kind|model\.(?!dropout|context|max_context)", line)]
     require(not fixed, f"A branch keeps its model and its kind of optimizer ({'; '.join(fixed)}). Try --init.")
     require(
         (config.train.steps or 0) > parent.step,

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tokenloom.data.conversations import ChatExamples
 from tokenloom.data.examples import StoredExamples
 from tokenloom.data.plan import Plan
 from tokenloom.data.store import Store
@@ -18,6 +19,14 @@ from tokenloom.train.context import TrainContext
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_VALIDATION = {
+    "step": "step {:,}",
+    "val_loss": "validation loss {:.4f}",
+    "val_perplexity": "perplexity {:.5g}",
+    "val_bits_per_byte": "{:.3f} bits per byte",
+    "val_reward_margin": "reward margin {:.3f}",
+    "val_reward_accuracy": "accuracy {:.1%}",
+}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -34,6 +43,15 @@ def announce(context: TrainContext) -> None:
         )
         if unknown := store.count("train", "unknown") + store.count("validation", "unknown"):
             log.warning(f"{unknown:,} characters are outside the tokenizer's vocabulary, and count as unknown.")
+    elif isinstance(task.examples, ChatExamples) and isinstance(held := task.validation_examples, ChatExamples):
+        unit = "preference pairs" if config.data.kind == "preference" else "conversations"
+        log.info(
+            f"Data:    {len(task.examples):,} {unit}, {len(held):,} held out; only the assistant's turns are scored"
+        )
+        if cut := task.examples.cut + held.cut:
+            log.warning(f"{cut:,} {unit} are too long, and are cut to model.context, {model.context:,} tokens.")
+        if dropped := task.examples.dropped + held.dropped:
+            log.warning(f"{dropped:,} {unit} have nothing to score within the context, and are left out.")
     elif task.translator:
         _announce_demonstrations(context)
     else:
@@ -42,7 +60,12 @@ def announce(context: TrainContext) -> None:
         log.info(f"         {task.plan.dropped:,} examples are dropped from each epoch")
     shape = f"{model.kind}, {model.layers} layers of width {model.width}" if model.kind else "your own"
     parameters = sum(p.numel() for p in context.model.parameters())
-    log.info(f"Model:   {shape}, context {model.context:,}, {parameters:,} parameters")
+    trained = (
+        f"; LoRA trains {sum(p.numel() for p in context.model.parameters() if p.requires_grad):,}"
+        if config.lora.rank
+        else ""
+    )
+    log.info(f"Model:   {shape}, context {model.context:,}, {parameters:,} parameters{trained}")
     batch = f"{loop.batch_size} examples" if loop.batch_size else f"{loop.batch_tokens:,} tokens"
     epochs = f", {(loop.steps or 0) / task.steps_per_epoch:.1f} epochs" if task.steps_per_epoch else ""
     log.info(
@@ -124,9 +147,7 @@ def _log_events(metrics: dict[str, Any]) -> None:
     if metrics.get("skipped"):
         log.warning(f"Step {step:,} is skipped: its gradient is not finite, or overflows.")
     if metrics.get("val_loss") is not None:
-        bits = f"  {metrics['val_bits_per_byte']:.3f} bits per byte" if "val_bits_per_byte" in metrics else ""
-        loss, perplexity = metrics["val_loss"], metrics["val_perplexity"]
-        log.info(f"step {step:,}  validation loss {loss:.4f}  perplexity {perplexity:.5g}{bits}")
+        log.info("  ".join(text.format(metrics[name]) for name, text in _VALIDATION.items() if name in metrics))
     for name in (key.removeprefix("val_error/") for key in metrics if key.startswith("val_error/")):
         error, still = metrics[f"val_error/{name}"], metrics[f"val_still/{name}"]
         log.info(f"step {step:,}  {name}: RMS error {error:.4g} on held-out chunks; holding still, {still:.4g}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tokenloom.checkpoint.model_folder import ModelFolder
+from tokenloom.checkpoint.locate import Origin
 from tokenloom.control.config import FREE
 from tokenloom.core.errors import require
 from tokenloom.core.settings import to_dict
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tokenloom.control.translator import Translator
 
 
-def inherited_translator(config: TrainConfig, origin: ModelFolder | None) -> Translator | None:
+def inherited_translator(config: TrainConfig, origin: Origin | None) -> Translator | None:
     """Weights keep the codec and the normalisation that they were trained with. Settings that deny it are refused."""
     if origin is None:
         return None

@@ -3,8 +3,9 @@
 import threading
 import time
 from dataclasses import asdict
+from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from tokenloom.checkpoint.format import scan
 from tokenloom.checkpoint.retention import prune_checkpoints
@@ -67,7 +68,6 @@ class Saver:
         self._saved_at = time.monotonic()
         if context.rank:
             return
-        translator = context._task.translator
         snapshot = Snapshot(
             step=context.step,
             weights=copy_weights(context.model),
@@ -79,11 +79,16 @@ class Saver:
             metrics={name: value for name, value in context.metrics.items() if isinstance(value, float)},
             extra={"config": to_dict(storable(context.config)), "progress": asdict(context._progress)}
             | context._identity,
-            more=(lambda folder: {"policy": translator.write(folder)}) if translator else None,
+            more=self._more,
+            reference=context._reference,
         )
         trained = [name for name, _ in context.model.named_parameters()]
         self._thread = threading.Thread(target=self._write, args=(snapshot, trained), daemon=True)
         self._thread.start()
+
+    def _more(self, folder: Path) -> dict[str, Any]:
+        translator, lora = self._context._task.translator, self._context._lora
+        return {"policy": translator.write(folder)} if translator else {"lora": lora} if lora else {}
 
     def _write(self, snapshot: Snapshot, trained: list[str]) -> None:
         folder, config = self._context._folder, self._config

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed, permute
+from tokenloom.data.conversations import ChatExamples
 from tokenloom.data.examples import Examples, StoredExamples
 from tokenloom.data.plan import Indices, Mixture, Plan
 from tokenloom.data.store import Store
@@ -38,6 +39,13 @@ class Task:
 
             return cls(config, RobotExamples(store, "train", config.policy.noise), RobotExamples(store, "validation"))
         context, packing = config.model.context or 1, config.data.packing
+        if store.kind != "text":
+            chats = ChatExamples(store, "train", context)
+            require(
+                len(chats),
+                f"No conversation has an assistant's turn to score within {context:,} tokens (model.context).",
+            )
+            return cls(config, chats, ChatExamples(store, "validation", context))
         train, validation = (StoredExamples(store, split, context, packing) for split in ("train", "validation"))
         return cls(config, train, validation)
 

@@ -31,13 +31,15 @@ def validate(context: TrainContext) -> dict[str, Any]:
     micro_batches = context._task.validation_micro_batches()
     if not micro_batches:
         return {}
-    tallies = torch.zeros(len(micro_batches), 2, device=context.device)
+    names = getattr(context._objective, "sums", ())
+    tallies = torch.zeros(len(micro_batches), 2 + len(names), device=context.device)
     with _evaluating(context.model), autocast(config.train.precision, context.device):
         for number in range(context.rank, len(micro_batches), context.world_size):
             seed_all(derive_seed("validation", number), context.device)
             batch = collate(examples, micro_batches[number].tolist(), config.model.vocab_size)
-            tallies[number, 0], tallies[number, 1] = context._objective(context.model, batch.to(context.device))
-    losses, counts = zip(*context._team.combine(tallies), strict=True)
+            for place, value in enumerate(context._objective(context.model, batch.to(context.device))):
+                tallies[number, place] = value
+    losses, counts, *more = zip(*context._team.combine(tallies), strict=True)
     if not all(map(math.isfinite, losses)) or not any(counts):
         progress.stale += 1
         return {"val_loss": None}
@@ -46,7 +48,10 @@ def validate(context: TrainContext) -> dict[str, Any]:
     progress.stale = 0 if best is None or loss < best - config.validation.min_delta else progress.stale + 1
     if best is None or loss < best:
         progress.best_loss, progress.best_step = loss, context.step
-    metrics = {"val_loss": loss, "val_perplexity": perplexity(loss), "val_tokens": round(math.fsum(counts))}
+    sums, count = {name: math.fsum(values) for name, values in zip(names, more, strict=True)}, math.fsum(counts)
+    metrics = {"val_loss": loss} | ({} if "tokens" in sums else {"val_perplexity": perplexity(loss)})
+    metrics["val_tokens"] = round(sums.pop("tokens", count))
+    metrics |= {f"val_{name}": value / count for name, value in sums.items()}
     if isinstance(examples, StoredExamples):
         metrics["val_bits_per_byte"] = bits_per_byte(loss, examples)
     return metrics
@@ -67,6 +72,8 @@ def write_samples(context: TrainContext) -> dict[str, Any]:
     config, tokenizer = context.config.samples, context.tokenizer
     if context.rank or tokenizer is None or not config.tokens or context._progress.skipped:
         return {}
+    if context.config.data.kind in ("chat", "preference"):
+        return _write_replies(context, tokenizer)
     prompts = list(config.prompts) or [_draw_prompt(context, tokenizer, n) for n in range(config.count)]
     if not prompts:
         return {}
@@ -75,6 +82,22 @@ def write_samples(context: TrainContext) -> dict[str, Any]:
         texts = writer.generate(prompts, max_tokens=config.tokens, temperature=config.temperature, seed=0)
         return {"samples": [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]}
     return {}
+
+
+def _write_replies(context: TrainContext, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Answer the given prompts as a user's turns, or else held-out conversations up to their first answer."""
+    config, task = context.config.samples, context._task
+    writer = TextModel(context.model, tokenizer, context.config.model.context, _quick=False)
+    examples, samples = task.validation_examples if len(task.validation_examples) else task.examples, []
+    drawn = [as_example(examples[derive_seed("prompt", n) % len(examples)]) for n in range(config.count)]
+    with _evaluating(context.model), contextlib.suppress(InputError):
+        prompts = [writer._chat_prompt([{"role": "user", "content": text}]) for text in config.prompts]
+        for ids in prompts or [np.asarray(each.ids)[: np.argmax(np.asarray(each.scored))].tolist() for each in drawn]:
+            jobs = writer._jobs([ids], max_tokens=config.tokens, temperature=config.temperature, seed=0)
+            samples.append(
+                {"prompt": tokenizer.decode(ids), "text": "".join(piece for _, piece in writer._write(jobs))}
+            )
+    return {"samples": samples} if samples else {}
 
 
 def try_policy(context: TrainContext) -> dict[str, Any]:

@@ -1,0 +1,62 @@
+"""A Hugging Face model, in a folder or on the hub. Only JSON, templates and safetensors are ever read."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenloom.core import hub
+from tokenloom.core.errors import InputError, require
+from tokenloom.core.files import read_object
+from tokenloom.hub.layout import read_config
+from tokenloom.models.config import ModelConfig
+from tokenloom.text.files import open_tokenizer
+from tokenloom.text.tokenizer import JsonTokenizer
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """It stands where a `ModelFolder` does."""
+
+    name: str
+    path: Path
+    settings: ModelConfig
+    shards: tuple[Path, ...]
+    record: dict[str, Any] = field(default_factory=dict)
+
+    def tokenizer(self) -> JsonTokenizer | None:
+        return open_tokenizer(self.name) if hub.find(self.name, "tokenizer.json") else None
+
+
+def is_hub_name(name: str) -> bool:
+    """OWNER/NAME, unless OWNER is a folder here: then it is a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
+
+
+def open_pretrained(name: str) -> Pretrained:
+    """The settings are checked before any weights are downloaded."""
+    path = hub.fetch(name, CONFIG)
+    try:
+        settings = read_config(read_object(path))
+    except (InputError, KeyError, TypeError, AttributeError) as error:
+        problem = error if isinstance(error, InputError) else f"its {CONFIG} is malformed ({error!r})"
+        raise InputError(f"Cannot load {name}: {str(problem).rstrip('.')}.") from None
+    if single := hub.find(name, WEIGHTS):
+        return Pretrained(name, path.parent, settings, (single,))
+    index = hub.find(name, INDEX)
+    if index is None:
+        raise InputError(
+            f"{name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, and are not loaded."
+        )
+    places: Any = read_object(index).get("weight_map")
+    sound = (
+        isinstance(places, dict)
+        and places
+        and all(re.fullmatch(r"[\w.-]+\.safetensors", str(f)) for f in places.values())
+    )
+    require(sound, f"{index} must map tensors to safetensors files beside it.")
+    return Pretrained(
+        name, path.parent, settings, tuple(hub.fetch(name, file) for file in sorted(set(places.values())))
+    )

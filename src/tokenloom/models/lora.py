@@ -1,0 +1,55 @@
+"""LoRA: a frozen GPT, and a product of two thin matrices that is added to each of its projections."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tokenloom.core.errors import require
+from tokenloom.models.config import LoraConfig
+from tokenloom.models.gpt import GPT
+from tokenloom.models.layers import Linear, linear
+
+
+class LoraLinear(nn.Module):
+    def __init__(self, base: nn.Linear, config: LoraConfig, generator: torch.Generator) -> None:
+        super().__init__()
+        self.weight, self.bias, self.config = base.weight, base.bias, config
+        bound = 1 / math.sqrt(base.in_features)
+        self.lora_A = nn.Parameter(
+            torch.empty(config.rank, base.in_features).uniform_(-bound, bound, generator=generator)
+        )
+        self.lora_B = nn.Parameter(torch.zeros(base.out_features, config.rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = linear(F.dropout(x, self.config.dropout, self.training), self.lora_A) * self.config.scale
+        return linear(x, self.weight, self.bias) + linear(narrow, self.lora_B)
+
+
+def add_adapters(model: nn.Module, config: LoraConfig, seed: int) -> None:
+    """Freeze the model, and give it adapters that change nothing yet."""
+    require(isinstance(model, GPT), "LoRA is for a GPT on text or chats.")
+    generator = torch.Generator().manual_seed(seed)
+    for name, module in _targets(model.requires_grad_(False), config).items():
+        model.set_submodule(name, LoraLinear(module, config, generator))
+
+
+@torch.no_grad()
+def merge_adapters(model: nn.Module, config: LoraConfig, adapters: Mapping[str, Tensor]) -> None:
+    """Add saved adapters into the weights of a plain model."""
+    for name, module in _targets(model, config).items():
+        a, b = (adapters.get(f"{name}.lora_{which}") for which in "AB")
+        sound = (
+            a is not None
+            and b is not None
+            and (b.shape[:1] + a.shape[1:], b.shape[1:]) == (module.weight.shape, a.shape[:1])
+        )
+        require(sound, f"The adapter of {name} is missing, or does not fit its base.")
+        module.weight.addmm_(b, a, alpha=config.scale)  # type: ignore[arg-type]
+
+
+def _targets(model: nn.Module, config: LoraConfig) -> dict[str, Linear]:
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+    return {name: module for name, module in modules.items() if name.rpartition(".")[2] in config.targets}

@@ -1,0 +1,33 @@
+"""The angles of rotary position embeddings, and the ways of stretching them to a longer context."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tokenloom.models.config import RopeScaling
+
+
+def rope_tables(width: int, base: float, scaling: RopeScaling | None, positions: int) -> tuple[Tensor, Tensor]:
+    """Cosines and sines (positions, 1, width). The first half of the sines is negated."""
+    frequencies, size = 1.0 / base ** (torch.arange(0, width, 2) / width), 1.0
+    if scaling:
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, _kept(scaling, frequencies, base))
+        size = scaling.attention_factor
+    angles = torch.outer(torch.arange(positions), frequencies)[:, None]
+    return size * torch.cat([angles.cos(), angles.cos()], -1), size * torch.cat([-angles.sin(), angles.sin()], -1)
+
+
+def _kept(scaling: RopeScaling, frequencies: Tensor, base: float) -> Tensor:
+    """How far each frequency stays as it was. Those that turn often within the original context do."""
+    if scaling.kind == "linear":
+        return torch.zeros_like(frequencies)
+    if scaling.kind == "llama3":
+        turns = frequencies * scaling.original_context / (2 * math.pi)
+        return ((turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns)).clamp(0, 1)
+    first, last = (  # YaRN ramps over whole dimensions, not over turns.
+        len(frequencies) * math.log(scaling.original_context / (2 * math.pi * turns), base)
+        for turns in (scaling.high_turns, scaling.low_turns)
+    )
+    first, last = max(0, math.floor(first)), min(2 * len(frequencies) - 1, math.ceil(last))
+    return 1 - ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)

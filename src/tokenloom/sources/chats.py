@@ -1,0 +1,138 @@
+"""Files to conversations: OpenAI messages, ShareGPT, Alpaca, prompt and completion, and preference pairs."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tokenloom.core.errors import InputError, require
+from tokenloom.sources.columns import fold
+from tokenloom.sources.documents import READERS, format_suffix
+
+Message = dict[str, Any]  # "role" and "content", and perhaps "tool_calls", "tool_call_id" or "name".
+
+_DIALOGUES = ("messages", "conversations", "conversation")
+_QUESTIONS = ("instruction", "prompt", "question")
+_ANSWERS = ("output", "completion", "response", "answer")
+_KEYS = frozenset({*_DIALOGUES, *_QUESTIONS, *_ANSWERS, "chosen", "rejected"})
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+}
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: list[Any] | None = None
+    last_only: bool = False  # Earlier turns of the assistant belong to the prompt.
+
+
+def chat_kind(files: Sequence[Path], encoding: str | None) -> Literal["chat", "preference"] | None:
+    """By the keys of the first record."""
+    with suppress(InputError):  # The real pass reports it.
+        for _, record in _records(files[:1], encoding) if format_suffix(files[0]) in READERS else ():
+            keys = set(map(fold, record)) if isinstance(record, dict) else set()
+            if {"chosen", "rejected"} <= keys:
+                return "preference"
+            return "chat" if keys & {*_DIALOGUES} or (keys & {*_QUESTIONS} and keys & {*_ANSWERS}) else None
+    return None
+
+
+def read_chats(files: Sequence[Path], encoding: str | None, pairs: bool) -> Iterator[tuple[str, list[Chat]]]:
+    """Each record's place, and its conversation; with `pairs`, the chosen one and then the rejected one."""
+    for place, record in _records(files, encoding):
+        try:
+            require(isinstance(record, dict), "expected an object with messages, or with a prompt and an answer.")
+            fields = {fold(key): value for key, value in record.items() if value is not None}
+            chats = [_chat(fields, key) for key in (("chosen", "rejected") if pairs else (None,))]
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        yield place, chats
+
+
+def as_messages(turns: Any) -> list[Message]:
+    """Checked, and in the form that chat templates take."""
+    turns = _parsed(turns)
+    require(isinstance(turns, list | tuple) and turns, "the messages must be a list with at least one.")
+    return [_message(turn, number) for number, turn in enumerate(turns)]
+
+
+def _records(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, Any]]:
+    for path in files:
+        reader = READERS.get(format_suffix(path))
+        if reader is None:
+            raise InputError(f"{path} is plain text, among chat records. Give only those, such as with a glob.")
+        for number, record in reader(path, encoding, _KEYS):
+            yield f"{path}, {'row' if format_suffix(path) == '.parquet' else 'line'} {number}", record
+
+
+def _chat(fields: Mapping[str, Any], answer_key: str | None) -> Chat:
+    def first(*keys: str) -> Any:
+        return next((fields[key] for key in keys if key in fields), None)
+
+    dialogue, question = first(*_DIALOGUES), first(*_QUESTIONS)
+    answer = first(answer_key) if answer_key else None if dialogue is not None else first(*_ANSWERS, "chosen")
+    messages = [] if dialogue is None else as_messages(dialogue)
+    if dialogue is None and question is not None:
+        extra = "" if isinstance(question, list) else _text(first("input", "context"))
+        messages = _turns(f"{_text(question)}\n\n{extra}" if extra.strip() else question, "user")
+    if answer is not None:
+        reply = _turns(answer, "assistant")
+        messages = reply if len(reply) > 1 and reply[0]["role"] != "assistant" else messages + reply
+    wanted = answer_key or " or ".join(_ANSWERS)
+    require(answer is not None or (dialogue is not None and not answer_key), f"it has no {wanted}.")
+    require(answer is None or len(messages) > 1, f"it has no {' or '.join(_QUESTIONS)}.")
+    if (system := _text(first("system"))) and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    legacy = [{"type": "function", "function": each} for each in _parsed(first("functions")) or ()]
+    return Chat(messages, _parsed(first("tools")) or legacy or None, last_only=answer is not None)
+
+
+def _turns(value: Any, role: str) -> list[Message]:
+    if isinstance(value, list | dict):
+        return as_messages(value if isinstance(value, list) else [value])
+    return [{"role": role, "content": _text(value)}]
+
+
+def _message(turn: Any, number: int) -> Message:
+    require(isinstance(turn, Mapping), f"message {number} is not an object with a role and a content.")
+    turn = {fold(str(key)): value for key, value in turn.items() if value is not None}
+    role = turn.get("role", turn.get("from"))
+    require(
+        fold(str(role)) in _ROLES, f"message {number} has the role {role!r:.40}, not system, user, assistant or tool."
+    )
+    calls = turn.get("toolcalls") or ([{"function": turn["functioncall"]}] if "functioncall" in turn else [])
+    require(calls or "content" in turn or "value" in turn, f"message {number} has no content.")
+    message: Message = {"role": _ROLES[fold(role)], "content": _text(turn.get("content", turn.get("value")))}
+    message |= {key: _text(turn[fold(key)]) for key in ("name", "tool_call_id") if fold(key) in turn}
+    try:
+        functions = [call["function"] | {"arguments": _parsed(call["function"].get("arguments", {}))} for call in calls]
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"message {number} has a tool call without a function.") from None
+    tool_calls = [{"type": "function", **call, "function": each} for call, each in zip(calls, functions, strict=True)]
+    return message | ({"tool_calls": tool_calls} if calls else {})
+
+
+def _text(value: Any) -> str:
+    """A string, a number, or OpenAI's list of parts."""
+    if isinstance(value, list):
+        parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in value]
+        require(all(isinstance(part, str) for part in parts), "a message holds more than text, such as an image.")
+        value = "".join(parts)
+    require(not isinstance(value, dict), f"expected text, found {value!r:.60}.")
+    text = "" if value is None else str(value)
+    require(not re.search("[\ud800-\udfff]", text), "its text has a lone surrogate, half of a character.")
+    return text.replace("\r\n", "\n")
+
+
+def _parsed(value: Any) -> Any:
+    """Tables and some tools hold JSON as text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    return value

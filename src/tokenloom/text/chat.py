@@ -1,0 +1,150 @@
+"""Conversations to ids, through a model's own template, and which of those ids the assistant wrote."""
+
+import datetime
+import json
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jinja2.sandbox
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from tokenloom.core.errors import InputError, require
+from tokenloom.sources.chats import Chat, Message
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
+
+PLAIN_TEMPLATE = (
+    "{% if tools %}Tools:\n{{ tools | tojson }}\n\n{% endif %}"
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+TRAINING_DATE = datetime.date(2025, 1, 1)  # For templates that tell the date. A run must not depend on today's.
+
+_MARK = secrets.token_hex(8)  # No text spells it.
+_OPEN, _CLOSE = f"{_MARK}(", f"){_MARK}"
+_GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_LONGEST_OPENING = 32  # Characters that a template may put in the assistant's mouth only when prompting it.
+
+
+class Template:
+    """A chat template, in Jinja's sandbox and with the helpers that transformers gives it."""
+
+    def __init__(self, source: str, eos: str, bos: str = "", date: datetime.date = TRAINING_DATE) -> None:
+        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        helpers = {"raise_exception": _refuse, "strftime_now": date.strftime, "eos_token": eos, "bos_token": bos}
+        marked = _GENERATION.sub(
+            lambda m: f"{{%{m[1]} if true %}}{_CLOSE if m[2] else _OPEN}{{% endif {m[3]}%}}", source
+        )
+        self._knows_tools = "tool_calls" in source
+        try:
+            self._template = sandbox.from_string(marked, helpers)
+        except jinja2.TemplateError as error:
+            raise InputError(f"The model's chat template is not valid: {error}.") from None
+
+    def render(self, messages: Sequence[Message], tools: Any, prompting: bool = False) -> str:
+        require(
+            self._knows_tools or not any(message.get("tool_calls") for message in messages),
+            "it has tool calls, and this model's chat template cannot spell them. Use a model that knows tools.",
+        )
+        try:
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompting)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise InputError(f"the model's chat template refuses it: {error}") from None
+
+
+class ChatFormat:
+    """Text in a message that spells a special token stays text."""
+
+    def __init__(self, tokenizer: Tokenizer, date: datetime.date = TRAINING_DATE) -> None:
+        if not isinstance(tokenizer, JsonTokenizer):
+            raise InputError("Chats need a built-in tokenizer or a tokenizer.json, not an object of your own.")
+        own, eos = tokenizer.conventions, str(tokenizer.backend.id_to_token(tokenizer.eot_id))
+        self._tokenizer, self._template = (
+            tokenizer,
+            Template(own.template or PLAIN_TEMPLATE, eos, own.bos_token or "", date),
+        )
+        self._parser = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())  # This one does parse special tokens.
+        if eos not in self._specials():
+            self._parser.add_special_tokens([eos])
+        self._special = re.compile("|".join(map(re.escape, sorted(self._specials(), key=len, reverse=True))))
+
+    def prompt(self, chat: Chat) -> list[int]:
+        """The ids after which the assistant's next turn comes."""
+        text = self._template.render(self._hide(chat.messages), self._hide(chat.tools), prompting=True)
+        return self._encode(text.replace(_OPEN, "").replace(_CLOSE, ""))[0]
+
+    def example(self, chat: Chat) -> tuple[list[int], NDArray[np.bool_]]:
+        """The ids of a whole conversation, and whether each is the assistant's: its text, or its end of turn."""
+        messages, tools = self._hide(chat.messages), self._hide(chat.tools)
+        text = self._template.render(messages, tools)
+        if _OPEN in text:  # The template says itself what is generated.
+            pieces = re.split(f"{re.escape(_OPEN)}|{re.escape(_CLOSE)}", text)
+            text, spans = "".join(pieces), np.cumsum([len(piece) for piece in pieces])[:-1].reshape(-1, 2).tolist()
+        else:
+            turns = (i for i, message in enumerate(messages) if i and message["role"] == "assistant")
+            spans = [self._span(text, messages[: i + 1], tools) for i in turns]
+        ids, places = self._encode(text)
+        scored = np.zeros(len(ids), bool)
+        for start, stop in spans[-1:] if chat.last_only else spans:
+            scored |= (places[:, 1] > start) & (places[:, 0] < stop)
+        return ids, scored
+
+    def _span(self, text: str, messages: Sequence[Message], tools: Any) -> tuple[int, int]:
+        """Where the last of these messages lies in the text of the whole conversation."""
+        header, until = (
+            self._template.render(messages[:-1], tools, prompting=True),
+            self._template.render(messages, tools),
+        )
+        start = common_length(header, text)
+        require(len(header) - start <= _LONGEST_OPENING, "the model's chat template rewrites earlier turns.")
+        ending = re.search(rf"({self._special.pattern})(?:\s|{self._special.pattern})*$", until[start:])
+        if ending and ending[1] in text[start:]:
+            return start, text.index(ending[1], start) + len(ending[1])
+        return start, common_length(until, text)
+
+    def _encode(self, text: str) -> tuple[list[int], NDArray[np.int64]]:
+        """Ids, and the characters that each spans."""
+        if _MARK not in text:
+            whole = self._parser.encode(text, add_special_tokens=False)
+            return whole.ids, np.array(whole.offsets, np.int64).reshape(-1, 2)
+        ids: list[int] = []
+        places, start = [], 0
+        for number, piece in enumerate(re.split(f"({self._special.pattern})", text)):
+            own = (self._parser if number % 2 else self._tokenizer.backend).encode(
+                piece.replace(_MARK, ""), add_special_tokens=False
+            )
+            kept = start + np.flatnonzero(
+                [c != "\0" for c in piece.replace("\0", " ").replace(_MARK, "\0" * len(_MARK))] + [True]
+            )
+            ids, start = ids + own.ids, start + len(piece)
+            places.append(kept[np.array(own.offsets, np.int64).reshape(-1, 2)])
+        return ids, np.concatenate(places)
+
+    def _hide(self, value: Any) -> Any:
+        """The same, with a mark inside whatever spells a special token."""
+        if isinstance(value, str):
+            return self._special.sub(lambda match: match[0][0] + _MARK + match[0][1:], value)
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide(each) for key, each in value.items()}
+        return [self._hide(each) for each in value] if isinstance(value, list | tuple) else value
+
+    def _specials(self) -> list[str]:
+        return [token.content for token in self._parser.get_added_tokens_decoder().values() if token.special]
+
+
+def common_length(first: Any, second: Any) -> int:
+    """Of the start that two strings, or two lists, share."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (These are no paths.)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

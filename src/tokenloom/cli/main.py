@@ -16,6 +16,8 @@ VERBS = {
     "eval": "Measure a model's loss on held-out data",
     "rollout": "Score a robot policy in a Gymnasium environment",
     "inspect": "Show what a run or a checkpoint holds",
+    "serve": "Serve a text model or a policy to other programs",
+    "report": "Write one HTML page about one or more runs",
     "export": "Write a model in Hugging Face format",
     "codec": "Fit an action codec to robot data, or report on one",
 }

@@ -23,7 +23,8 @@ class Job:
     generator: torch.Generator
     stream: TextStream
     written: int = 0
-    ending: Literal["stop", "length"] | None = None  # Setting it ends the job at the next step.
+    ending: Literal["stop", "length"] | None = None
+    cancelled: bool = False  # Another thread may set it, and the job ends at the next step.
 
 
 class Writer:
@@ -54,7 +55,9 @@ class Writer:
         tokens, pieces = {}, []
         for row, job in enumerate(self.jobs):
             piece = ""
-            if not job.ending and job.written < job.max_tokens:
+            if job.cancelled:
+                job.ending = "stop"
+            elif job.written < job.max_tokens:
                 tokens[row] = int(job.sampler(logits[row], job.generator))
                 job.written += 1
                 piece = "" if tokens[row] in self._ends else job.stream.push(tokens[row])

@@ -1,0 +1,90 @@
+"""Putting a model behind its routes and its guard, and running that until a signal."""
+
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from starlette.exceptions import HTTPException
+
+from tokenloom.core.errors import InputError
+from tokenloom.infer.text_model import TextModel
+from tokenloom.serve.config import ServeConfig
+from tokenloom.serve.engine import Engine
+from tokenloom.serve.guard import HEALTH, Guard, Refusal
+from tokenloom.serve.text import text_routes
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 10  # For answers that are under way at a shutdown.
+
+
+def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Server:
+    engine = Engine(model, config) if isinstance(model, TextModel) else None
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        if engine:
+            engine.stop()
+
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"} | ({"texts": engine.load} if engine else {}))
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    if engine and isinstance(model, TextModel):
+        model.generate(
+            max_tokens=2, sampler=lambda logits, _: int(logits.argmin())
+        )  # Compiles before the first client.
+        app.include_router(text_routes(model, name, engine, config))
+    else:
+        from tokenloom.serve.policy import policy_routes  # Only policies wait for the codec's compiler.
+
+        app.include_router(policy_routes(model, name, config))  # type: ignore[arg-type]
+    for path in HEALTH:
+        app.get(path)(health)
+    for kind in (Refusal, InputError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+    settings = uvicorn.Config(
+        Guard(app, config),
+        log_level="warning",
+        ws_max_size=config.max_body_bytes,
+        ws_per_message_deflate=False,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    return uvicorn.Server(settings)
+
+
+def listen(config: ServeConfig) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (config.host, config.port), family=socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        )
+    except OSError as error:
+        raise InputError(f"Cannot listen on {config.host}, port {config.port}: {error}. Change --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer waits 40 ms for an acknowledgement.
+    return listener
+
+
+def run(model: object, name: str, config: ServeConfig) -> None:
+    with listen(config) as listener:
+        server, host = build_server(model, name, config), f"[{config.host}]" if ":" in config.host else config.host
+        address = f"{host}:{listener.getsockname()[1]}"
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has shut down.
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        log.info(
+            "Serving %s at %s", name, f"http://{address}/v1" if isinstance(model, TextModel) else f"ws://{address}"
+        )
+        server.run([listener])
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}.")
+    elif isinstance(error, InputError):
+        error = Refusal(400, str(error))
+    return (error if isinstance(error, Refusal) else Refusal(500, "The server failed. Its log says why.")).response()

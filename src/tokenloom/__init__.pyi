@@ -22,9 +22,11 @@ from .infer.rollout import rollout as rollout
 from .infer.text_model import TextModel as TextModel
 from .models.build import build_model as build_model
 from .models.config import ModelConfig as ModelConfig
+from .report.page import write_report as write_report
 from .schedules.curves import ScheduleKind as ScheduleKind
 from .schedules.scheduler import get_scheduler as get_scheduler
 from .train.api import train as train
 from .train.config import TrainConfig as TrainConfig
 from .train.context import TrainContext as TrainContext
 from .train.evaluate import evaluate as evaluate
+from .train.trackers import Tracker as Tracker

@@ -18,12 +18,20 @@ from tokenloom.train.config import TrainConfig
 
 _BOOLEANS = {"true": True, "false": False}
 _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help="A settings file. Flags override it.", help_behavior_hint="")
+_DRY_RUN = tyro.conf.arg(help="Show the settings, sizes, memory and time, and write nothing.", help_behavior_hint="")
 
 
-def read_settings(arguments: Sequence[str]) -> TrainConfig:
-    """The flags that are given, over a settings file; with no file and no data, over the run's own."""
+def read_arguments(arguments: Sequence[str]) -> tuple[TrainConfig, bool]:
+    """The settings, and whether this is a dry run."""
     file = ("file", Annotated[Path | None, _FILE, tyro.conf.Positional], None)
-    flags = to_dict(parse(_flags(TrainConfig, file), "train", arguments))
+    dry_run = ("dry_run", Annotated[bool, _DRY_RUN], False)
+    flags = to_dict(parse(_flags(TrainConfig, file, dry_run), "train", arguments))
+    dry = flags.pop("dry_run")
+    return _settings(flags), dry
+
+
+def _settings(flags: dict[str, Any]) -> TrainConfig:
+    """The flags that are given, over a settings file; with no file and no data, over the run's own."""
     if "file" in flags:
         return TrainConfig.from_toml(flags.pop("file")).override(flags)
     if "path" in flags["data"]:

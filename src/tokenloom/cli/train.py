@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
-from tokenloom.cli.settings import read_settings
+from tokenloom.cli.settings import read_arguments
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = read_settings(arguments)
+    config, dry = read_arguments(arguments)
+    if dry:
+        from tokenloom.train.dry_run import dry_run
+
+        print(dry_run(config))
+        return
     from tokenloom.train.api import train
 
     context = train(config)

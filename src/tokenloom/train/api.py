@@ -23,6 +23,7 @@ from tokenloom.train.parts import Parts
 from tokenloom.train.prepare import Start, prepare_run
 from tokenloom.train.signals import end_with_parent, stop_requests
 from tokenloom.train.task import Task
+from tokenloom.train.trackers import Tracker
 
 if TYPE_CHECKING:  # PyTorch is imported late: a mistake is reported at once, and helpers import it alongside.
     from torch import nn
@@ -45,6 +46,7 @@ def train(
     objective: Objective | None = None,
     optimizer: Callable[[nn.Module], Optimizer] | None = None,
     callbacks: Sequence[Callback] = (),
+    trackers: Sequence[Tracker] = (),
 ) -> TrainContext:
     """Train, or resume the run in `config.out`. Returns the context after the last step.
 
@@ -57,7 +59,8 @@ def train(
     - `objective`: a function (model, batch) -> (summed loss, count).
     - `optimizer`: a function from the model to its optimizer. The schedule scales its rates.
 
-    Each of `callbacks` is called with the context after every step, in this process.
+    Each of `callbacks` is called with the context after every step, in this process. Each of
+    `trackers` is a `Tracker`, which gets the metrics on worker 0, as do those of `config.tracking`.
     """
     require(config.out, "Give the run a folder: --out runs/NAME.")
     require(examples is None or documents is None, "Give documents or examples, not both.")
@@ -67,7 +70,7 @@ def train(
     deadline = time.monotonic() + 60 * (config.stop_after_minutes or math.inf)
     launch = _join_torchrun if "RANK" in os.environ and "MASTER_ADDR" in os.environ else _launch_locally
     with reporting():
-        return launch(config, folder, parts, documents, callbacks, deadline)
+        return launch(config, folder, parts, documents, callbacks, trackers, deadline)
 
 
 def _launch_locally(
@@ -76,6 +79,7 @@ def _launch_locally(
     parts: Parts,
     documents: Documents | None,
     callbacks: Sequence[Callback],
+    trackers: Sequence[Tracker],
     deadline: float,
 ) -> TrainContext:
     with folder.claim(patience=2), contextlib.ExitStack() as stack:
@@ -94,7 +98,7 @@ def _launch_locally(
         if helpers:
             helpers.wait_until_ready()
             team = stack.enter_context(local_team(helpers.folder / "rendezvous", 0, size, device))
-        return work(start, parts, team, device, stop, callbacks, deadline)
+        return work(start, parts, team, device, stop, callbacks, trackers, deadline)
 
 
 def _join_torchrun(
@@ -103,6 +107,7 @@ def _join_torchrun(
     parts: Parts,
     documents: Documents | None,
     callbacks: Sequence[Callback],
+    trackers: Sequence[Tracker],
     deadline: float,
 ) -> TrainContext:
     """Every process runs the same command. Worker 0 prepares, and the others wait for its word."""
@@ -130,4 +135,5 @@ def _join_torchrun(
         assert start and start.config.out
         shared = all(team.exchange(Path(start.config.out).exists()))
         require(shared, f"Not every machine sees {start.config.out}. --out must be on a shared file system.")
-        return work(start, parts, team, device, stack.enter_context(stop_requests(team.rank > 0)), callbacks, deadline)
+        stop = stack.enter_context(stop_requests(team.rank > 0))
+        return work(start, parts, team, device, stop, callbacks, trackers, deadline)

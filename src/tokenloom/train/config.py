@@ -175,6 +175,18 @@ class RolloutConfig:
 
 
 @dataclass(frozen=True)
+class TrackingConfig:
+    """Where the metrics go, beside metrics.jsonl. These need the `track` extra."""
+
+    tensorboard: bool = False
+    """Write TensorBoard's event files to tensorboard/ in the run's folder."""
+    wandb: Literal["off", "offline", "online"] = "off"
+    """Log to Weights & Biases. Only online uses the network; offline writes to wandb/ in the run's folder."""
+    project: str | None = None
+    """The W&B project. Default: $WANDB_PROJECT, or tokenloom."""
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """Train a model, or resume the run in --out."""
 
@@ -194,6 +206,7 @@ class TrainConfig:
     rollout: RolloutConfig = RolloutConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     loader: LoaderConfig = LoaderConfig()
+    tracking: TrackingConfig = TrackingConfig()
     init: str | None = None
     """Start a new run, at step 0, from this model's weights and tokenizer. It may be a Hugging Face name."""
     resume_from: str | None = None

@@ -110,8 +110,11 @@ class TrainContext:
 Callback = Callable[[TrainContext], object]
 
 
-def build_context(start: Start, parts: Parts, team: Team, device: torch.device) -> TrainContext:
-    """The context for resolved settings, at the start of the run or at a checkpoint."""
+def build_context(start: Start, parts: Parts, team: Team, device: torch.device, dry: bool = False) -> TrainContext:
+    """The context for resolved settings, at the start of the run or at a checkpoint.
+
+    A `dry` one is only for timing steps: it spares the pass over all preference pairs.
+    """
     config = start.config
     folder, loop = RunFolder(Path(config.out or "")), config.train
     store = Store.open(folder.store) if parts.examples is None else None
@@ -142,8 +145,11 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device) 
     objective: Objective = parts.objective or next_token
     reference: Tensors = {}
     if config.data.kind == "preference":
-        reference = _reference(model, task, saved, identity["data"], team, device)
         splits: Any = task.examples, task.validation_examples
+        if dry:
+            reference = {each.split: torch.zeros(len(each), 2) for each in splits}
+        else:
+            reference = _reference(model, task, saved, identity["data"], team, device)
         task = Task(config, *(replace(each, reference=reference[each.split].numpy()) for each in splits))
         objective = parts.objective or Preference(loop.dpo_beta)
 

@@ -3,6 +3,7 @@
 run.json          marks the folder as a run, with its format version
 config.toml       every setting, resolved
 metrics.jsonl     a line for each step
+launches.jsonl    a line for each launch that trained
 data/             the token store
 checkpoints/      step-00000040/ and so on
 superseded/       what a rewind moved aside, each a run folder of its own
@@ -41,12 +42,27 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def launches(self) -> Path:
+        return self.path / "launches.jsonl"
+
+    @property
     def store(self) -> Path:
         return self.path / STORE
 
     @property
     def checkpoints(self) -> Path:
         return self.path / CHECKPOINTS
+
+    def check(self) -> None:
+        """Refuse a folder that is not new, empty or a run."""
+        path = self.path
+        require(path.is_dir() or not path.exists(), f"--out {path} is a file. Give a new or empty folder.")
+        names = sorted(_names(path) - _CLUTTER) if path.exists() else []
+        require(
+            not names or self.is_run(),
+            f"{path} is not a tokenloom run, and holds other files ({', '.join(names[:3])}). "
+            "Nothing was changed. Give a new or empty folder as --out.",
+        )
 
     @contextlib.contextmanager
     def claim(self, patience: float) -> Iterator[None]:
@@ -55,13 +71,7 @@ class RunFolder:
         The lock is the operating system's, so it ends with its process, however that ends.
         """
         path, record = self.path, self.path / RUN_RECORD
-        require(path.is_dir() or not path.exists(), f"--out {path} is a file. Give a new or empty folder.")
-        names = sorted(_names(path) - _CLUTTER) if path.exists() else []
-        require(
-            not names or self.is_run(),
-            f"{path} is not a tokenloom run, and holds other files ({', '.join(names[:3])}). "
-            "Nothing was changed. Give a new or empty folder as --out.",
-        )
+        self.check()
         created = not path.exists()
         path.mkdir(parents=True, exist_ok=True)
         try:
@@ -95,7 +105,7 @@ class RunFolder:
         if not aside.path.exists():
             with files.staged(aside.path) as staging:
                 (staging / CHECKPOINTS).mkdir(parents=True)
-                for path in (self.path / RUN_RECORD, self.config, self.metrics):
+                for path in (self.path / RUN_RECORD, self.config, self.metrics, self.launches):
                     if path.exists():
                         shutil.copy(path, staging)
         for checkpoint in reversed(later):

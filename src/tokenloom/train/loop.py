@@ -8,20 +8,27 @@ from typing import Any
 
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.seeds import derive_seed
-from tokenloom.data.batches import Share, seed_all
+from tokenloom.data.batches import Batch, Share, seed_all
 from tokenloom.train.context import Callback, TrainContext
 from tokenloom.train.kernels import autocast
+from tokenloom.train.launches import record_launch
 from tokenloom.train.progress import show_progress
 from tokenloom.train.saving import Saver
+from tokenloom.train.trackers import Tracker, tracking
 from tokenloom.train.validation import roll_out, try_policy, validate, write_samples
 
 
-def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: Callable[[], bool]) -> None:
+def run_loop(
+    context: TrainContext, callbacks: Sequence[Callback], trackers: Sequence[Tracker], interrupted: Callable[[], bool]
+) -> None:
     """Train until the run is finished or told to stop. Either way, the last step is saved."""
     config, progress, leader = context.config, context._progress, context.rank == 0
     steps = config.train.steps or 0
     last = min(steps, config.stop_at or steps)
     with contextlib.ExitStack() as stack:
+        if leader:
+            record_launch(context._folder, context.step, context.world_size, context.device.type)
+        track = stack.enter_context(tracking(config, context.step, trackers)) if leader else None
         metrics_file = stack.enter_context(context._folder.open_metrics(context.step)) if leader else None
         saver = stack.enter_context(Saver(context))
         show = stack.enter_context(show_progress(context)) if leader else None
@@ -38,8 +45,9 @@ def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: 
             if context.step == steps or (every and context.step % every == 0):
                 context.metrics |= validate(context)
                 context.metrics |= try_policy(context) if context._task.translator else write_samples(context)
-            if metrics_file and show:
+            if metrics_file and track and show:
                 metrics_file.write(json.dumps(context.metrics).encode() + b"\n")
+                track(context.metrics)
                 show()
             if progress.skipped >= config.train.max_skipped:
                 raise TokenloomError(
@@ -60,14 +68,25 @@ def run_loop(context: TrainContext, callbacks: Sequence[Callback], interrupted: 
 
 def take_step(context: TrainContext, share: Share) -> dict[str, Any]:
     """One update, from this worker's micro-batches and the other workers'. Returns its metrics."""
-    config, gradients, progress = context.config, context._gradients, context._progress
-    names = getattr(context._objective, "sums", ())
-    gradients.begin(share.total, len(names))
+    begin_step(context, share)
     for number, batch in share.batches.items():
-        seed_all(derive_seed(config.train.seed, "step", context.step, number), context.device)
-        with autocast(config.train.precision, context.device):
-            outcome = context._objective(context.model, batch.to(context.device))
-        gradients.add(number, *outcome)
+        add_gradient(context, number, batch)
+    return update(context)
+
+
+def begin_step(context: TrainContext, share: Share) -> None:
+    context._gradients.begin(share.total, len(getattr(context._objective, "sums", ())))
+
+
+def add_gradient(context: TrainContext, number: int, batch: Batch) -> None:
+    seed_all(derive_seed(context.config.train.seed, "step", context.step, number), context.device)
+    with autocast(context.config.train.precision, context.device):
+        outcome = context._objective(context.model, batch.to(context.device))
+    context._gradients.add(number, *outcome)
+
+
+def update(context: TrainContext) -> dict[str, Any]:
+    config, gradients, progress = context.config, context._gradients, context._progress
     totals = gradients.reduce()
 
     factor = context.schedule(context.step)
@@ -83,7 +102,7 @@ def take_step(context: TrainContext, share: Share) -> dict[str, Any]:
         gradients.share_weights()
 
     context.step += 1
-    sums = dict(zip(names, totals.sums, strict=False))
+    sums = dict(zip(getattr(context._objective, "sums", ()), totals.sums, strict=False))
     progress.tokens += round(sums.pop("tokens", totals.count))
     progress.skipped = 0 if totals.finite else progress.skipped + 1
     metrics: dict[str, Any] = {"step": context.step, "loss": totals.loss, "lr": rates[0], "grad_norm": totals.norm}

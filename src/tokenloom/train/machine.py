@@ -25,7 +25,7 @@ def check_machine(config: TrainConfig) -> None:
             f"--workers {config.workers} needs a device for each, and there are {devices}. Or use --device cpu.",
         )
     else:
-        need, memory = _worker_bytes(config), _memory()
+        need, memory = worker_bytes(config), _memory()
         require(
             need <= memory,
             f"Training this model takes about {need / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
@@ -36,7 +36,7 @@ def check_machine(config: TrainConfig) -> None:
 def choose_workers(config: TrainConfig, micro_batches: int) -> int:
     """As many as asked for, or as the cores or GPUs, the memory and the micro-batches allow."""
     room = _count_accelerators(config.device) or min(
-        _cores() // (config.threads or 1), 0.8 * _memory() / _worker_bytes(config)
+        _cores() // (config.threads or 1), 0.8 * _memory() / worker_bytes(config)
     )
     # The fewest that take as few turns: 3 workers finish 4 micro-batches no sooner than 2.
     turns = -(-micro_batches // max(1, int(room)))
@@ -55,7 +55,7 @@ def _count_accelerators(device: str | None) -> int:
     return torch.cuda.device_count()
 
 
-def _worker_bytes(config: TrainConfig) -> float:
+def worker_bytes(config: TrainConfig) -> float:
     model = config.model
     if model.kind is None:
         return _PROCESS_BYTES

@@ -35,6 +35,7 @@ from tokenloom.train.config import TrainConfig
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.machine import check_machine
 from tokenloom.train.parts import Parts
+from tokenloom.train.trackers import check_extras
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,19 @@ class Start:
 
 
 def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: Documents | None) -> Start:
+    """Settle the run, and leave its folder ready for the first step."""
+    start = settle_run(given, folder, parts, documents)
+    if start.checkpoint and start.checkpoint.parent.resolve() == folder.checkpoints.resolve():
+        step = Checkpoint.open(start.checkpoint).step
+        if aside := folder.move_aside(step):
+            log.info("Going back to step %d. The later checkpoints are kept in %s.", step, aside)
+    files.write_text(folder.config, to_toml(resume.storable(start.config)))
+    return start
+
+
+def settle_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: Documents | None) -> Start:
+    """Write the store, make the choices, and find the checkpoint to go on from."""
+    check_extras(given.tracking)
     own = _own_checkpoint(given, folder)
     parent = resume.branch_point(given.resume_from) if given.resume_from and own is None else None
     checkpoint = own or parent
@@ -97,9 +111,6 @@ def prepare_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: 
         _check_branch(parent, config)
     if own:
         checkpoint = resume.rewind_point(folder, own, config)
-        if aside := folder.move_aside(checkpoint.step):
-            log.info("Going back to step %d. The later checkpoints are kept in %s.", checkpoint.step, aside)
-    files.write_text(folder.config, to_toml(resume.storable(config)))
     return Start(
         config, checkpoint.path if checkpoint else None, tokenizer or (store.tokenizer() if store else None), lora
     )

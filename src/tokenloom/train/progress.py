@@ -31,12 +31,22 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def announce(context: TrainContext) -> None:
+    for line in describe(context):
+        log.info(line)
+    log.info(f"Workers: {context.world_size} on {context.device.type}, {context.config.threads} thread(s) each")
+    log.info(f"Every setting is in {context._folder.config}")
+    if context.step and not context.finished:
+        log.info(f"Resuming from step {context.step:,}.")
+
+
+def describe(context: TrainContext) -> Iterator[str]:
+    """Lines on the data, the model and the budget. What is amiss in the data is logged as a warning."""
     config, task = context.config, context._task
     model, loop = config.model, config.train
     if isinstance(task.examples, StoredExamples):
         store = task.examples.store
         kind = config.tokenizer.path or config.tokenizer.kind or "your own"
-        log.info(
+        yield (
             f"Data:    {store.count('train', 'tokens'):,} training tokens in {store.count('train', 'documents'):,} "
             f"document(s), {store.count('validation', 'tokens'):,} held out; "
             f"{kind} tokenizer of {store.record['vocab_size']:,} tokens"
@@ -45,19 +55,17 @@ def announce(context: TrainContext) -> None:
             log.warning(f"{unknown:,} characters are outside the tokenizer's vocabulary, and count as unknown.")
     elif isinstance(task.examples, ChatExamples) and isinstance(held := task.validation_examples, ChatExamples):
         unit = "preference pairs" if config.data.kind == "preference" else "conversations"
-        log.info(
-            f"Data:    {len(task.examples):,} {unit}, {len(held):,} held out; only the assistant's turns are scored"
-        )
+        yield (f"Data:    {len(task.examples):,} {unit}, {len(held):,} held out; only the assistant's turns are scored")
         if cut := task.examples.cut + held.cut:
             log.warning(f"{cut:,} {unit} are too long, and are cut to model.context, {model.context:,} tokens.")
         if dropped := task.examples.dropped + held.dropped:
             log.warning(f"{dropped:,} {unit} have nothing to score within the context, and are left out.")
     elif task.translator:
-        _announce_demonstrations(context)
+        yield from _describe_demonstrations(context)
     else:
-        log.info(f"Data:    {len(task.examples):,} examples, {len(task.validation_examples):,} held out")
+        yield (f"Data:    {len(task.examples):,} examples, {len(task.validation_examples):,} held out")
     if isinstance(task.plan, Plan) and task.plan.dropped:
-        log.info(f"         {task.plan.dropped:,} examples are dropped from each epoch")
+        yield (f"         {task.plan.dropped:,} examples are dropped from each epoch")
     shape = f"{model.kind}, {model.layers} layers of width {model.width}" if model.kind else "your own"
     parameters = sum(p.numel() for p in context.model.parameters())
     trained = (
@@ -65,28 +73,24 @@ def announce(context: TrainContext) -> None:
         if config.lora.rank
         else ""
     )
-    log.info(f"Model:   {shape}, context {model.context:,}, {parameters:,} parameters{trained}")
+    yield (f"Model:   {shape}, context {model.context:,}, {parameters:,} parameters{trained}")
     batch = f"{loop.batch_size} examples" if loop.batch_size else f"{loop.batch_tokens:,} tokens"
     epochs = f", {(loop.steps or 0) / task.steps_per_epoch:.1f} epochs" if task.steps_per_epoch else ""
-    log.info(
+    yield (
         f"Budget:  {loop.steps:,} steps of {batch}{epochs}; peak rate {context._peak_rates[0]:g}, "
         f"{config.schedule.kind}"
     )
-    log.info(f"Workers: {context.world_size} on {context.device.type}, {config.threads} thread(s) each")
-    log.info(f"Every setting is in {context._folder.config}")
-    if context.step and not context.finished:
-        log.info(f"Resuming from step {context.step:,}.")
 
 
-def _announce_demonstrations(context: TrainContext) -> None:
+def _describe_demonstrations(context: TrainContext) -> Iterator[str]:
     store, policy, translator = Store.open(context._folder.store), context.config.policy, context._task.translator
     assert translator
     frames = store.count("train", "frames")
-    log.info(
+    yield (
         f"Data:    {frames:,} frames in {store.count('train', 'documents'):,} training episode(s), "
         f"{store.count('validation', 'documents'):,} held out"
     )
-    log.info(
+    yield (
         f"Policy:  chunks of {policy.horizon} frames, {policy.execute} executed, in "
         f"{store.count('train', 'tokens') / frames:.1f} tokens of {policy.vocab_size:,}; history {policy.history}"
     )
@@ -94,7 +98,7 @@ def _announce_demonstrations(context: TrainContext) -> None:
         start = "its state" if robot.starts_from_state else "reset(command=...)"
         anchor = "its state" if robot.settings.anchor else f"the previous command, and the first from {start}"
         anchor = f"; chunks start from {anchor}" if robot.anchored else ""
-        log.info(f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}")
+        yield (f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}")
     if cameras := store.record["cameras"]:
         log.warning(f"The cameras ({', '.join(cameras)}) are not used: a policy sees state and text only.")
 

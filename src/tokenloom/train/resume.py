@@ -33,7 +33,7 @@ _AUTOMATIC = (
 # since what they hold is checked by fingerprint. The budget is checked against the schedule.
 _HARMLESS = (
     *_OF_LAUNCH,
-    *("init", "resume_from", "samples.", "checkpoint.", "loader.", "validation.", "model.size"),
+    *("init", "resume_from", "samples.", "checkpoint.", "loader.", "tracking.", "validation.", "model.size"),
     *("data.column", "data.encoding", "tokenizer.path", "tokenizer.eot_token"),
     *("rollout.", "policy.execute", "policy.temperature", "robot.low", "robot.high", "robot.space"),
     *("data.actions", "data.states", "train.steps", "train.start_", "train.max_skipped"),

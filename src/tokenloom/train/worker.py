@@ -17,6 +17,7 @@ from tokenloom.train.parts import Parts
 from tokenloom.train.prepare import Start
 from tokenloom.train.progress import announce
 from tokenloom.train.team import Team
+from tokenloom.train.trackers import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def work(
     device: torch.device,
     stop: Event,
     callbacks: Sequence[Callback] = (),
+    trackers: Sequence[Tracker] = (),
     deadline: float = float("inf"),
 ) -> TrainContext:
     """Train until finished, `stop` is set, or `time.monotonic` passes `deadline`."""
@@ -50,7 +52,7 @@ def work(
                 log.warning("The workers' devices or PyTorch versions differ, so the bits depend on their number.")
         if not context.finished and context.step < (config.stop_at or float("inf")):
             try:
-                run_loop(context, callbacks, lambda: stop.is_set() or time.monotonic() > deadline)
+                run_loop(context, callbacks, trackers, lambda: stop.is_set() or time.monotonic() > deadline)
             except torch.OutOfMemoryError as error:
                 raise TokenloomError(
                     f"Out of memory on {device}. Lower --train.micro-batch-size, or choose a smaller model."

@@ -1,0 +1,127 @@
+import json
+import random
+import sys
+
+import pytest
+import torch
+from helpers import flags, metrics, outcome, tiny
+
+from tokenloom import train
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def start(self, config, step):
+        self.calls.append(f"start {step}")
+
+    def log(self, metrics):
+        self.calls.append(metrics["step"])
+
+    def close(self):
+        self.calls.append("close")
+
+
+class Meddler(Recorder):
+    def log(self, metrics):
+        super().log(metrics)
+        metrics.clear()
+        torch.manual_seed(random.getrandbits(32))
+        raise ConnectionError("no route")
+
+    def close(self):
+        sys.exit(1)
+
+
+class Unready(Recorder):
+    def start(self, config, step):
+        raise PermissionError("not logged in")
+
+
+def crash_and_extend(out, corpus, changes):
+    """Three launches: one dies at step 5, one redoes that step and finishes, and one goes back to step 6."""
+
+    def crash(context):
+        if context.step == 5:
+            raise RuntimeError("crash")
+
+    with pytest.raises(RuntimeError, match="crash"):
+        train(tiny(out, corpus, changes), callbacks=[crash])
+    train(tiny(out, corpus, changes))
+    train(tiny(out, corpus, changes | {"train.steps": 12}))
+
+
+def test_own_trackers_follow_each_launch(tmp_path, corpus):
+    tracker = Recorder()
+    for stop in (2, 4, 4):
+        train(tiny(tmp_path, corpus, {"stop_at": stop}), trackers=[tracker])
+    assert tracker.calls == ["start 0", 1, 2, "close", "start 2", 3, 4, "close"]
+
+
+def test_failing_trackers_warn_once_and_change_nothing(tmp_path, corpus, finished_run, caplog):
+    meddler, unready, sound = trackers = Meddler(), Unready(), Recorder()
+    train(tiny(tmp_path, corpus), trackers=trackers)
+    assert outcome(tmp_path) == outcome(finished_run)
+    assert meddler.calls == sound.calls[:-1] == ["start 0", *range(1, 9)] and not unready.calls
+    assert [caplog.text.count(f"The tracker {name}") for name in ("Meddler", "Unready")] == [1, 1]
+
+
+@pytest.mark.parametrize("name, value", [("tensorboard", "true"), ("wandb", "offline")])
+def test_a_missing_extra_is_named_before_any_work(tmp_path, corpus, command, monkeypatch, name, value):
+    monkeypatch.setitem(sys.modules, name, None)
+    status, _, error = command(*flags(tmp_path / "run", corpus, {f"tracking.{name}": value}))
+    assert status == 2 and name in error and '".[track]"' in error and not (tmp_path / "run").exists()
+
+
+def test_tensorboard_shows_one_curve(tmp_path, corpus):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    crash_and_extend(tmp_path, corpus, {"tracking.tensorboard": True})
+    events, lines = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload(), metrics(tmp_path)
+    for name in ("loss", "lr", "val_loss"):
+        expected = [(line["step"], pytest.approx(line[name])) for line in lines if name in line]
+        assert [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(name)] == expected
+    assert [event.step for event in events.Tensors("samples")] == [4, 8, 12]
+    launches = map(json.loads, (tmp_path / "launches.jsonl").read_text().splitlines())
+    assert [(launch["step"], launch["reached"]) for launch in launches] == [(0, 0), (4, 5), (6, 8)]
+
+
+def test_tracking_may_begin_on_resuming_and_only_worker_0_tracks(tmp_path, corpus, finished_run):
+    pytest.importorskip("tensorboard")
+    train(tiny(tmp_path, corpus, {"stop_at": 3}))
+    assert not (tmp_path / "tensorboard").exists() and not (tmp_path / "wandb").exists()
+    train(tiny(tmp_path, corpus, {"tracking.tensorboard": True, "workers": 2}))
+    assert len(list((tmp_path / "tensorboard").iterdir())) == 1
+    assert outcome(tmp_path) == outcome(finished_run)
+
+
+def wandb_rows(path):
+    """The history in a file of W&B's: a 7-byte header, then blocks of 32 kB with LevelDB's log records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    raw, place, pending = path.read_bytes(), 7, b""
+    while place + 7 <= len(raw):
+        size, kind = int.from_bytes(raw[place + 4 : place + 6], "little"), raw[place + 6]
+        pending += raw[place + 7 : place + 7 + size]
+        place += 7 + size
+        place += -place % 32768 if -place % 32768 < 7 else 0
+        if kind in (1, 4):  # A whole record, or its last piece.
+            record, pending = Record.FromString(pending), b""
+            if record.HasField("history"):
+                yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+
+
+def test_wandb_offline_is_one_run_that_drops_no_step(tmp_path, corpus, monkeypatch, request, caplog):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    request.addfinalizer(pytest.importorskip("wandb").teardown)
+    out = tmp_path / "run"
+    crash_and_extend(out, corpus, {"tracking.wandb": "offline"})
+    files = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    assert "The tracker" not in caplog.text
+    assert [file.name for file in files] == [f"run-{(out / 'wandb/id').read_text()}.wandb"] * 3
+    rows = sorted((row for file in files for row in wandb_rows(file)), key=lambda row: row["_step"])
+    assert [row["_step"] for row in rows] == list(range(1, 16))
+    assert {row["step"]: row["loss"] for row in rows} == {line["step"]: line["loss"] for line in metrics(out)}
+    assert [row["step"] for row in rows if "samples" in row] == [4, 8, 8, 12]

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test chaos lint
+.PHONY: install demo robot-demo test chaos fuzz lint
 
 install: .venv/.installed
 
@@ -33,6 +33,9 @@ test: install
 chaos: install
 	$(BIN)/pytest -m slow --quiet
 	$(BIN)/python tests/chaos.py
+
+fuzz: install
+	$(BIN)/python tests/fuzz.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import numpy as np
 from tokenloom.actions.cover import ESCAPE_TOKENS, MAX_VALUE
 from tokenloom.actions.geometry import offsets_of
 from tokenloom.actions.motion import Integers
+from tokenloom.actions.space import MAX_COLUMNS
 from tokenloom.core.errors import require
 
 Token = tuple[int, ...]  # The cells that it spells.
@@ -40,6 +41,7 @@ class Profile:
             f"is {MAX_CHUNK_CELLS:,}. Shorten the horizon, or give some components another profile.",
         )
         sound = all(1 < len(token) <= self.span and max(map(abs, token)) <= self.radius for token in self.learned)
+        sound = sound and self.dims <= MAX_COLUMNS and all(0 <= count <= MAX_VALUE for count in self.levels)
         require(sound and 0 <= self.radius <= MAX_VALUE, f"The profile {self.name!r} is malformed.")
         require(
             self.size <= self.budget <= MAX_BUDGET,

@@ -84,7 +84,7 @@ def read(name: str) -> tuple[Contents, Report | None]:
         require(contents.fingerprint == expected, "it does not match its fingerprint")
     except DamagedError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, safetensors.SafetensorError) as error:
         raise DamagedError(f"The codec in {folder} is damaged: {error}") from None
     if not (folder / REPORT).is_file():
         return contents, None

@@ -73,6 +73,7 @@ class Vocabulary:
         """A row of numbers near 1 in size for each id. `ActionCodec.token_features` lists them."""
         offsets, values = self.tables[:2]
         widest, lengths = max(p.dims for p in self.profiles), np.diff(offsets)
+        require(self.size * widest <= 1 << 23, f"{self.size:,} ids of {widest} dimensions have too many features.")
         owners = self._owners
         dims, spans = np.array([(p.dims, p.span) for p in self.profiles])[owners].T
         token, place = ragged_range(lengths)

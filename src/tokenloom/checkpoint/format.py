@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.core import files
-from tokenloom.core.errors import DamagedError
+from tokenloom.core.errors import DamagedError, malformed
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -21,6 +21,8 @@ MODEL_RECORD = "model.json"
 OPTIMIZER_TENSORS = "state/optimizer.safetensors"
 REFERENCE = "state/reference.safetensors"
 OPTIMIZER_VALUES = "state/optimizer.json"
+
+_SHAPE = {"step": int, "epoch?": int | float, "metrics": {"*": int | float}, "extra": dict, "files": {"*": str}}
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,12 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        return cls(path, **files.read_record(path / MANIFEST, "checkpoint", VERSION))
+        with malformed(path / MANIFEST):
+            return cls(path, **files.read_record(path / MANIFEST, "checkpoint", VERSION, _SHAPE))
 
     def verify(self) -> None:
         """Raise `DamagedError` if any file is missing or has changed."""
+        files.confine(self.path, self.path.rglob("*"))  # Also those that the manifest keeps quiet about.
         files.verify(self.path, self.files)
 
 

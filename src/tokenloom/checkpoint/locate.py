@@ -1,19 +1,24 @@
 """What MODEL means: a run folder, a checkpoint folder, a `model/` folder, a weights file or a Hugging Face model."""
 
+import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+import safetensors
 
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.format import MANIFEST, MODEL_RECORD, WEIGHTS, Checkpoint
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
 from tokenloom.core import files
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import from_dict, read_table
 from tokenloom.hub import pretrained
 from tokenloom.hub.pretrained import Pretrained
+from tokenloom.models.config import ModelConfig, count_parameters, resolve_model
 
 RUN_VERSION = 1
 RUN_RECORD = "run.json"
@@ -36,9 +41,40 @@ class Located:
     @property
     def fingerprint(self) -> str:
         """Of the weights, wherever they lie."""
-        shards = self.folder.shards if isinstance(self.folder, Pretrained) else [self.weights]
-        base = self.folder.record.get("lora", {}).get("fingerprint") if self.folder else None
-        return fingerprint([*map(file_fingerprint, shards), base])
+        return fingerprint([*map(file_fingerprint, self._shards), self.lora and self.lora["fingerprint"]])
+
+    @property
+    def lora(self) -> dict[str, Any] | None:
+        return self.folder.record.get("lora") if self.folder else None
+
+    @property
+    def numbers(self) -> int:
+        """How many the weights hold. Only headers are read, which safetensors checks against the files' sizes."""
+        count = 0
+        for path in {shard.resolve() for shard in self._shards}:
+            try:
+                with safetensors.safe_open(path, "np") as file:
+                    count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+            except (safetensors.SafetensorError, FileNotFoundError) as error:
+                raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None
+        return count
+
+    def check_size(self, settings: ModelConfig) -> None:
+        """Refuse, before it is built, a network that these weights are far too few for."""
+        settings, numbers = resolve_model(settings), self.numbers
+        wanted, rotary = count_parameters(settings), settings.positions * (settings.head_width or 0)
+        require(
+            wanted <= 2 * numbers + (1 << 20),
+            f"{self.weights} does not fit the model: it holds {numbers:,} parameters, not {wanted:,}.",
+        )
+        require(
+            rotary <= max(numbers, 1 << 24),
+            f"A context of {settings.positions:,} tokens is out of all proportion to {self.weights}.",
+        )
+
+    @property
+    def _shards(self) -> tuple[Path, ...]:
+        return self.folder.shards if isinstance(self.folder, Pretrained) else (self.weights,)
 
     @property
     def address(self) -> str:
@@ -67,7 +103,16 @@ def locate_base(lora: dict[str, Any], moved_to: str | None = None) -> Located:
 
 def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "deploy"] = "deploy") -> Located:
     """Find the weights that `model` names. In a run, `rule` picks them, or else the run's own rule."""
-    path = Path(model).expanduser()
+    with malformed(model):
+        found = _locate(model, rule, purpose)
+        if found.folder and not found.lora and found.folder.settings.kind:
+            found.check_size(found.folder.settings)
+        return found
+
+
+def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    require(max(map(len, path.parts), default=0) < 256, f"{path!s:.80} does not exist: its name is too long.")
     if (path / pretrained.CONFIG).is_file() or pretrained.is_hub_name(str(model)):
         require(rule is None, f"The rule {rule!r} picks among a run's checkpoints, and {model} is not a run folder.")
         opened = pretrained.open_pretrained(str(model))
@@ -79,7 +124,9 @@ def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "de
         settings = _run_settings(path)
         rule = rule or getattr(settings, purpose)
         if Rule.parse(rule).kind == "path":
-            found = locate(find_path(rule, search_folders(path, settings)))
+            named = find_path(rule, search_folders(path, settings))
+            require(named.resolve() != path.resolve(), f"The rule {rule!r} names the run {path} itself.")
+            found = locate(named)
             return found if found.folder else Located(found.weights, settings=path / CONFIG)
         return _in_checkpoint(find_checkpoint(path / CHECKPOINTS, rule))
     if any(path.glob("step-*")):
@@ -112,5 +159,6 @@ def _run_settings(run: Path) -> CheckpointConfig:
     if not (run / RUN_RECORD).is_file():
         return CheckpointConfig()
     files.read_record(run / RUN_RECORD, "run", RUN_VERSION)
+    files.confine(run, [run / CONFIG])
     section = read_table(run / CONFIG).get("checkpoint", {}) if (run / CONFIG).is_file() else {}
     return from_dict(CheckpointConfig, section, "checkpoint.")

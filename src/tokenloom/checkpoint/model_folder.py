@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.checkpoint.format import MODEL_RECORD, VERSION
+from tokenloom.checkpoint.format import MODEL_RECORD, VERSION, WEIGHTS
 from tokenloom.core import files
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.models.config import ModelConfig
@@ -15,6 +15,16 @@ from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
 More = Callable[[Path], dict[str, Any]]
 """Writes further files of a model, such as a policy's codec, and returns further entries of its record."""
 
+_SHAPE = {
+    "step": int,
+    "parameters": int,
+    "settings": dict,
+    "files": {"*": str, WEIGHTS: str},
+    "tokenizer?": {"kind": str},
+    "lora?": {"base": str, "fingerprint": str, "settings": dict},
+    "policy?": {"settings": dict, "codec": str, "robots": [{"settings": {"name": str}}]},
+}
+
 
 @dataclass(frozen=True)
 class ModelFolder:
@@ -23,7 +33,7 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
-        return cls(path, files.read_record(path / MODEL_RECORD, "model", VERSION))
+        return cls(path, files.read_record(path / MODEL_RECORD, "model", VERSION, _SHAPE))
 
     def verify(self) -> None:
         files.verify(self.path, self.record["files"])
@@ -35,7 +45,7 @@ class ModelFolder:
 
     def tokenizer(self) -> JsonTokenizer | None:
         """None if the model was trained on ids alone, or with a user's own tokenizer object."""
-        return read_tokenizer(self.path, self.record["tokenizer"])
+        return read_tokenizer(self.path, self.record.get("tokenizer"))
 
 
 def describe_model(

@@ -1,14 +1,11 @@
 """What a run, a checkpoint or a weights file holds, as plain values."""
 
-import math
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from tokenloom.checkpoint.format import WEIGHTS, scan
 from tokenloom.checkpoint.locate import CHECKPOINTS, locate
-from tokenloom.core.errors import DamagedError
+from tokenloom.core.errors import malformed
 from tokenloom.core.fingerprints import file_fingerprint
 from tokenloom.core.settings import to_dict
 from tokenloom.hub.pretrained import Pretrained
@@ -17,10 +14,15 @@ from tokenloom.models.config import count_parameters
 
 def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
     """`weights_sha256` is that of the weights file, which holds nothing but the tensors."""
+    with malformed(model):
+        return _summarize(model, rule)
+
+
+def _summarize(model: str, rule: str | None) -> dict[str, Any]:
     found = locate(model, rule)
     if found.folder is None:
         sizes = {
-            "parameters": _count_numbers(found.weights),
+            "parameters": found.numbers,
             "weights_sha256": file_fingerprint(found.weights),
         }
         return {"path": str(found.weights), "step": None} | sizes
@@ -54,11 +56,3 @@ def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
             for other in others
         ]
     return summary
-
-
-def _count_numbers(path: Path) -> int:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from tokenloom.checkpoint.format import OPTIMIZER_TENSORS, OPTIMIZER_VALUES, VERSION
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core import files
-from tokenloom.core.errors import DamagedError, InputError, require
+from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.models.lora import LoraLinear
 
 Tensors = dict[str, Tensor]
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
 
 class Optimizer(Protocol):
@@ -79,7 +80,8 @@ def load_optimizer(
 ) -> None:
     """Restore the optimizer from a checkpoint folder; if given, the state of `only` these parameters."""
     require((checkpoint / OPTIMIZER_VALUES).exists(), f"{checkpoint} was saved without an optimizer.")
-    values, names = json.loads((checkpoint / OPTIMIZER_VALUES).read_bytes()), _names(model, optimizer)
+    values, names = files.read_object(checkpoint / OPTIMIZER_VALUES), _names(model, optimizer)
+    files.check_shape(values, {"groups": [{"params": list}], "state": dict}, checkpoint / OPTIMIZER_VALUES)
     layout = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
     same = layout == [group["params"] for group in values["groups"]]
     require(same, f"The optimizer saved in {checkpoint} has other parameter groups than this one.")
@@ -88,7 +90,12 @@ def load_optimizer(
         name, _, entry = key.rpartition("/")
         if name in state:  # The copy lets go of the file, which retention may delete.
             state[name][entry] = value.clone() if isinstance(value, Tensor) else value
-    optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values["groups"]})
+    for parameter, name in names.items():  # Fused kernels check no sizes.
+        moments = [value for key, value in state.get(name, {}).items() if key in _MOMENTS and value is not None]
+        fits = all(getattr(value, "shape", None) == parameter.shape for value in moments)
+        require(fits, f"The optimizer saved in {checkpoint} does not fit {name}.")
+    with malformed(checkpoint / OPTIMIZER_VALUES):
+        optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values["groups"]})
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -105,7 +112,7 @@ def read_tensors(path: Path) -> Tensors:
     try:
         with safetensors.safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get("tokenloom", "1")
-            known = version.isdecimal() and int(version) <= VERSION
+            known = version.isdecimal() and len(version) < 9 and int(version) <= VERSION
             require(known, f"{path} has weights format {version}, newer than this tokenloom. Upgrade tokenloom.")
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except safetensors.SafetensorError as error:

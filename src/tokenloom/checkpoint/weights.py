@@ -12,7 +12,7 @@ from tokenloom.models.config import LoraConfig
 from tokenloom.models.lora import merge_adapters
 
 
-def fill_network(model: nn.Module, found: Located, base: str | None = None) -> None:
+def fill_network(model: nn.Module, found: Located, base: str | Located | None = None) -> None:
     """Adapters are merged in. `base` says where their base is now."""
     if isinstance(found.folder, Pretrained):
         tensors = {
@@ -23,8 +23,12 @@ def fill_network(model: nn.Module, found: Located, base: str | None = None) -> N
             same = torch.equal(head, tensors.setdefault("embed_tokens.weight", head))
             require(same, f"{found.folder.name} says that its embeddings are tied, but holds two that differ.")
         assign_weights(model, tensors, found.folder.name)
-    elif found.folder and (lora := found.folder.record.get("lora")):
-        fill_network(model, locate_base(lora, base))
-        merge_adapters(model, from_dict(LoraConfig, lora["settings"]), read_tensors(found.weights))
+    elif lora := found.lora:
+        # This ends: a fingerprint covers that of the base, so no LoRA can be among its own bases.
+        fill_network(model, base if isinstance(base, Located) else locate_base(lora, base))
+        settings, adapters = from_dict(LoraConfig, lora["settings"]), read_tensors(found.weights)
+        sound = settings.rank and abs(settings.scale) < 1e30 and all(each.ndim == 2 for each in adapters.values())
+        require(sound, f"{found.weights} does not hold the adapters of a LoRA.")
+        merge_adapters(model, settings, {name: each.float() for name, each in adapters.items()})
     else:
         load_weights(model, found.weights)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tokenloom.core.errors import require, require_integer
 
 Column = int | str  # A state column: its number, counted from 0, or its name.
+MAX_HISTORY = 4096
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class PolicyConfig:
         for name in ("horizon", "history", "vocab_size", "execute"):
             if getattr(self, name) is not None:
                 require_integer(f"policy.{name}", getattr(self, name))
+        require((self.history or 1) <= MAX_HISTORY, f"policy.history may be at most {MAX_HISTORY:,}.")
         require(min(self.noise or 0, self.temperature or 0) >= 0, "policy.noise and temperature cannot be negative.")
         require(
             not self.horizon or (self.execute or 0) <= self.horizon,

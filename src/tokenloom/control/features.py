@@ -86,6 +86,19 @@ class Features:
         self.observation_width = 2 * len(statistics.readings.gains) + 1
         self.cursor_width = 2 * len(geometry.grid) + len(geometry.origin) + len(gaps) + arms * (dims + 3)
 
+    def is_sound(self) -> bool:
+        """Whether what a file says of the robot fits together: each column exists, and each list has its length."""
+        robot, own, stats, geometry = self.robot, self.robot.settings, self.statistics, self.coder.geometry
+        count, states = robot.state_width + len(own.angles) + len(own.offsets), range(robot.state_width)
+        widths = (stats.readings, count), (stats.changes, count), (stats.points, len(geometry.origin))
+        return (
+            all(len(scaling.centers) == len(scaling.gains) == width for scaling, width in widths)
+            and all(column in states for columns in (own.angles, *own.offsets) for column in columns)
+            and all(column == -1 or column in states for column in (*own.anchor, *robot.matching))
+            and len(robot.matching) == len(stats.max_step) == robot.space.width >= len(own.anchor)
+            and 0 < stats.max_tokens <= 64 * self.coder.horizon * self.coder.arms.columns.size
+        )
+
     def observe(self, states: Floats) -> Floats:
         """(..., history, S) to the scaled readings, their change since the frame before, and whether there is one."""
         now, width = self.statistics.readings(readings(self.robot, states)), self.observation_width // 2

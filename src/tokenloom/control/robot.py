@@ -55,7 +55,7 @@ class Robot:
 
     def at_rest(self, state: Floats, command: Floats | None) -> Floats:
         """The command that stands for those before an episode: `command`, or else what the state says."""
-        rest = self._still.copy()
+        rest = self.still.copy()
         if command is not None:
             rest[self.anchored] = command[self.anchored]
         elif self.starts_from_state:
@@ -90,9 +90,9 @@ class Robot:
         """The command that keeps the robot where `command` left it."""
         relative = [i for c in self.space.components if c.mode != "absolute" for i in c.columns]
         held = np.array(command)
-        held[..., relative] = self._still[relative]
+        held[..., relative] = self.still[relative]
         return held
 
     @cached_property
-    def _still(self) -> Floats:
+    def still(self) -> Floats:
         return self.geometry.from_points(self.geometry.origin[None], self.space.width)[0]

@@ -15,10 +15,11 @@ import numpy as np
 from tokenloom.actions import storage
 from tokenloom.actions.codec import ActionCodec
 from tokenloom.actions.motion import Floats
+from tokenloom.actions.profile import MAX_CHUNK_CELLS
 from tokenloom.control.config import PolicyConfig
 from tokenloom.control.features import Features, Statistics
 from tokenloom.control.robot import Robot
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.text.files import read_tokenizer, write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
@@ -34,6 +35,19 @@ class Translator:
 
     @classmethod
     def read(cls, folder: Path, about: dict[str, Any]) -> "Translator":
+        with malformed(f"The policy in {folder}"):
+            translator = cls._read(folder, about)
+            if not translator._is_sound():
+                raise DamagedError(f"The policy in {folder} is damaged: its robots, statistics and codec disagree.")
+            return translator
+
+    def _is_sound(self) -> bool:
+        horizon = self.codec.horizon
+        same = (self.settings.horizon, self.codec.rate) == (horizon, None)
+        return bool(self.robots) and same and horizon <= MAX_CHUNK_CELLS and all(f.is_sound() for f in self.features)
+
+    @classmethod
+    def _read(cls, folder: Path, about: dict[str, Any]) -> "Translator":
         codec = ActionCodec.load(folder)
         require(
             codec.fingerprint == about["codec"],

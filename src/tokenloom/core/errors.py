@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -37,6 +38,17 @@ def require_integer(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but an integer of at least `minimum`. Booleans and 64.0 are not integers."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+@contextmanager
+def malformed(what: object) -> Iterator[None]:
+    """Around code that takes a stored record apart: whatever it stumbles over is the record's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise DamagedError(f"{what} is damaged ({error!r:.200}).") from error
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tokenloom.core.errors import DamagedError, InputError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 
 _PARTIAL = ".partial"
+_HUB_BLOB = re.compile(r".*/blobs/(\w\w/)?[0-9a-f]{40,64}")  # Every file in the Hugging Face cache links to one.
 
 
 def sync(path: Path) -> None:
@@ -79,15 +81,20 @@ def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]
     write_text(path, json.dumps({**record, "checksum": fingerprint(record)}, indent=2) + "\n")
 
 
-def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The content given to `write_record`. Damage, another format or a newer version is refused."""
+def read_record(path: Path, kind: str, version: int, shape: Any = dict) -> dict[str, Any]:
+    """The content given to `write_record`. Damage, another format or a newer version is refused.
+
+    Anyone can compute a checksum, so the content must also have the `shape` that `check_shape` takes.
+    """
+    confine(path.parent, [path])
     try:
         record = json.loads(path.read_bytes())
-    except FileNotFoundError:
+        intact = isinstance(record, dict) and record.pop("checksum", None) == fingerprint(record)
+    except (FileNotFoundError, IsADirectoryError):
         raise DamagedError(f"{path} is missing.") from None
     except (ValueError, RecursionError):
         raise DamagedError(f"{path} is damaged: it is not valid JSON.") from None
-    if not isinstance(record, dict) or record.pop("checksum", None) != fingerprint(record):
+    if not intact:
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
     if record.pop("format", None) != f"tokenloom.{kind}":
         raise InputError(f"{path} is not a tokenloom {kind}.")
@@ -95,7 +102,31 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
         raise InputError(
             f"{path} has {kind} format {found}, and this tokenloom reads up to {version}. Upgrade tokenloom."
         )
+    check_shape(record, shape, path)
     return record
+
+
+def check_shape(value: Any, shape: Any, path: Path, key: str = "content") -> None:
+    """A shape is a type, [the items' shape], or {key: shape}. "key?" may be absent or null, and "*" is every key."""
+    kind: Any = type(shape) if isinstance(shape, dict | list) else shape
+    if not isinstance(value, kind):
+        raise DamagedError(f"{path} is damaged: its {key} cannot be {value!r:.60}.")
+    for item in value if isinstance(shape, list) else ():
+        check_shape(item, shape[0], path, key)
+    for pattern, inner in shape.items() if isinstance(shape, dict) else ():
+        for name in value if pattern == "*" else [pattern.rstrip("?")]:
+            if value.get(name) is not None or not pattern.endswith("?"):
+                check_shape(value.get(name), inner, path, name)
+
+
+def confine(folder: Path, paths: Iterable[Path]) -> None:
+    """Refuse links that lead out of `folder`, and pipes and devices, which never end."""
+    for path in paths:
+        target = Path(os.path.realpath(path))
+        if not target.is_relative_to(os.path.realpath(folder)) and not _HUB_BLOB.fullmatch(target.as_posix()):
+            raise DamagedError(f"{path} leads outside its folder. Put a copy of the file in its place.")
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            raise DamagedError(f"{path} is not a plain file.")
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -119,8 +150,9 @@ def verify(folder: Path, expected: Mapping[str, str]) -> None:
     """Raise `DamagedError` unless each file in `expected` lies in `folder` and has its checksum."""
     for name, checksum in expected.items():
         path = folder / name
-        if Path(name).is_absolute() or ".." in Path(name).parts or not path.is_file():
+        if Path(name).is_absolute() or ".." in Path(name).parts or not os.path.isfile(path):  # noqa: PTH113 (any name)
             raise DamagedError(f"{path} is missing.")
+        confine(folder, [path])
         if file_fingerprint(path) != checksum:
             raise DamagedError(f"{path} is damaged: it does not match its checksum.")
 

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from tokenloom.core.errors import InputError
+from tokenloom.core.files import confine
 
 
 def find(name: str, file: str) -> Path | None:
     """The file in the folder `name`, or else a local copy from the repository of that name. None if it has none."""
     if (folder := Path(name).expanduser()).is_dir():
+        confine(folder, [folder / file])
         return folder / file if (folder / file).is_file() else None
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # Slow to import.
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import InputError, malformed, require
 from tokenloom.core.seeds import permute
 from tokenloom.data.config import DataConfig
 from tokenloom.data.examples import Example, Together
@@ -85,7 +85,8 @@ def _write(
             count, (tokens, marks, boundaries) = counts[SPLITS[is_held]], outputs[SPLITS[is_held]]
             for chat in chats:
                 try:
-                    ids, scored = form.example(chat)
+                    with malformed("the conversation"):
+                        ids, scored = form.example(chat)
                 except InputError as error:
                     raise InputError(f"{place}: {error}") from None
                 count["tokens"] += len(ids)

@@ -12,6 +12,7 @@ from tokenloom.actions import parse
 from tokenloom.actions.geometry import State
 from tokenloom.actions.motion import Floats, Integers
 from tokenloom.control.translator import Translator
+from tokenloom.core.errors import DamagedError, malformed
 from tokenloom.data.examples import Example
 from tokenloom.data.store import Split, Store, mapped
 
@@ -40,6 +41,13 @@ class _Source:
     chunks: Integers  # Its first token and the one after its last; its frame; its episode's first and end; its task.
     starts: Floats  # The decoder's point, then its step.
 
+    def is_sound(self) -> bool:
+        first, stop, frame, episode, end, task = self.chunks.T
+        inside = (first >= 0) & (first < stop) & (stop <= len(self.tokens)) & (task >= 0) & (task < len(self.tasks))
+        inside &= (episode >= 0) & (episode <= frame) & (frame < end) & (end <= len(self.frames))
+        texts = isinstance(self.tasks, list) and all(isinstance(text, str) for text in self.tasks)
+        return texts and self.robot >= 0 and len(self.starts) == len(self.chunks) and bool(inside.all())
+
 
 @dataclass(frozen=True)
 class RobotExamples:
@@ -54,7 +62,7 @@ class RobotExamples:
 
     @cached_property
     def translator(self) -> Translator:
-        return Translator.read(self.store.folder, self.store.record["policy"])
+        return Translator.read(self.store.folder, self.store.record.get("policy", {}))
 
     @cached_property
     def counts(self) -> list[int]:
@@ -119,6 +127,13 @@ class RobotExamples:
 
     @cached_property
     def _sources(self) -> list[_Source]:
+        with malformed(self.store.folder):
+            sources = self._map()
+            if self.store.record["vocab_size"] == self.translator.vocab_size and all(s.is_sound() for s in sources):
+                return sources
+        raise DamagedError(f"{self.store.folder} is damaged: its chunks lie outside its files. Delete it.")
+
+    def _map(self) -> list[_Source]:
         sources, folder = [], self.store.folder
         for number, about in enumerate(self.store.record["sources"]):
             robot, own = self.translator.robots[about["robot"]], f"{number}.{self.split}"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core import files
-from tokenloom.core.errors import DamagedError
+from tokenloom.core.errors import DamagedError, malformed
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.text.files import read_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, encode_batch, unknown_id
@@ -27,6 +27,7 @@ SPLITS: tuple[Split, Split] = ("train", "validation")
 
 _BATCH_CHARACTERS = 1 << 22
 _BATCH_CHUNKS = 1 << 14
+_SHAPE = {"kind": str, "vocab_size": int, "files": {"*": str}, "sources": [{split: {"*": int} for split in SPLITS}]}
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,36 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        return cls(folder, files.read_record(folder / "store.json", "store", VERSION))
+        return cls(folder, files.read_record(folder / "store.json", "store", VERSION, _SHAPE))
 
     def verify(self) -> None:
+        """Beyond the checksums, which anyone can compute: every id and position lies within its bounds."""
+        files.confine(self.folder, self.folder.iterdir())
         files.verify(self.folder, self.record["files"])
+        with malformed(self.folder):
+            sound = self.sources and all(self._is_sound(source, split) for source in self.sources for split in SPLITS)
+        if not sound:
+            raise DamagedError(f"{self.folder} is damaged: its files disagree with its record.")
+
+    def _is_sound(self, source: int, split: Split) -> bool:
+        def size(kind: str) -> int:
+            name = f"{source}.{split}.{kind}"
+            return (self.folder / name).stat().st_size if name in self.record["files"] else -1
+
+        if size("tokens") < 0 or (tokens := self.tokens(source, split)).max(initial=0) >= self.record["vocab_size"]:
+            return False
+        counts = self.record["sources"][source][split]
+        if self.kind == "robot":
+            return size("chunks") == 48 * counts["frames"] and size("starts") >= 0
+        ends = self.boundaries(source, split) if size("boundaries") > 0 else np.array([-1])
+        return (
+            self.kind in ("text", "chat", "preference")
+            and (self.kind == "text" or size("scored") == len(tokens))
+            and len(ends) - 1 == counts["documents"] * (2 if self.kind == "preference" else 1)
+            and (ends[0], ends[-1]) == (0, counts["tokens"])
+            and counts["tokens"] == len(tokens) - (self.kind == "text")
+            and bool((ends[1:] >= ends[:-1]).all())
+        )
 
     @property
     def kind(self) -> str:

@@ -40,7 +40,7 @@ def open_pretrained(name: str) -> Pretrained:
     path = hub.fetch(name, CONFIG)
     try:
         settings = read_config(read_object(path))
-    except (InputError, KeyError, TypeError, AttributeError) as error:
+    except (InputError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
         problem = error if isinstance(error, InputError) else f"its {CONFIG} is malformed ({error!r})"
         raise InputError(f"Cannot load {name}: {str(problem).rstrip('.')}.") from None
     if single := hub.find(name, WEIGHTS):
@@ -54,7 +54,7 @@ def open_pretrained(name: str) -> Pretrained:
     sound = (
         isinstance(places, dict)
         and places
-        and all(re.fullmatch(r"[\w.-]+\.safetensors", str(f)) for f in places.values())
+        and all(re.fullmatch(r"[\w.-]{1,200}\.safetensors", str(f)) for f in places.values())
     )
     require(sound, f"{index} must map tensors to safetensors files beside it.")
     return Pretrained(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor, nn
 
-from tokenloom.checkpoint.locate import STORE, Located, locate
+from tokenloom.checkpoint.locate import STORE, Located, locate, locate_base
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.checkpoint.weights import fill_network
@@ -118,7 +118,13 @@ def load_located_policy(found: Located, device: torch.device) -> "Policy":
 
     assert found.folder
     translator = Translator.read(found.folder.path, found.folder.record["policy"])
-    network = build_policy(found.folder.settings, 0, *translator.shape)
+    settings, (meanings, motion, widths) = resolve_model(found.folder.settings), translator.shape
+    width = settings.embedding_width if settings.kind == "lstm" else settings.width
+    encoders = (width or 0) * ((width or 0) + sum(widths) + motion * meanings.shape[1])  # Fewer than they have.
+    fits = translator.vocab_size <= (settings.vocab_size or 0) and encoders <= found.numbers
+    require(fits, f"{found.weights} does not fit the policy that is described beside it.")
+    found.check_size(settings)
+    network = build_policy(settings, 0, meanings, motion, widths)
     load_weights(network, found.weights)
     return Policy(network.to(device).eval(), translator)
 
@@ -170,8 +176,15 @@ def load_located(
         if tokenizer is None and (store / "store.json").is_file():
             tokenizer = Store.open(store).tokenizer()
         settings = from_dict(ModelConfig, read_table(Path(settings)).get("model", {}), "model.")
+    under = locate_base(found.lora, base) if found.lora else None
     if model is None:
         settings = resolve_model(fill(settings, vocab_size=tokenizer and tokenizer.vocab_size))
+        fits = tokenizer is None or tokenizer.vocab_size <= (settings.vocab_size or 0)
+        require(fits, f"{found.weights} does not fit its tokenizer, which has more than {settings.vocab_size} ids.")
+        whole = under or found
+        while whole.lora:
+            whole = locate_base(whole.lora)
+        whole.check_size(settings)
         model = build_model(settings)
-    fill_network(model, found, base)
+    fill_network(model, found, under)
     return Artifact(model.to(device), tokenizer, settings)

@@ -31,6 +31,7 @@ SIZES: dict[str, dict[Size, tuple[int, int, int]]] = {
 }
 MAX_PARAMETERS = 20_000_000_000
 MAX_POSITIONS = 1 << 21
+MAX_LAYERS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class RopeScaling:
 
     def __post_init__(self) -> None:
         sound = min(self.factor, self.original_context) > 0 and 0 < self.low_turns < self.high_turns
+        sound = sound and self.original_context <= 1 << 32 and 1e-9 < self.low_turns < self.high_turns < 1e9
         require(sound, "model.rope_scaling needs numbers above 0, and low_turns below high_turns.")
 
 
@@ -132,7 +134,9 @@ class ModelConfig:
             if getattr(self, name) is not None:
                 require_integer(f"model.{name}", getattr(self, name))
         require(0 <= (self.dropout or 0) < 1, f"model.dropout must be in [0, 1), not {self.dropout}.")
-        require(self.rope_base is None or self.rope_base > 1, "model.rope_base must be above 1.")
+        require(
+            self.rope_base is None or 1 < self.rope_base < 1e38, "model.rope_base must be above 1, and fit a float32."
+        )
         require(self.norm_eps is None or self.norm_eps > 0, "model.norm_eps must be above 0.")
         require(self.positions <= MAX_POSITIONS, f"A context may have at most {MAX_POSITIONS:,} tokens.")
 
@@ -160,10 +164,12 @@ def resolve_model(config: ModelConfig) -> ModelConfig:
         f"This model would have {count:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
         "Lower model.width or model.layers.",
     )
+    require((config.layers or 0) <= MAX_LAYERS, f"model.layers may be at most {MAX_LAYERS:,}.")
     return config
 
 
 def _resolve_attention(config: ModelConfig, width: int) -> ModelConfig:
+    require(width <= 1 << 20, f"model.width ({width:,}) is beyond the limit of {MAX_PARAMETERS:,} parameters.")
     wanted = max(1, width // (config.head_width or (32 if width <= 256 else 64)))
     heads = config.heads or next((n for n in range(wanted, 0, -1) if width % (2 * n) == 0), 1)
     require(

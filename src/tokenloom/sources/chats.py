@@ -1,5 +1,6 @@
 """Files to conversations: OpenAI messages, ShareGPT, Alpaca, prompt and completion, and preference pairs."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenloom.core.errors import InputError, require
-from tokenloom.sources.columns import fold
+from tokenloom.core.errors import InputError, malformed, require
+from tokenloom.sources.columns import USUAL_NAMES, fold
 from tokenloom.sources.documents import READERS, format_suffix
 
 Message = dict[str, Any]  # "role" and "content", and perhaps "tool_calls", "tool_call_id" or "name".
@@ -18,6 +19,8 @@ _DIALOGUES = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question")
 _ANSWERS = ("output", "completion", "response", "answer")
 _KEYS = frozenset({*_DIALOGUES, *_QUESTIONS, *_ANSWERS, "chosen", "rejected"})
+_EXTRAS = frozenset({"input", "context", "system", "tools", "functions"})
+_UNRELATED = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -34,13 +37,17 @@ class Chat:
 
 
 def chat_kind(files: Sequence[Path], encoding: str | None) -> Literal["chat", "preference"] | None:
-    """By the keys of the first record."""
+    """By the first record. A count of `messages`, or a `chosen` that is a flag, does not make text a chat."""
     with suppress(InputError):  # The real pass reports it.
-        for _, record in _records(files[:1], encoding) if format_suffix(files[0]) in READERS else ():
-            keys = set(map(fold, record)) if isinstance(record, dict) else set()
-            if {"chosen", "rejected"} <= keys:
+        for _, record in _records(files, encoding):
+            fields = {fold(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+            turns = {key for key in _KEYS & fields.keys() if _are_turns(_parsed(fields[key]))}
+            asked = fields.keys() & {*_QUESTIONS}
+            plain = fields.keys() & USUAL_NAMES and not (turns or asked)
+            if {"chosen", "rejected"} <= fields.keys() and not plain:
                 return "preference"
-            return "chat" if keys & {*_DIALOGUES} or (keys & {*_QUESTIONS} and keys & {*_ANSWERS}) else None
+            talk = fields.keys() & {*_DIALOGUES} and not plain
+            return "chat" if talk or (asked and fields.keys() & {*_ANSWERS}) else None
     return None
 
 
@@ -50,7 +57,8 @@ def read_chats(files: Sequence[Path], encoding: str | None, pairs: bool) -> Iter
         try:
             require(isinstance(record, dict), "expected an object with messages, or with a prompt and an answer.")
             fields = {fold(key): value for key, value in record.items() if value is not None}
-            chats = [_chat(fields, key) for key in (("chosen", "rejected") if pairs else (None,))]
+            with malformed("the record"):
+                chats = [_chat(fields, key) for key in (("chosen", "rejected") if pairs else (None,))]
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, chats
@@ -64,24 +72,27 @@ def as_messages(turns: Any) -> list[Message]:
 
 
 def _records(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, Any]]:
-    for path in files:
+    for path in [path for path in files if not _UNRELATED.fullmatch(path.name)] or files:
         reader = READERS.get(format_suffix(path))
         if reader is None:
             raise InputError(f"{path} is plain text, among chat records. Give only those, such as with a glob.")
-        for number, record in reader(path, encoding, _KEYS):
+        # Parquet reads no other columns than these.
+        for number, record in reader(path, encoding, _KEYS | _EXTRAS if format_suffix(path) == ".parquet" else _KEYS):
             yield f"{path}, {'row' if format_suffix(path) == '.parquet' else 'line'} {number}", record
 
 
 def _chat(fields: Mapping[str, Any], answer_key: str | None) -> Chat:
     def first(*keys: str) -> Any:
-        return next((fields[key] for key in keys if key in fields), None)
+        values = [fields[key] for key in keys if key in fields]  # A table spells an absent value as a blank.
+        return next((value for value in values if value != ""), values[0] if values else None)
 
     dialogue, question = first(*_DIALOGUES), first(*_QUESTIONS)
+    dialogue = None if dialogue == "" else dialogue
     answer = first(answer_key) if answer_key else None if dialogue is not None else first(*_ANSWERS, "chosen")
     messages = [] if dialogue is None else as_messages(dialogue)
     if dialogue is None and question is not None:
         extra = "" if isinstance(question, list) else _text(first("input", "context"))
-        messages = _turns(f"{_text(question)}\n\n{extra}" if extra.strip() else question, "user")
+        messages = _turns("\n\n".join(filter(None, [_text(question), extra])) if extra.strip() else question, "user")
     if answer is not None:
         reply = _turns(answer, "assistant")
         messages = reply if len(reply) > 1 and reply[0]["role"] != "assistant" else messages + reply
@@ -91,13 +102,23 @@ def _chat(fields: Mapping[str, Any], answer_key: str | None) -> Chat:
     if (system := _text(first("system"))) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     legacy = [{"type": "function", "function": each} for each in _parsed(first("functions")) or ()]
-    return Chat(messages, _parsed(first("tools")) or legacy or None, last_only=answer is not None)
+    tools = _parsed(first("tools")) or legacy or None
+    if tools or any("tool_calls" in message for message in messages):
+        _text(json.dumps([tools, messages], ensure_ascii=False, default=str))  # Refuses lone surrogates.
+    return Chat(messages, tools, last_only=answer is not None)
 
 
 def _turns(value: Any, role: str) -> list[Message]:
+    value = parsed if _are_turns(parsed := _parsed(value)) else value
     if isinstance(value, list | dict):
         return as_messages(value if isinstance(value, list) else [value])
     return [{"role": role, "content": _text(value)}]
+
+
+def _are_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    keys = {fold(str(key)) for key in first} if isinstance(first, dict) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def _message(turn: Any, number: int) -> Message:
@@ -128,11 +149,13 @@ def _text(value: Any) -> str:
     require(not isinstance(value, dict), f"expected text, found {value!r:.60}.")
     text = "" if value is None else str(value)
     require(not re.search("[\ud800-\udfff]", text), "its text has a lone surrogate, half of a character.")
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parsed(value: Any) -> Any:
-    """Tables and some tools hold JSON as text."""
-    with suppress(ValueError, RecursionError):
+    """Tables and some tools hold JSON as text, and pandas writes it as Python."""
+    with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+        if isinstance(value, str) and value.startswith("[{'") and len(value) < 1_000_000:
+            return ast.literal_eval(re.sub(r"\}\n \{", "}, {", value))  # numpy prints no commas.
         return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
     return value

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from tokenloom.core.errors import InputError
+from tokenloom.core.errors import InputError, require
 from tokenloom.sources.encodings import (
     contradicts,
     is_mostly_utf8,
@@ -25,6 +25,7 @@ BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 1 << 16
 MAX_RECORD_CHARS = 64_000_000
 TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters. Split it, or save it as a .txt file."
+FREE_BYTES, MAX_RATIO = 1 << 27, 200
 _BINARY = "this is binary data (such as a NUL byte), not text. Remove it, or export the file as text."
 _INVALID = (
     "this is not valid {}. Repair the line, or name the file's encoding with --data.encoding "
@@ -37,12 +38,24 @@ def line_error(path: Path, line: int, problem: str) -> InputError:
     return InputError(f"{path}, line {line}: {problem}")
 
 
+def check_unpacking(name: object, unpacked: int, stored: int) -> None:
+    """Refuse a decompression bomb. Real data shrinks 3 to 30 times."""
+    require(
+        unpacked <= max(FREE_BYTES, MAX_RATIO * stored),
+        f"{name} unpacks to {unpacked:,} bytes or more, over {MAX_RATIO} times its size. "
+        "If that is right, save it without compression.",
+    )
+
+
 def read_blocks(path: Path) -> Iterator[bytes]:
     """The bytes of a file, gunzipped if its content (whatever its name) is gzip."""
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            yield from iter(partial(stream.read, BLOCK_BYTES), b"")
+            for number, block in enumerate(iter(partial(stream.read, BLOCK_BYTES), b"")):
+                if stream is not file:
+                    check_unpacking(path, number * BLOCK_BYTES, file.tell())
+                yield block
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a truncated or damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.columns import fold
-from tokenloom.sources.decoding import BLOCK_BYTES, read_blocks
+from tokenloom.sources.decoding import BLOCK_BYTES, check_unpacking, read_blocks
 
 
 def read_parquet(
@@ -33,9 +33,22 @@ def read_parquet(
             )
             stack.enter_context(file)
             columns = [name for name in file.schema_arrow.names if fold(name) in names] or None
-            for batch in file.iter_batches(batch_size=256, columns=columns, use_threads=False):
+            # A dictionary can repeat one huge value in every row of a batch.
+            rows = 1 if check_size(path, file.metadata) > max(BLOCK_BYTES, 20 * path.stat().st_size) else 256
+            for batch in file.iter_batches(batch_size=rows, columns=columns, use_threads=False):
                 yield from enumerate(batch.to_pylist(), row)
                 row += len(batch)
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+        except InputError:
+            raise
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             problem = f"damaged, or not a Parquet file ({error}). Copy or export it again."
             raise InputError(f"{path}, row {row}: {problem}") from None
+
+
+def check_size(path: Path, metadata: Any) -> int:
+    """The unpacked bytes that the footer declares. Runs of one value take no room in it, so values count too."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+    size = sum(chunk.total_uncompressed_size for chunk in chunks)
+    check_unpacking(path, max(size, 8 * sum(chunk.num_values for chunk in chunks)), path.stat().st_size)
+    return size

@@ -3,6 +3,7 @@
 import csv
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -44,7 +45,11 @@ def read_rows(path: Path, encoding: str | None, names: Collection[str], delimite
     """The first of the `delimiters` that fit best, and the rows from the header on, each after its line."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = read_lines(path, encoding)
-    sample = list(islice(lines, SAMPLE_LINES))
+    sample: list[str] = []
+    for text in islice(lines, SAMPLE_LINES):
+        sample.append(text)
+        if sum(map(len, sample)) > MAX_RECORD_CHARS:
+            break
     if sample and (declared := re.match(r'"?sep=(.)', sample[0], re.IGNORECASE)):
         delimiters, sample[0] = declared[1], ""
     layouts = [_layout(path, sample, delimiter, names) for delimiter in delimiters]
@@ -65,7 +70,7 @@ def name_cells(
     path: Path, line: int, header: list[str], rows: Rows, delimiter: str
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's cells by the names in `header`, which is on `line`. A row of another width is refused."""
-    if repeated := [name for name in header if header.count(name) > 1]:
+    if repeated := [name for name, count in Counter(header).items() if count > 1]:
         raise line_error(path, line, f"two columns are named {repeated[0]!r}. Rename one.")
     for line, cells in rows:
         if not _width(cells) <= len(header) <= len(cells):
@@ -104,13 +109,22 @@ def _has_bare_quotes(sample: list[str]) -> bool:
 
 
 def _rows(path: Path, lines: Iterable[str], dialect: dict[str, Any]) -> Rows:
-    reader = csv.reader((line + "\n" for line in lines), **dialect)
-    line = 1
+    line, size = 1, 0
+
+    def ended() -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            size += len(text)  # Quoted line ends let a row go on without limit.
+            if size > MAX_RECORD_CHARS:
+                raise line_error(path, line, TOO_LONG)
+            yield text + "\n"
+
+    reader = csv.reader(ended(), **dialect)
     try:
         for cells in reader:
             if _width(cells):
                 yield line, cells
-            line = reader.line_num + 1
+            line, size = reader.line_num + 1, 0
     except csv.Error as error:
         problem = 'a quote is unclosed or misplaced. Close it, and write a quote inside a field as "".'
         raise line_error(path, line, TOO_LONG if "limit" in str(error) else problem) from None

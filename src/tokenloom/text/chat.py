@@ -5,12 +5,13 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NoReturn
 
 import jinja2.sandbox
 import numpy as np
 import tokenizers
+from jinja2 import nodes, visitor
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
@@ -30,15 +31,58 @@ _MARK = secrets.token_hex(8)  # No text spells it.
 _OPEN, _CLOSE = f"{_MARK}(", f"){_MARK}"
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _LONGEST_OPENING = 32  # Characters that a template may put in the assistant's mouth only when prompting it.
+MAX_WORK = 256_000_000  # Characters that a template may handle for one conversation.
+_STEP = 32  # What a turn of a loop counts as, and any other step at least.
+_TOO_MUCH = f"it takes over {MAX_WORK:,} characters, or their worth in steps"
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's keeps a template from Python's objects, but not from time and memory."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            require(left.bit_length() * (right if operator == "**" else 1) + right.bit_length() < 4096, _TOO_MUCH)
+        for items, times in ((left, right), (right, left)):
+            if isinstance(items, Sized) and isinstance(times, int):
+                _spend(context, items, 8 * max(0, times))
+        return super().call_binop(context, operator, left, right)
+
+
+class _Metered(visitor.NodeTransformer):
+    """Passes all that a template joins, sets, writes or loops over through `_spend`."""
+
+    def generic_visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        def spend(value: Any, weight: int = 1) -> Any:
+            return nodes.Filter(value, "_spend", [nodes.Const(weight)], [], None, None, lineno=node.lineno)
+
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = spend(node.iter, _STEP)
+        elif isinstance(node, nodes.Assign):
+            node.node = spend(node.node)
+        elif isinstance(node, nodes.Output):
+            node.nodes = list(map(spend, node.nodes))
+        return spend(node) if isinstance(node, nodes.Concat | nodes.Add) else node
+
+
+@jinja2.pass_context
+def _spend(context: Any, value: Any, weight: int) -> Any:
+    spent = context.parent[" spent"]  # No template can spell this name.
+    spent[0] += _STEP + abs(weight) * (len(value) if hasattr(value, "__len__") else 0)
+    require(spent[0] <= MAX_WORK, _TOO_MUCH)
+    return value
 
 
 class Template:
     """A chat template, in Jinja's sandbox and with the helpers that transformers gives it."""
 
     def __init__(self, source: str, eos: str, bos: str = "", date: datetime.date = TRAINING_DATE) -> None:
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox.filters["_spend"] = _spend
+        del sandbox.globals["lipsum"]
+        require(len(source) <= 1_000_000, "The model's chat template is longer than 1,000,000 characters.")
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         helpers = {"raise_exception": _refuse, "strftime_now": date.strftime, "eos_token": eos, "bos_token": bos}
         marked = _GENERATION.sub(
@@ -46,8 +90,10 @@ class Template:
         )
         self._knows_tools = "tool_calls" in source
         try:
-            self._template = sandbox.from_string(marked, helpers)
-        except jinja2.TemplateError as error:
+            self._template = sandbox.from_string(
+                _Metered().visit(sandbox.parse(marked)).set_environment(sandbox), helpers
+            )
+        except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
             raise InputError(f"The model's chat template is not valid: {error}.") from None
 
     def render(self, messages: Sequence[Message], tools: Any, prompting: bool = False) -> str:
@@ -56,7 +102,9 @@ class Template:
             "it has tool calls, and this model's chat template cannot spell them. Use a model that knows tools.",
         )
         try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompting)
+            return self._template.render(
+                {" spent": [0]}, messages=messages, tools=tools, add_generation_prompt=prompting
+            )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise InputError(f"the model's chat template refuses it: {error}") from None
 

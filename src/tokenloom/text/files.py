@@ -1,14 +1,15 @@
 """Tokenizers on disk: ours, and those that someone else made."""
 
 import json
+from operator import index
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from tokenloom.core import hub
-from tokenloom.core.errors import InputError, require
-from tokenloom.core.files import read_object
+from tokenloom.core.errors import InputError, malformed, require
+from tokenloom.core.files import confine, read_object
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, Conventions, JsonTokenizer, Tokenizer
 
@@ -27,12 +28,25 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer | None) -> dict[str, Any]
 def read_tokenizer(folder: Path, about: dict[str, Any] | None) -> JsonTokenizer | None:
     if not about:
         return None
-    conventions = from_dict(Conventions, about["conventions"])
-    return TOKENIZERS[about["kind"]](_read_backend(folder / "tokenizer.json"), about["eot_id"], conventions)
+    confine(folder, [folder / "tokenizer.json"])
+    with malformed(f"The tokenizer in {folder}"):
+        conventions = from_dict(Conventions, about["conventions"])
+        tokenizer = TOKENIZERS[about["kind"]](
+            _read_backend(folder / "tokenizer.json"), index(about["eot_id"]), conventions
+        )
+        lacking = tokenizer.kind == "byte" and tokenizer.vocab_size < 256
+        lacking = lacking or (tokenizer.kind == "char" and tokenizer.unknown_id is None)
+        require(not lacking, f"The tokenizer in {folder} is not of the kind {tokenizer.kind}.")
+        return tokenizer
 
 
 def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
     """Open a tokenizer.json, a folder that holds one, or a Hugging Face repository by name."""
+    with malformed(f"The tokenizer {name}"):
+        return _open_tokenizer(name, eot_token)
+
+
+def _open_tokenizer(name: str, eot_token: str | None) -> JsonTokenizer:
     path = Path(name).expanduser()
     if path.is_file() or (path.suffix == ".json" and not path.is_dir()):
         require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
@@ -45,7 +59,7 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
     )
     template = declared.get("chat_template")
     if file := hub.find(name, "chat_template.jinja"):
-        template = file.read_text(encoding="utf-8")
+        template = file.read_text(encoding="utf-8-sig")
     elif isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), None)
     stops = generation.get("eos_token_id")
@@ -85,9 +99,16 @@ def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, posi
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # `tokenizers` raises the base class.
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        backend.no_padding()
+        backend.no_truncation()
+        opening = backend.encode("").ids
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # `tokenizers` raises Exception, and its panics are not even that.
         raise InputError(f"{path} is not a tokenizer.json: {error}.") from None
+    require(None not in map(backend.id_to_token, opening), f"{path} adds ids that are not in its vocabulary.")
+    return backend
 
 
 def _spelling(token: Any) -> Any:

@@ -61,7 +61,9 @@ class JsonTokenizer:
         self.backend = backend
         self.eot_id, self.conventions = eot_id, conventions or Conventions()
         self.stop_ids = {eot_id, *self.conventions.stop_ids}
-        self.vocab_size = max(backend.get_vocab().values()) + 1
+        ids = backend.get_vocab().values()
+        self.vocab_size = max(ids, default=0) + 1
+        require(self.vocab_size <= len(ids) + (1 << 20), "The tokenizer's ids lie far beyond its number of tokens.")
         check_eot(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

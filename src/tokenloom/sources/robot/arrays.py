@@ -1,9 +1,10 @@
 """Stores of named arrays: HDF5 (robomimic, LIBERO, ALOHA), zarr (Diffusion Policy), npy and npz."""
 
 import json
+import math
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import pairwise
@@ -14,6 +15,7 @@ import numpy as np
 
 from tokenloom.core.errors import import_extra, require
 from tokenloom.sources.columns import fields
+from tokenloom.sources.decoding import FREE_BYTES, check_unpacking
 from tokenloom.sources.robot.keys import ACTIONS, natural, usual
 from tokenloom.sources.robot.recording import Recording, Series
 
@@ -82,6 +84,9 @@ class _Packed:
     def __getitem__(self, index: Any) -> Any:
         return self.load()[index]
 
+    def nbytes_stored(self) -> int:
+        return min(self.archive.getinfo(self.name).compress_size, Path(str(self.archive.filename)).stat().st_size)
+
     def _load(self) -> Any:
         problem = "holds pickled objects. Save plain numbers instead."
         require(not self.dtype.hasobject, f"{self.archive.filename}: {self.name} {problem}")
@@ -104,16 +109,16 @@ def _split(name: str, arrays: dict[str, Any], facts: dict[str, Any]) -> Iterator
     shape: tuple[int, ...] = max(
         (arrays[key].shape for key in usual(whole, ACTIONS) or whole.series), key=len, default=()
     )
-    parts: list[Any]
+    parts: Sequence[Any]
     if ends is not None:
-        bounds = [0, *map(int, ends[...])]
+        bounds = [0, *map(int, _load(name, ends, ...))]
         size, parts = bounds[-1], [slice(*pair) for pair in pairwise(bounds)]
         require(
             bounds == sorted(bounds) and any(array.shape[:1] == (size,) for array in arrays.values()),
             f"{name}: episode_ends must rise to the number of frames, but ends at {size}. Export it again.",
         )
     elif len(shape) == 3 and (usual(whole, ACTIONS) or len(whole.series) == 1):
-        size, parts = shape[0], list(range(shape[0]))
+        size, parts = shape[0], range(shape[0])
     else:
         yield whole
         return
@@ -130,12 +135,23 @@ def _recording(name: str, arrays: dict[str, Any], facts: dict[str, Any], part: A
         if shape:
             series[key] = Series(shape, partial(_read, name, array, part), array.dtype.kind in "biuf")
         elif not (isinstance(array, _Packed) and array.dtype.hasobject):
-            facts[key] = array[part]
+            facts[key] = _load(name, array, part)
     return Recording(name, series, facts)
 
 
 def _read(name: str, array: Any, part: Any) -> Any:
     require(array.dtype.kind not in "cV", f"{name}: {array.dtype} is not a real number. Save the array as floats.")
+    return _load(name, array, part)
+
+
+def _load(name: str, array: Any, part: Any) -> Any:
+    """A header can declare any shape, and a zarr one any codec. Both are checked before anything is unpacked."""
+    codecs = repr([getattr(array, kind, ()) for kind in ("filters", "compressors")])
+    require("pickle" not in codecs.lower(), f"{name} holds pickled objects. Save plain numbers instead.")
+    shape = np.broadcast_to(0, array.shape or ())[... if isinstance(array, _Packed) else part].shape
+    count = max(math.prod(shape), math.prod(getattr(array, "chunks", None) or ()))
+    if (size := count * max(8, array.dtype.itemsize)) > FREE_BYTES and not isinstance(array, np.ndarray):
+        check_unpacking(name, size, array.id.get_storage_size() if hasattr(array, "id") else array.nbytes_stored())
     return array[part]
 
 

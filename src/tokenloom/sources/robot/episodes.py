@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
+from tokenloom.sources.columns import USUAL_NAMES, fold
 from tokenloom.sources.documents import TEXT_SUFFIXES, format_suffix
 from tokenloom.sources.robot import keys
 from tokenloom.sources.robot.formats import READERS, find_sources, format_of, read_recordings
@@ -21,6 +22,7 @@ from tokenloom.sources.robot.recording import Recording, bad_value, read_numbers
 logger = logging.getLogger(__name__)
 
 _NOTES = re.compile(r"\.|readme|licen[cs]e", re.IGNORECASE)
+_PROSE = USUAL_NAMES | {"messages", "conversations", "completion", "response", "answer"}
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,9 @@ def _names_actions(source: Path, encoding: str | None = None) -> bool:
         for recording in read_recordings(source, encoding, (), limit=1):
             found = keys.usual(recording, keys.ACTIONS)
             width = sum(read_numbers(recording, key).shape[1] for key in found)
+            names = {*map(fold, recording.series)}
+            if width == 1 and names & _PROSE and not keys.usual(recording, keys.STATES):
+                return False  # Texts with a label called action.
             return width > 1 or [*map(keys.plain, found)] in (["action"], ["actions"])  # not a lone "action_count"
     return False
 

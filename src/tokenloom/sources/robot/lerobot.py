@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.sources.jsonfiles import read_values
-from tokenloom.sources.parquet import read_parquet
+from tokenloom.sources.parquet import check_size, read_parquet
 from tokenloom.sources.robot.keys import natural
 from tokenloom.sources.robot.recording import Recording, Series
 
@@ -71,6 +71,7 @@ def _episodes(
             raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
 
     with named(), pyarrow.parquet.ParquetFile(path) as file:
+        check_size(path, file.metadata)
 
         @cache
         def column(key: str) -> Any:

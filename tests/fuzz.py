@@ -1,0 +1,189 @@
+"""Mutates small files of every kind that we parse or store: python tests/fuzz.py [SECONDS [SEED]]
+
+Checksums are computed again after a mutation, as an attacker would. Any exception but a `TokenloomError` is a
+finding. It is printed with its case's number, and case N of a seed is always the same mutation.
+"""
+
+import gzip
+import itertools
+import json
+import logging
+import os
+import random
+import resource
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from helpers import sentences, tiny, write_jsonl
+from robots import reaching, tiny_policy
+
+from tokenloom import TrainConfig, export, load, train
+from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
+from tokenloom.checkpoint.summary import summarize
+from tokenloom.core.errors import TokenloomError
+from tokenloom.core.fingerprints import file_fingerprint, fingerprint
+from tokenloom.data.conversations import ChatExamples
+from tokenloom.data.examples import StoredExamples
+from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.store import Store
+from tokenloom.sources.chats import chat_kind, read_chats
+from tokenloom.sources.documents import read_documents
+from tokenloom.sources.robot.episodes import is_robot_data
+
+VALUES = [None, True, -1, 0, 1, 3, 255, 10**5, 2**31, 10**30, 0.5, 1e300, float("nan"), "", "x", "..", "\ud800"]
+VALUES += [[], [0], [[-9, 9]], {}, {"a": 1}]
+PIECES = [*(bytes([byte]) for byte in b"\0\xff\xe9\"',;\t\r\n[]{}\\=.-"), b"\xef\xbb\xbf", b"9" * 30, b"[" * 2000]
+
+
+def mutate_value(value, rng):
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
+        return rng.choice(VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if rng.random() < 0.1:
+        del value[key]
+    else:
+        value[key] = mutate_value(value[key], rng)
+    return value
+
+
+def mutate(raw, rng):
+    if rng.random() < 0.8:
+        with suppress(ValueError):
+            return json.dumps(mutate_value(json.loads(raw), rng)).encode()
+    for _ in range(rng.randint(1, 3)):
+        start, piece = rng.randrange(min(len(raw), rng.choice([300, len(raw)])) + 1), rng.choice(PIECES)
+        raw = raw[:start] + piece + raw[start + rng.choice([0, len(piece), len(piece), 9, len(raw)]) :]
+    return raw
+
+
+def reseal(folder):
+    """Make every checksum under `folder` match again, from the inside out."""
+    for name in ("codec.json", "codec-report.json", "model.json", "store.json", "manifest.json"):
+        for path in folder.rglob(name):
+            with suppress(ValueError, TypeError, AttributeError, RecursionError):
+                record = json.loads(path.read_bytes())
+                record.pop("checksum", None)
+                for file in record["files"] if isinstance(record.get("files"), dict) else ():
+                    with suppress(OSError):
+                        record["files"][file] = file_fingerprint(path.parent / file)
+                path.write_text(json.dumps(record | {"checksum": fingerprint(record)}))
+
+
+def use_data(folder):
+    path = next(folder.iterdir())
+    is_robot_data(path)
+    for read in (
+        lambda: [list(document.pieces) for document in read_documents([path])],
+        lambda: list(read_chats([path], None, chat_kind([path], None) == "preference")),
+        lambda: list(read_episodes(path)),
+    ):
+        with suppress(TokenloomError):
+            read()
+
+
+def use_model(folder):
+    summarize(str(folder))
+    model = load(folder, device="cpu")
+    if hasattr(model, "act"):
+        model.reset(command=np.zeros(2), seed=0)
+        model.plan(np.zeros(4))
+    else:
+        model.generate("the", max_tokens=2, seed=0)
+        model.chat([{"role": "user", "content": "a"}], max_tokens=1, seed=0)
+
+
+def use_codec(folder):
+    codec, state = ActionCodec.load(folder), np.zeros(2)
+    codec.decode(codec.encode(np.full((6, 2), 0.3), current_state=state), current_state=state)
+
+
+def use_store(folder):
+    store = Store.open(folder)
+    store.verify()
+    store.tokenizer()
+    if store.kind == "robot":
+        examples = RobotExamples(store, "train", 0.01)
+    elif store.kind == "text":
+        examples = StoredExamples(store, "train", 16, "documents")
+    else:
+        examples = ChatExamples(store, "train", 64)
+    return [examples[index] for index in range(len(examples.lengths))[:20]]
+
+
+def targets(root):
+    """Folders of sound files, each with the function that uses it."""
+    turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    samples = {
+        "chat.jsonl": json.dumps({"messages": [*turns, call], "functions": [{"name": "f"}], "system": "s"}),
+        "pairs.json": json.dumps({"data": [{"prompt": turns[:1], "chosen": "a", "rejected": turns[1:]}]}),
+        "chat.csv": 'Title\ninstruction;input;output\n"a;b";é;c\nd;;e\n',
+        "text.jsonl.gz": '{"text": "é"}\n{"text": ["a", "b"]}\n',
+        "arm.csv": "episode,time,action_0,action_1,state\n0,0.0,1,2,3\n0,0.1,2,3,4\n1,0.0,1,2,3\n",
+        "arm.json": json.dumps({"episodes": [{"action": [[1, 2], [3, 4]], "state": [[1], [2]], "fps": 10}]}),
+        "run.toml": '[data]\npath = "a.txt"\nvalidation = 0.1\n[model]\nkind = "gpt"\nlayers = 2\n',
+        "space.toml": ActionSpace.preset("libero").to_toml(),
+    }
+    uses = {
+        "run.toml": lambda folder: TrainConfig.from_toml(folder / "run.toml"),
+        "space.toml": lambda folder: ActionSpace.from_toml(folder / "space.toml"),
+    }
+    for name, text in samples.items():
+        (root / name).mkdir()
+        (root / name / name).write_bytes(gzip.compress(text.encode(), mtime=0) if "gz" in name else text.encode())
+        yield root / name, uses.get(name, use_data)
+    texts = write_jsonl(root / "texts.jsonl", [*sentences(40), "User: Assistant:\n"])
+    chats, short = write_jsonl(root / "chats.jsonl", [turns] * 9, "messages"), {"train.steps": 3}
+    train(tiny(root / "text", texts, short))
+    train(tiny(root / "chat", chats, short | {"model.context": 64, "model.kind": "lstm", "tokenizer.kind": "byte"}))
+    train(tiny(root / "lora", texts, short | {"init": root / "text", "lora.rank": 2, "tokenizer.kind": None}))
+    train(tiny_policy(root / "policy", reaching(root / "reach.jsonl", 4), short))
+    export(root / "text", root / "hub")
+    ActionCodec.load(root / "policy/data").save(root / "codec")
+    yield from [(root / "hub", use_model), (root / "codec", use_codec)]
+    for run in ("text", "chat", "lora", "policy"):
+        checkpoint = max((root / run).glob("checkpoints/step-*"))
+        yield from [(checkpoint, use_model), (checkpoint / "model", use_model), (root / run / "data", use_store)]
+
+
+def main(seconds=60.0, seed=0):
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    findings = set()
+    with tempfile.TemporaryDirectory() as scratch:
+        sound, copy = list(targets(Path(scratch))), Path(scratch, "copy")
+        for folder, use in sound:
+            use(folder)
+        resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))  # A claim on more memory is a finding.
+        end = time.monotonic() + seconds
+        for case in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
+            rng = random.Random(f"{seed} {case}")
+            folder, use = rng.choice(sound)
+            shutil.copytree(folder, copy)
+            path = rng.choice(sorted(path for path in copy.rglob("*") if path.is_file()))
+            path.write_bytes(mutate(path.read_bytes(), rng))
+            reseal(copy)
+            try:
+                use(copy)
+            except TokenloomError:
+                pass
+            except Exception as error:
+                if (place := traceback.extract_tb(error.__traceback__)[-1][:2]) not in findings:
+                    findings.add(place)
+                    print(f"Case {case}: {path.relative_to(copy)} in {folder.relative_to(scratch)}", flush=True)
+                    traceback.print_exception(error, limit=-3, chain=False)
+            shutil.rmtree(copy)
+    print(f"{case + 1:,} cases, {len(findings)} finding(s).")
+    return bool(findings)
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_OFFLINE"] = "1"  # A mutated path may look like a name on the hub.
+    sys.exit(main(*(kind(word) for kind, word in zip((float, int), sys.argv[1:], strict=False))))

@@ -9,7 +9,7 @@ from pretrained import logit_gap, theirs
 
 from tokenloom import Batch, InputError, evaluate, export, load, train
 from tokenloom.checkpoint.tensors import read_tensors
-from tokenloom.train import context as contexts
+from tokenloom.train import preferences
 from tokenloom.train.preferences import Preference
 
 LORA = {"lora": {"rank": 2, "alpha": 6, "dropout": 0.1}, "optimizer.lr": 0.02}
@@ -50,7 +50,7 @@ def test_the_dpo_loss_of_a_worked_example():
 def test_dpo_starts_at_its_reference_and_computes_that_once(base, pairs, tmp_path, monkeypatch):
     changes = {"model.dropout": 0.0, "optimizer.lr": 1e-3}
     train(tuning(tmp_path, pairs, base, changes | {"stop_at": 2}))
-    monkeypatch.setattr(contexts, "reference_values", None)
+    monkeypatch.setattr(preferences, "_score", None)
     train(tuning(tmp_path, pairs, base, changes))
     lines = metrics(tmp_path)
     assert (lines[0]["loss"], lines[0]["reward_margin"]) == pytest.approx((math.log(2), 0), abs=1e-5)

@@ -61,6 +61,9 @@ class Located:
 
     def check_size(self, settings: ModelConfig) -> None:
         """Refuse, before it is built, a network that these weights are far too few for."""
+        if self.lora:
+            locate_base(self.lora).check_size(settings)
+            return
         settings, numbers = resolve_model(settings), self.numbers
         wanted, rotary = count_parameters(settings), settings.positions * (settings.head_width or 0)
         require(

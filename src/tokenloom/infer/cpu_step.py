@@ -1,4 +1,4 @@
-"""One decoding step of a GPT on the CPU, compiled. It computes what `GPT.forward` does for one token a row.
+"""One decoding step of a GPT on the CPU, compiled. It computes what `GPT.forward` does for a few tokens a row.
 
 PyTorch spends most of such a step between operations, and its matrix-vector products fall far short of
 the memory's speed. A matrix is a pair: its weights, float32 or int8, and a scale for each row.
@@ -68,6 +68,16 @@ def _product(matrix: Matrix, x: Array) -> Array:
 
 
 @jit
+def _exp(x: float) -> np.float32:
+    """To float32's precision, in arithmetic that the compiler can vectorize: a series for x / 256, squared 8 times."""
+    r = min(max(np.float64(x), -80.0), 80.0) / 256
+    y = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    for _ in range(8):
+        y *= y
+    return np.float32(y)
+
+
+@jit
 def _normalized(x: Array, weight: Array, eps: float) -> Array:
     out = np.empty_like(x)
     for row in range(len(x)):
@@ -104,8 +114,10 @@ def _attend(query: Array, keys: Array, values: Array, count: int, out: Array) ->
         scores[t] = score / np.float32(math.sqrt(len(query)))
         best = max(best, scores[t])
     for t in range(count):
-        weight = np.exp(scores[t] - best)
-        total += weight
+        scores[t] = _exp(scores[t] - best)
+        total += scores[t]
+    for t in range(count):
+        weight = scores[t]
         for j in range(len(query)):
             out[j] += weight * values[t, j]
     for j in range(len(query)):
@@ -115,39 +127,66 @@ def _attend(query: Array, keys: Array, values: Array, count: int, out: Array) ->
 @jit
 def _block(
     x: Array,
-    matrices: tuple[Matrix, ...],
+    weights: tuple[Array, ...],
+    scales: tuple[Array, ...],
     vectors: tuple[Array, ...],
     eps: float,
     cache: Array,
-    positions: Array,
+    places: Array,
     cos: Array,
     sin: Array,
 ) -> None:
-    """Add one layer to x (rows, width). `cache` is its part of `KVCache.entries`."""
-    to_q, to_k, to_v, to_out, gate, up, down = matrices
+    """Add one layer to x (rows, width). `cache` is its part of `KVCache.entries`.
+
+    `places` has each row's row in the cache, and its position. Rows are taken in order, so they may be one sequence.
+    """
+    to_q, to_k, to_v, to_out, gate, up, down = zip(weights, scales)  # noqa: B905 (numba has no `strict`.)
     first_norm, second_norm, q_norm, k_norm, q_bias, k_bias, v_bias = vectors
     h = _normalized(x, first_norm, eps)
     q, k, v = _product(to_q, h), _product(to_k, h), _product(to_v, h)
     mixed, width = np.zeros_like(q), cache.shape[-1]
-    for row, at in enumerate(positions):
+    for row, (slot, at) in enumerate(places):
         queries = _heads(q[row], q_bias, q_norm, eps, cos[at], sin[at])
         keys = _heads(k[row], k_bias, k_norm, eps, cos[at], sin[at])
-        for j in range(keys.size):
-            cache[0, row, j // width, at, j % width] = keys[j // width, j % width]
-            cache[1, row, j // width, at, j % width] = v[row, j] + (v_bias[j] if len(v_bias) else 0)
+        for j in range(len(v_bias)):
+            v[row, j] += v_bias[j]
+        for head in range(len(keys)):
+            for j in range(width):
+                cache[0, slot, head, at, j], cache[1, slot, head, at, j] = keys[head, j], v[row, head * width + j]
         for head in range(len(queries)):
             shared, out = head * len(keys) // len(queries), mixed[row, head * width : (head + 1) * width]
-            _attend(queries[head], cache[0, row, shared], cache[1, row, shared], at + 1, out)
+            _attend(queries[head], cache[0, slot, shared], cache[1, slot, shared], at + 1, out)
     h = _normalized(_add_product(to_out, mixed, x), second_norm, eps)
     gates, hidden = _product(gate, h), _product(up, h)
     for row in range(len(x)):
         for j in range(hidden.shape[1]):
-            hidden[row, j] *= gates[row, j] / (np.float32(1) + np.exp(-gates[row, j]))
+            hidden[row, j] *= gates[row, j] / (np.float32(1) + _exp(-gates[row, j]))
     _add_product(down, hidden, x)
+
+
+@threaded
+def _block_by_rows(
+    parts: int,
+    x: Array,
+    weights: Any,
+    scales: Any,
+    vectors: Any,
+    eps: float,
+    cache: Array,
+    places: Array,
+    cos: Array,
+    sin: Array,
+) -> None:
+    """Threads share the rows of a batch where the matrices are too small to share."""
+    for part in prange(parts):
+        first, stop = np.int64(part) * len(x) // parts, (np.int64(part) + 1) * len(x) // parts
+        _block(x[first:stop], weights, scales, vectors, eps, cache, places[first:stop], cos, sin)
 
 
 class CpuStep:
     """It reads the model's own tensors, and so follows changes that are made in place."""
+
+    most_tokens = 24  # Of a prompt. PyTorch's matrix products read a longer one sooner.
 
     def __init__(self, model: GPT) -> None:
         self._layers = []
@@ -157,23 +196,28 @@ class CpuStep:
             matrices = *reading, attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
             norms = block.input_layernorm, block.post_attention_layernorm, attention.q_norm, attention.k_norm
             vectors = *(getattr(norm, "weight", None) for norm in norms), *(each.bias for each in reading)
-            self._layers.append((tuple(map(_matrix, matrices)), tuple(map(_array, vectors))))
+            self._layers.append((*zip(*map(_matrix, matrices), strict=True), tuple(map(_array, vectors))))
         self._embeddings, self._head = _array(model.embed_tokens.weight), _matrix(model.lm_head or model.embed_tokens)
         self._norm, self._eps = _array(model.norm.weight), float(model.norm.eps or 0)
         self._cos, self._sin = _array(model.cos[:, 0]), _array(model.sin[:, 0])
+        self._small = all(weights.size < _SHARED for weights in self._layers[0][0])
 
     def __call__(self, ids: Tensor, state: KVCache) -> tuple[Tensor, KVCache]:
-        positions, entries = np.array(state.lengths), state.entries.numpy()
-        assert len(ids) == len(positions) == entries.shape[2] and positions.max() < min(
-            entries.shape[4], len(self._cos)
+        """The logits after the last of ids (rows, time)."""
+        (rows, time), entries, threads = ids.shape, state.entries.numpy(), torch.get_num_threads()
+        assert rows == entries.shape[2] and max(state.lengths) + time <= min(entries.shape[4], len(self._cos))
+        places = np.array(
+            [(row, at) for row, length in enumerate(state.lengths) for at in range(length, length + time)]
         )
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-        x = self._embeddings[ids.numpy()[:, 0]]
+        x, split = self._embeddings[ids.numpy().ravel()], self._small and time == 1 and rows > 2
         with _ONE_AT_A_TIME:
-            for (matrices, vectors), cache in zip(self._layers, entries, strict=True):
-                _block(x, matrices, vectors, self._eps, cache, positions, self._cos, self._sin)
-            logits = _product(self._head, _normalized(x, self._norm, self._eps))
-        state.lengths = (positions + 1).tolist()
+            if split or not self._small:
+                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            for arrays, cache in zip(self._layers, entries, strict=True):
+                layer = x, *arrays, self._eps, cache, places, self._cos, self._sin
+                _block_by_rows(min(threads, rows), *layer) if split else _block(*layer)
+            logits = _product(self._head, _normalized(x[time - 1 :: time].copy(), self._norm, self._eps))
+        state.lengths = [length + time for length in state.lengths]
         return torch.from_numpy(logits[:, None]), state
 
 

@@ -86,7 +86,9 @@ class CachedDecoder:
             if known:
                 state.put(0, past[1])
         if window:  # With a context of one token, nothing is left after a restart.
-            logits, state = _read(self._model, torch.tensor([window[known:]], device=self._device), state)
+            ids = torch.tensor([window[known:]], device=self._device)
+            short = ids.shape[1] <= getattr(self._step, "most_tokens", 0)
+            logits, state = self._step(ids, state) if short else _read(self._model, ids, state)
         self._state.put(row, state)
         return logits[0, -1]
 

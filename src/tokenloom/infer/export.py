@@ -13,7 +13,7 @@ from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import Tensors, read_tensors
 from tokenloom.core import files
-from tokenloom.core.errors import TokenloomError, require
+from tokenloom.core.errors import TokenloomError, malformed, require
 from tokenloom.core.settings import from_dict
 from tokenloom.hub.layout import their_name, write_config
 from tokenloom.hub.pretrained import CONFIG, WEIGHTS, is_hub_name
@@ -115,7 +115,8 @@ def _write_tensors(path: Path, tensors: Tensors) -> None:
 def _card(name: str, loaded: Artifact, found: Located, adapter: bool) -> str:
     """Local paths are left out, as the folder is meant to be shared."""
     checkpoint, settings = found.checkpoint, loaded.settings
-    origin = (checkpoint.extra.get("config", {}).get("init") if checkpoint else None) or ""
+    with malformed(found.weights):
+        origin = str(checkpoint.extra.get("config", {}).get("init") or "") if checkpoint else ""
     size = sum(p.numel() for p in loaded.model.parameters())
     facts = [f"{size:,} parameters, in {settings.layers} layers of width {settings.width}"]
     facts += [f"A context of {settings.positions:,} tokens"]

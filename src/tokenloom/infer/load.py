@@ -181,10 +181,7 @@ def load_located(
         settings = resolve_model(fill(settings, vocab_size=tokenizer and tokenizer.vocab_size))
         fits = tokenizer is None or tokenizer.vocab_size <= (settings.vocab_size or 0)
         require(fits, f"{found.weights} does not fit its tokenizer, which has more than {settings.vocab_size} ids.")
-        whole = under or found
-        while whole.lora:
-            whole = locate_base(whole.lora)
-        whole.check_size(settings)
+        (under or found).check_size(settings)
         model = build_model(settings)
     fill_network(model, found, under)
     return Artifact(model.to(device), tokenizer, settings)

@@ -1,5 +1,6 @@
 """A trained policy, in closed loop with one robot or a batch of them."""
 
+import contextlib
 import secrets
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -110,6 +111,14 @@ class Policy:
     def observe(self, observation: Any) -> None:
         """Show a frame between two calls of `plan` or `stream`. Without these, each chunk sees no history."""
         self._see(observation)
+
+    def _warm_up(self) -> None:
+        """Load the compiled code now, so that the first real action does not wait for it."""
+        for robot in self._translator.robots:
+            self.reset(robot=robot.name, task="", command=np.nan_to_num(robot.still), seed=0)
+            with contextlib.suppress(InputError):  # Zeros may be no sound state, as where they spell a quaternion.
+                self.act(np.zeros(robot.state_width))
+        self.reset()
 
     def _frames(self, plan: Plan | None, batched: bool) -> Iterator[Floats]:
         for _ in range(self.horizon):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,8 +33,11 @@ class Sampling:
         ids = None
         if self.top_k or self.top_p:
             logits, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
-        probabilities = torch.softmax(logits / self.temperature, dim=-1)
-        if self.top_p:  # The token that crosses top_p stays, so at least one does.
-            probabilities[probabilities.cumsum(-1) - probabilities >= self.top_p] = 0
-        choice = int(torch.multinomial(probabilities, 1, generator=generator))
+        values = logits.numpy().astype(np.float64)  # For one short row, numpy's calls cost far less.
+        totals = np.exp((values - values.max()) / self.temperature).cumsum()
+        # The token that crosses top_p stays, so at least one does.
+        total = totals[totals.searchsorted((self.top_p or 1) * totals[-1])]
+        choice = int(
+            totals.searchsorted(torch.rand((), generator=generator, dtype=torch.float64).item() * total, "right")
+        )
         return choice if ids is None else int(ids[choice])

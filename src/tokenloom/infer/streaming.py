@@ -33,6 +33,8 @@ class TextStream:
         return self._tokenizer.decode(self._before + self._waiting)[known:]
 
     def _release(self, text: str) -> str:
+        if not self._stops:
+            return text
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(found)]

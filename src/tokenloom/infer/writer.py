@@ -53,12 +53,12 @@ class Writer:
         if self._unknown is not None:  # It stands for no text.
             logits[:, self._unknown] = -torch.inf
         tokens, pieces = {}, []
-        for row, job in enumerate(self.jobs):
+        for row, (job, own) in enumerate(zip(self.jobs, logits.unbind(), strict=True)):
             piece = ""
             if job.cancelled:
                 job.ending = "stop"
             elif job.written < job.max_tokens:
-                tokens[row] = int(job.sampler(logits[row], job.generator))
+                tokens[row] = int(job.sampler(own, job.generator))
                 job.written += 1
                 piece = "" if tokens[row] in self._ends else job.stream.push(tokens[row])
                 job.ending = "stop" if tokens[row] in self._ends or job.stream.stopped else None

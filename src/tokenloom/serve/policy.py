@@ -27,6 +27,7 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
     connections: set[Policy] = set()
     policy.execute = policy.execute if config.execute is None else config.execute
     require(1 <= policy.execute <= policy.horizon, f"--execute must be between 1 and the horizon, {policy.horizon}.")
+    policy._warm_up()
     metadata = {"model": name, "robots": policy.robots, "action_horizon": 1 if config.stepwise else policy.execute}
 
     @router.websocket("/")

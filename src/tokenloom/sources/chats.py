@@ -47,7 +47,8 @@ def chat_kind(files: Sequence[Path], encoding: str | None) -> Literal["chat", "p
             if {"chosen", "rejected"} <= fields.keys() and not plain:
                 return "preference"
             talk = fields.keys() & {*_DIALOGUES} and not plain
-            return "chat" if talk or (asked and fields.keys() & {*_ANSWERS}) else None
+            # A question and its answer may as well be two texts, so those take data.kind.
+            return "chat" if talk or (asked - {"question"} and fields.keys() & {*_ANSWERS}) else None
     return None
 
 

@@ -3,19 +3,20 @@
 import logging
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from tokenloom.checkpoint.format import REFERENCE, WEIGHTS, Checkpoint
+from tokenloom.checkpoint.format import WEIGHTS, Checkpoint
 from tokenloom.checkpoint.locate import locate
-from tokenloom.checkpoint.tensors import Optimizer, Tensors, load_optimizer, load_weights, read_tensors
+from tokenloom.checkpoint.tensors import Optimizer, Tensors, load_optimizer, load_weights
 from tokenloom.checkpoint.weights import fill_network
 from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed
+from tokenloom.core.settings import from_dict
 from tokenloom.data.batches import Batches
 from tokenloom.data.store import Store
 from tokenloom.models.build import build_model, build_policy
@@ -25,11 +26,11 @@ from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.gradients import Gradients
-from tokenloom.train.kernels import autocast, tune
+from tokenloom.train.kernels import tune
 from tokenloom.train.objectives import Objective, next_token
 from tokenloom.train.optimizers import MuonAdamW
 from tokenloom.train.parts import Parts
-from tokenloom.train.preferences import Preference, reference_values
+from tokenloom.train.preferences import Preference, with_reference
 from tokenloom.train.prepare import Start, data_fingerprint
 from tokenloom.train.task import Task
 from tokenloom.train.team import Team
@@ -121,21 +122,7 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device, 
     task = Task.of(config, store, parts)
     saved = Checkpoint.open(start.checkpoint) if start.checkpoint else None
 
-    seed, model = derive_seed(loop.seed, "weights"), parts.model
-    if model is None:
-        model = (
-            build_policy(config.model, seed, *task.translator.shape)
-            if task.translator
-            else build_model(config.model, seed)
-        )
-    if start.lora:
-        fill_network(model, locate(start.lora["base"]))
-        add_adapters(model, config.lora, seed)
-    elif config.init and not saved:
-        fill_network(model, locate(config.init))
-    if saved:
-        load_weights(model, saved.path / "model" / WEIGHTS)
-    model.to(device).train()
+    model = _network(start, task, saved, parts.model).to(device).train()
     tune(model, loop)
     if parts.model is not None:  # Under torchrun, each process has drawn weights of its own.
         for tensor in model.state_dict().values():
@@ -145,12 +132,7 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device, 
     objective: Objective = parts.objective or next_token
     reference: Tensors = {}
     if config.data.kind == "preference":
-        splits: Any = task.examples, task.validation_examples
-        if dry:
-            reference = {each.split: torch.zeros(len(each), 2) for each in splits}
-        else:
-            reference = _reference(model, task, saved, identity["data"], team, device)
-        task = Task(config, *(replace(each, reference=reference[each.split].numpy()) for each in splits))
+        task, reference = with_reference(task, model, saved, identity["data"], team, device, dry)
         objective = parts.objective or Preference(loop.dpo_beta)
 
     optimizer: Optimizer
@@ -173,7 +155,7 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device, 
             "from those of an unbroken run.",
             *(", ".join(each.values()) for each in (saved.extra["environment"], environment)),
         )
-    progress = Progress(**saved.extra["progress"]) if saved else Progress()
+    progress = from_dict(Progress, saved.extra["progress"], "progress.") if saved else Progress()
     if saved and saved.path.parent.resolve() != folder.checkpoints.resolve():
         progress = Progress(tokens=progress.tokens)  # A branch has no best checkpoint of its own yet.
     return TrainContext(
@@ -199,18 +181,21 @@ def build_context(start: Start, parts: Parts, team: Team, device: torch.device, 
     )
 
 
-def _reference(
-    model: nn.Module, task: Task, saved: Checkpoint | None, data: Any, team: Team, device: torch.device
-) -> Tensors:
-    """Each pair's log-probabilities under the starting weights: computed once, and kept in every checkpoint."""
-    config = task.config
-    if saved and (saved.extra["data"], saved.extra["config"]["model"]["context"]) == (data, config.model.context):
-        return {name: values.clone() for name, values in read_tensors(saved.path / REFERENCE).items()}
-    if team.rank == 0:
-        log.info("Scoring the pairs with the starting weights.")
-    splits, size = {"train": task.examples, "validation": task.validation_examples}, config.train.micro_batch_size or 1
-    with autocast(config.train.precision, device):
-        return {name: reference_values(model, pairs, size, team, device) for name, pairs in splits.items()}
+def _network(start: Start, task: Task, saved: Checkpoint | None, model: nn.Module | None) -> nn.Module:
+    """The user's own or a new one, with the weights to go on from."""
+    config, seed = start.config, derive_seed(start.config.train.seed, "weights")
+    if task.translator:
+        model = build_policy(config.model, seed, *task.translator.shape)
+    elif model is None:
+        model = build_model(config.model, seed)
+    if start.lora:
+        fill_network(model, locate(start.lora["base"]))
+        add_adapters(model, config.lora, seed)
+    elif config.init and not saved:
+        fill_network(model, locate(config.init))
+    if saved:
+        load_weights(model, saved.path / "model" / WEIGHTS)
+    return model
 
 
 def _environment(device: torch.device) -> dict[str, str]:

@@ -39,7 +39,7 @@ class Evaluation:
     """Nats for each token."""
     perplexity: float
     bits_per_byte: float | None
-    """Bits for each byte of the text in UTF-8. None for chats and policies."""
+    """Bits for each byte of the text in UTF-8. None for a policy."""
     tokens: int
     """How many were scored: every token of text, and each document's end."""
     unknown: int
@@ -86,7 +86,10 @@ def _evaluate_text(found: Located, device: torch.device, data: DataConfig, scrat
         tokens = sum(int(np.sum(np.asarray(each.scored)[1:])) for each in replies)
         require(tokens, "No conversation has an assistant's turn to score within the model's context.")
         loss = _summed_loss(loaded.model.eval(), replies, int(whole.lengths.max()), device) / tokens
-        return Evaluation(loss, perplexity(loss), None, tokens, 0)
+        written = (np.asarray(each.ids)[np.asarray(each.scored)].tolist() for each in replies)
+        texts = (loaded.tokenizer.decode([t for t in ids if t != loaded.tokenizer.eot_id]) for ids in written)
+        size = max(1, sum(len(text.encode()) for text in texts))
+        return Evaluation(loss, perplexity(loss), loss / math.log(2) * tokens / size, tokens, 0)
     examples = StoredExamples(store, split, context, data.packing)
     loss = _summed_loss(loaded.model.eval(), examples, context, device) / tokens
     return Evaluation(loss, perplexity(loss), bits_per_byte(loss, examples), tokens, store.count(split, "unknown"))
@@ -117,7 +120,7 @@ def _summed_loss(model: nn.Module, examples: Examples, longest: int, device: tor
 def _own_store(found: Located) -> Store:
     """The store that the checkpoint was trained on, in the run folder around it or one further out."""
     checkpoint = found.checkpoint
-    for folder in checkpoint.path.absolute().parents if checkpoint and "data" in checkpoint.extra else ():
+    for folder in checkpoint.path.absolute().parents if checkpoint and "config" in checkpoint.extra else ():
         if (RunFolder(folder).store / "store.json").is_file():
             store = Store.open(RunFolder(folder).store)
             if checkpoint and store.fingerprint == checkpoint.extra["data"]["fingerprint"]:

@@ -1,7 +1,10 @@
 """What validation adds for a policy: its error in physical units, and its score in an environment."""
 
+import json
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +12,50 @@ from tokenloom.actions.geometry import offsets_of
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.robot_examples import RobotExamples
 from tokenloom.infer.chunks import Planner, Request
+from tokenloom.infer.policy import Policy
+from tokenloom.infer.rollout import groups, run_group, summarize
+from tokenloom.models.policy import PolicyNetwork
+from tokenloom.train.context import TrainContext
+from tokenloom.train.validation import evaluating
 
-_BATCH = 64
+_BATCH = _JUDGED_CHUNKS = 64
+
+
+def start_judging(context: TrainContext) -> Callable[[TrainContext], dict[str, Any]]:
+    """A mistake in the rollout's settings shows now, and not after the first tenth of the run."""
+    if context.config.rollout.env:
+        _roll_out(context, episodes=1, max_steps=1)
+    return _judge
+
+
+def _judge(context: TrainContext) -> dict[str, Any]:
+    """The errors on some held-out chunks, and the rollouts that the settings ask for."""
+    config, metrics = context.config.rollout, {}
+    if context._progress.skipped:
+        return {}
+    if context.rank == 0:
+        examples: Any = context._task.validation_examples
+        with evaluating(context.model):
+            errors = chunk_errors(_policy(context)._planner, examples, _JUDGED_CHUNKS)
+        metrics = {f"val_{name}": value for name, value in errors.items()}
+    return metrics | (_roll_out(context, config.episodes, config.max_steps) if config.env else {})
+
+
+def _roll_out(context: TrainContext, episodes: int, max_steps: int | None) -> dict[str, Any]:
+    """The workers share the episodes in fixed groups, so their number cannot change the result."""
+    config = context.config.rollout
+    options: dict[str, Any] = {"task": config.task, "robot": config.robot, "command": config.command or None}
+    with evaluating(context.model):
+        policy, outcomes = _policy(context), []
+        for seeds in groups(config.seed, episodes)[context.rank :: context.world_size]:
+            outcomes += run_group(policy, config.env or "", seeds, json.loads(config.options), max_steps, **options)
+    result = summarize(outcome for share in context._team.exchange(outcomes) for outcome in share)
+    return {"rollout_score": result.score, "rollout_success": result.success_rate}
+
+
+def _policy(context: TrainContext) -> Policy:
+    assert isinstance(context.model, PolicyNetwork) and context._task.translator
+    return Policy(context.model, context._task.translator)
 
 
 def chunk_errors(planner: Planner, examples: RobotExamples, count: int) -> dict[str, float]:

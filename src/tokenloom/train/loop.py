@@ -13,9 +13,10 @@ from tokenloom.train.context import Callback, TrainContext
 from tokenloom.train.kernels import autocast
 from tokenloom.train.launches import record_launch
 from tokenloom.train.progress import show_progress
+from tokenloom.train.samples import write_samples
 from tokenloom.train.saving import Saver
 from tokenloom.train.trackers import Tracker, tracking
-from tokenloom.train.validation import roll_out, try_policy, validate, write_samples
+from tokenloom.train.validation import validate
 
 
 def run_loop(
@@ -33,8 +34,7 @@ def run_loop(
         saver = stack.enter_context(Saver(context))
         show = stack.enter_context(show_progress(context)) if leader else None
         shares = context.batches.load(range(context.step, last), config.loader, context.device)
-        if config.rollout.env:  # A mistake in its settings shows now, and not after the first tenth of the run.
-            roll_out(context, episodes=1, max_steps=1)
+        try_out = _trial(context)
         clock = time.perf_counter()
         for share in stack.enter_context(contextlib.closing(shares)):
             before = progress.tokens
@@ -43,8 +43,7 @@ def run_loop(
 
             every = config.validation.every
             if context.step == steps or (every and context.step % every == 0):
-                context.metrics |= validate(context)
-                context.metrics |= try_policy(context) if context._task.translator else write_samples(context)
+                context.metrics |= validate(context) | try_out(context)
             if metrics_file and track and show:
                 metrics_file.write(json.dumps(context.metrics).encode() + b"\n")
                 track(context.metrics)
@@ -109,3 +108,12 @@ def update(context: TrainContext) -> dict[str, Any]:
     if not totals.finite:
         metrics |= {"loss": None, "grad_norm": None, "skipped": True}
     return metrics | {name: value / (totals.count or 1) for name, value in sums.items()} | {"tokens": progress.tokens}
+
+
+def _trial(context: TrainContext) -> Callable[[TrainContext], dict[str, Any]]:
+    """What shows, at each validation, how the model does in use: samples, or a policy's errors and rollouts."""
+    if context._task.translator is None:
+        return write_samples
+    from tokenloom.train.judging import start_judging  # Only policies wait for the codec's compiler.
+
+    return start_judging(context)

@@ -10,30 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.locate import Located, Origin, locate, locate_base, search_folders
+from tokenloom.checkpoint.locate import locate, search_folders
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.retention import first_intact
 from tokenloom.checkpoint.rules import Rule, find_checkpoint
-from tokenloom.control.config import PolicyConfig, RobotConfig
 from tokenloom.core import files
 from tokenloom.core.errors import require
-from tokenloom.core.settings import fill, from_dict, to_dict, to_toml
+from tokenloom.core.settings import fill, to_toml
 from tokenloom.data.examples import examples_fingerprint
 from tokenloom.data.prepare import Documents, prepare_store
 from tokenloom.data.store import Store
-from tokenloom.hub.pretrained import is_hub_name
-from tokenloom.models.config import LoraConfig
-from tokenloom.sources.chats import chat_kind
-from tokenloom.sources.files import find_files
-from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.text.config import TokenizerConfig
-from tokenloom.text.files import open_tokenizer
-from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot, encode_prompt
-from tokenloom.train import resume, robots
+from tokenloom.text.tokenizer import Tokenizer, encode_prompt
+from tokenloom.train import resume
 from tokenloom.train.choices import choose
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.folder import RunFolder
+from tokenloom.train.kinds import with_kind
 from tokenloom.train.machine import check_machine
+from tokenloom.train.origin import inherited_tokenizer, inherited_translator, lora_record, with_shape
 from tokenloom.train.parts import Parts
 from tokenloom.train.trackers import check_extras
 
@@ -71,23 +66,18 @@ def settle_run(given: TrainConfig, folder: RunFolder, parts: Parts, documents: D
     initial = locate(config.init) if config.init and checkpoint is None else None
     origin = ModelFolder.open(checkpoint.path / "model") if checkpoint else initial.folder if initial else None
     if initial:
-        config = _shape_from(initial, config)
-    config = _with_kind(config, parts, documents, origin)
-    lora = _lora(config, initial, origin)
-    tokenizer = _tokenizer(config, parts, origin)
-    translator = robots.inherited_translator(config, origin) if config.data.kind == "robot" else None
+        config = with_shape(initial, config)
+    config = with_kind(config, parts, documents, origin)
+    lora = lora_record(config, initial, origin)
+    tokenizer = inherited_tokenizer(config, parts, origin)
+    translator = inherited_translator(config, origin)
+    context = initial.folder.settings.context if initial and initial.folder else None
 
     def settle(store: Store | None) -> TrainConfig:
         """Make the choices, and refuse what this run cannot take."""
         known = store.tokenizer() if store and tokenizer is None else tokenizer
         vocab_size = store.record["vocab_size"] if store else known.vocab_size if known else None
-        resolved = choose(
-            _with_store(config, store),
-            store,
-            parts,
-            vocab_size,
-            initial.folder.settings.context if initial and initial.folder else None,
-        )
+        resolved = choose(_with_store(config, store), store, parts, vocab_size, context)
         check_machine(resolved)
         if known:
             for prompt in resolved.samples.prompts:
@@ -154,83 +144,8 @@ def _inherit(
     return replace(given, out=str(folder.path), data=data)
 
 
-def _with_kind(config: TrainConfig, parts: Parts, documents: Documents | None, origin: Origin | None) -> TrainConfig:
-    """Settle whether the files hold text, chats or episodes, and refuse the settings of the other kind."""
-    data = config.data
-    if data.kind is None and data.sources:
-        described = (config.robot, config.policy) != (RobotConfig(), PolicyConfig())
-        robot = described or any(s.actions or s.states or s.robot for s in data.sources)
-        robot = robot or (not any(s.column for s in data.sources) and is_robot_data(data.sources[0].path))
-        first = data.sources[0]
-        chats = None if robot or first.column else chat_kind(find_files(first.path), first.encoding)
-        data = replace(data, kind="robot" if robot else chats or "text")
-    if data.kind == "robot":
-        own = parts.model, parts.examples, parts.tokenizer, documents
-        require(all(part is None for part in own), "A policy takes its data from files, and builds its own network.")
-        require(
-            config.tokenizer == TokenizerConfig(),
-            "Robot data takes no tokenizer settings. Set data.kind if it is text.",
-        )
-    else:
-        unused = [
-            name for name in ("robot", "policy", "rollout") if getattr(config, name) != getattr(TrainConfig, name)
-        ]
-        require(not unused, f"The settings of {', '.join(unused)} are for robot data.")
-    was = "robot" if origin and "policy" in origin.record else "text"
-    require(not origin or (was == "robot") == (data.kind == "robot"), f"These weights were trained on {was} data.")
-    return replace(config, data=data)
-
-
 def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
-
-
-def _shape_from(initial: Located, config: TrainConfig) -> TrainConfig:
-    """The model that `--init` loads into. Its context and dropout may differ from the original's."""
-    if initial.folder is None:
-        log.warning("%s holds weights alone. They are only of use with the tokenizer that trained them.", config.init)
-        return config
-    shape = {name: value for name, value in vars(initial.folder.settings).items() if value is not None}
-    if initial.folder.settings.kind == "gpt":  # It goes on attending as far as it could, however short the examples.
-        shape["max_context"] = initial.folder.settings.positions
-    for name, value in vars(config.model).items():
-        free = value is None or name in ("context", "max_context", "dropout") or shape.get(name, value) == value
-        require(free, f"model.{name} is {value}, but {config.init} has {shape.get(name)}. Leave it out.")
-    shape.pop("context", None)
-    return replace(config, model=fill(config.model, **shape))
-
-
-def _lora(config: TrainConfig, initial: Located | None, origin: Origin | None) -> dict[str, Any] | None:
-    """The adapters' settings, and their base by its name and fingerprint."""
-    if initial or origin is None:
-        require(initial or not config.lora.rank, "LoRA adapts a trained model. Give that as --init.")
-        about = {"base": initial.address, "fingerprint": initial.fingerprint} if initial and config.lora.rank else None
-        return about and about | {"settings": to_dict(config.lora)}
-    stored = origin.record.get("lora")
-    same = from_dict(LoraConfig, stored["settings"]) == config.lora if stored else not config.lora.rank
-    require(same, f"{origin.path} was trained with other lora settings. Undo that, or start from it with --init.")
-    moved = stored and not Path(stored["base"]).exists() and not is_hub_name(stored["base"])
-    return stored and stored | {"base": locate_base(stored, config.init if moved else None).address}
-
-
-def _tokenizer(config: TrainConfig, parts: Parts, origin: Origin | None) -> Tokenizer | None:
-    """The tokenizer to use, or None if one is to be fitted. Weights keep the one they were trained with."""
-    stored, path = origin.tokenizer() if origin else None, config.tokenizer.path
-    tokenizer = parts.tokenizer
-    if tokenizer is not None:
-        check_eot(tokenizer)
-    elif path and (stored is None or Path(path).expanduser().exists()):
-        tokenizer = open_tokenizer(path, config.tokenizer.eot_token)
-    if stored is None or origin is None:
-        return tokenizer
-    kind = config.tokenizer.kind or stored.kind
-    other = isinstance(tokenizer, JsonTokenizer) and tokenizer.fingerprint != stored.fingerprint
-    require(
-        kind == stored.kind and not other,
-        f"The tokenizer differs from the {stored.kind} tokenizer in {origin.path}, so its ids would mean "
-        "other text to those weights. Use that one, or start afresh in a new --out.",
-    )
-    return tokenizer or stored
 
 
 def _with_store(config: TrainConfig, store: Store | None) -> TrainConfig:

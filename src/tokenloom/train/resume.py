@@ -8,6 +8,7 @@ from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.retention import first_intact
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.core.errors import InputError, require
+from tokenloom.core.files import check_shape
 from tokenloom.core.settings import flatten, from_dict, to_dict
 from tokenloom.schedules.curves import Schedule
 from tokenloom.train.config import TrainConfig
@@ -39,6 +40,13 @@ _HARMLESS = (
     *("data.actions", "data.states", "train.steps", "train.start_", "train.max_skipped"),
 )
 
+_EXTRA = {
+    "config": {"model": {"context": int}},
+    "progress": dict,
+    "data": {"fingerprint": str, "size": str},
+    "environment": {"*": str},
+}
+
 
 def storable(config: TrainConfig) -> TrainConfig:
     return config.override(dict.fromkeys(_OF_LAUNCH))
@@ -46,6 +54,7 @@ def storable(config: TrainConfig) -> TrainConfig:
 
 def stored_config(checkpoint: Checkpoint) -> TrainConfig:
     require("config" in checkpoint.extra, f"{checkpoint.path} was not saved by a tokenloom run. Try --init.")
+    check_shape(checkpoint.extra, _EXTRA, checkpoint.path)
     return from_dict(TrainConfig, checkpoint.extra["config"])
 
 

@@ -1,21 +1,22 @@
 """What a run learns from, and in what order: its examples, and the micro-batches of each step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tokenloom.control.config import FREE
 from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed, permute
+from tokenloom.core.settings import to_dict
 from tokenloom.data.conversations import ChatExamples
 from tokenloom.data.examples import Examples, StoredExamples
 from tokenloom.data.plan import Indices, Mixture, Plan
 from tokenloom.data.store import Store
 from tokenloom.train.config import TrainConfig
 from tokenloom.train.parts import Parts
-from tokenloom.train.robots import with_free_settings
 
 if TYPE_CHECKING:
     from tokenloom.control.translator import Translator
@@ -55,7 +56,7 @@ class Task:
         if self.config.data.kind != "robot":
             return None
         examples: Any = self.examples
-        return with_free_settings(
+        return _with_free_settings(
             examples.translator, self.config, [s["robot"] for s in examples.store.record["sources"]]
         )
 
@@ -146,6 +147,17 @@ class Task:
     @property
     def _micro_batch_size(self) -> int:
         return self.config.train.micro_batch_size or self._batch_size
+
+
+def _with_free_settings(translator: "Translator", config: TrainConfig, numbers: list[int]) -> "Translator":
+    """With the run's own way of acting, and each robot's limits. `numbers` gives the robot of each source."""
+    given = {name: value for name, value in to_dict(config.policy).items() if name in FREE}
+    robots = list(translator.robots)
+    for source, number in zip(config.data.sources, numbers, strict=True):
+        own = source.robot or config.robot
+        limits = {name: getattr(own, name) for name in ("low", "high") if getattr(own, name)}
+        robots[number] = replace(robots[number], settings=replace(robots[number].settings, **limits))
+    return replace(translator, settings=replace(translator.settings, **given), robots=tuple(robots))
 
 
 def in_chunks(indices: Indices, size: int) -> list[Indices]:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test chaos fuzz lint
+.PHONY: install demo robot-demo test wheel chaos fuzz lint
 
 install: .venv/.installed
 
@@ -36,6 +36,9 @@ chaos: install
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py
+
+wheel: install
+	tests/wheel.sh
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, contents, flags, outcome
+from helpers import ROOT, contents, flags, outcome, public_data
+from pretrained import save_tiny
 
 from tokenloom import TrainConfig, load
 from tokenloom.core.settings import to_toml
@@ -135,8 +136,15 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, corpus):
     assert process.wait() == 0 and all(word in screen.decode() for word in ("8/8", "━", "tokens/s", "left"))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.toml")))
-def test_the_example_settings_train(tmp_path, corpus, command, name):
-    more = "--stop-at", 1, "--workers", 1
-    assert command("train", ROOT / "examples" / name, "--data.path", corpus, "--out", tmp_path / "run", *more)[0] == 0
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.toml")} - {"metaworld-space"}))
+def test_the_example_settings_train(tmp_path, corpus, command, name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    data, more = corpus, ["--stop-at", 1, "--workers", 1]
+    if name == "pusht":
+        data = public_data("robot/pusht.zarr")
+    elif name == "metaworld":
+        subprocess.run([sys.executable, "examples/record_metaworld.py", data := tmp_path / "data", "2"], check=True)
+    elif name == "smollm2-lora":
+        more += ["--init", save_tiny(tmp_path / "base")]
+    assert command("train", f"examples/{name}.toml", "--data.path", data, "--out", tmp_path / "run", *more)[0] == 0
     assert outcome(tmp_path / "run")[0] == 1

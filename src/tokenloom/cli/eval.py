@@ -48,4 +48,7 @@ def run(arguments: Sequence[str]) -> None:
         rule=given.rule,
         device=given.device,
     )
-    print_result({name: value for name, value in asdict(result).items() if value is not None}, given.json)
+    values = asdict(result)
+    print_result(
+        values if given.json else {name: each for name, each in values.items() if each is not None}, given.json
+    )

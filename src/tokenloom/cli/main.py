@@ -27,6 +27,7 @@ USAGE = "\n".join(
         *(f"  {verb:10} {summary}" for verb, summary in VERBS.items()),
         "\nStart with: tokenloom train --data.path books/ --out runs/books",
         "Options:    tokenloom VERB --help",
+        'Completion: eval "$(tokenloom --completion bash)", or zsh',
     ]
 )
 
@@ -43,6 +44,8 @@ def run(arguments: Sequence[str]) -> int:
             print(USAGE)
         elif verb == "--version":
             print("tokenloom", importlib.import_module("importlib.metadata").version("tokenloom"))
+        elif verb == "--completion":
+            print(importlib.import_module("tokenloom.cli.completion").script("".join(rest), VERBS))
         elif verb in VERBS:
             with reporting():
                 importlib.import_module(f"tokenloom.cli.{verb}").run(rest)

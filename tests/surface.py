@@ -1,0 +1,89 @@
+"""Every public name, argument, setting, flag and route, a line each.
+
+After adding one, record it: python tests/surface.py
+"""
+
+import dataclasses
+import enum
+import inspect
+import typing
+from pathlib import Path
+
+from helpers import random_model
+
+import tokenloom
+import tokenloom.actions
+from tokenloom.cli.completion import flags
+from tokenloom.cli.main import VERBS
+from tokenloom.infer.rollout import Rollout
+from tokenloom.infer.text_model import Options
+from tokenloom.serve.config import ServeConfig
+from tokenloom.serve.guard import HEALTH
+from tokenloom.serve.text import text_routes
+from tokenloom.text.fit import byte_tokenizer
+from tokenloom.train.evaluate import Evaluation
+
+RECORD = Path(__file__).with_suffix(".txt")
+
+
+def arguments(name, function):
+    """A positional one is held to its place. Defaults are held too, but for those that are settings of their own."""
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name not in ("self", "cls") and not each.name.startswith("_"):
+            kind = place if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.name.lower()
+            plain = isinstance(each.default, str | int | float | tuple | None)
+            yield f"{name}({each.name}: {kind}{f' = {each.default!r}' * plain})"
+
+
+def members(name, value):
+    if not inspect.isclass(value):
+        yield from arguments(name, value)
+    elif issubclass(value, enum.Enum):
+        yield from (f"{name}.{each.name} = {each.value}" for each in value)
+    else:
+        built_by_users = name.rpartition(".")[2] in CONSTRUCTED
+        yield from arguments(name, value) if built_by_users else [name]
+        for key in dict.fromkeys([*vars(value), *vars(value).get("__annotations__", ())]):
+            if not key.startswith("_"):
+                member = getattr(value, key, None)
+                yield from (
+                    arguments(f"{name}.{key}", member)
+                    if inspect.isroutine(member) and callable(member)
+                    else [f"{name}.{key}"]
+                )
+
+
+CONSTRUCTED = {
+    "ActionSpace",
+    "Batch",
+    "BucketBatchSampler",
+    "Component",
+    "Conversation",
+    "Episode",
+    "Example",
+    "TextModel",
+}
+
+
+def settings(cls, prefix=""):
+    for name, hint in typing.get_type_hints(cls).items():
+        sections = [each for each in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(each)]
+        yield from settings(sections[0], f"{prefix}{name}.") if sections else [f"setting {prefix}{name}"]
+
+
+def surface():
+    for package in (tokenloom, tokenloom.actions):
+        for name in package.__all__:
+            yield from members(f"{package.__name__}.{name}", getattr(package, name))
+    for returned in (Evaluation, Rollout, Options):
+        yield from (f"{returned.__name__}.{name}" for name in returned.__annotations__)
+    yield from settings(tokenloom.TrainConfig)
+    yield from (f"tokenloom {command} {flag}" for command, names in flags(VERBS).items() for flag in names)
+    routes = text_routes(tokenloom.TextModel(random_model("gpt"), byte_tokenizer(), 16), "", None, ServeConfig()).routes
+    yield from (f"{method} {route.path}" for route in routes for method in route.methods)
+    yield from (f"GET {path}" for path in HEALTH)
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))

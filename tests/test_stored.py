@@ -1,0 +1,41 @@
+"""What a release stored opens, whole, in every later one."""
+
+import json
+import shutil
+
+import pytest
+from stored import BASE, FIXTURES, results
+
+from tokenloom import InputError, evaluate, load
+from tokenloom.actions import ActionCodec
+from tokenloom.core import files
+
+
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.iterdir()))
+def fixtures(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "fixtures"))
+    return tmp_path / "fixtures"
+
+
+def test_fixtures_give_their_recorded_results(fixtures):
+    found = results()
+    for name, recorded in json.loads((fixtures / "results.json").read_text()).items():
+        assert found[name] == pytest.approx(recorded, abs=2e-4), name  # Other processors round otherwise.
+
+
+@pytest.mark.parametrize(
+    ("record", "use"),
+    [
+        ("gpt/run.json", lambda: load("gpt")),
+        ("gpt/data/store.json", lambda: evaluate("gpt")),
+        (f"{BASE}/manifest.json", lambda: load("gpt")),
+        ("lora/checkpoints/step-00000004/model/model.json", lambda: load("lora/checkpoints/step-00000004/model")),
+        ("policy/checkpoints/step-00000004/model/model.json", lambda: load("policy/checkpoints/step-00000004/model")),
+        ("codec/codec.json", lambda: ActionCodec.load("codec")),
+    ],
+)
+def test_a_newer_version_is_refused_clearly(record, use, fixtures):
+    kind = json.loads((fixtures / record).read_text())["format"].removeprefix("tokenloom.")
+    files.write_record(fixtures / record, kind, 99, {"unheard of": 1})
+    with pytest.raises(InputError, match=f"{kind} format 99.*Upgrade tokenloom"):
+        use()

@@ -5,7 +5,6 @@ python benchmarks/pusht_tokens.py [STEPS [VARIANT ...]]
 
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,7 +119,6 @@ class Baseline:
 def run(variant, steps, out):
     changes = {"data.path": public_data("robot/pusht.zarr"), "train.steps": steps, "validation.every": 0, "workers": 1}
     config = TrainConfig.from_toml(ROOT / "examples/pusht.toml").override(changes | {"out": out / "codec"})
-    start = time.perf_counter()
     if variant in OURS:
         tokens = train(config.override(OURS[variant])).metrics["tokens"]
         policy = load(config.out)
@@ -129,13 +127,11 @@ def run(variant, steps, out):
         examples = RobotExamples(Store.open(out / "codec/data"), "train", config.policy.noise)
         policy = Baseline(examples, {"binning": Binning, "dct-bpe": Transform}[variant], config.model)
         own = TrainConfig(str(out / variant), model=policy.settings, train=config.train, optimizer=config.optimizer)
-        own, start = replace(own, schedule=config.schedule), time.perf_counter()
-        tokens = train(own, examples=policy, model=policy.network).metrics["tokens"]
-    seconds = time.perf_counter() - start
+        own = replace(own, schedule=config.schedule)tokens = train(own, examples=policy, model=policy.network).metrics["tokens"]
     result = rollout(policy, "gym_pusht/PushT-v0", episodes=100, seed=20_000)
     per_chunk = tokens / steps / config.train.batch_size
     print(
-        f"| {variant} | {per_chunk:.1f} | {seconds:.0f} s | {result.score:.3f} ± {result.score_error:.3f} |", flush=True
+        f"| {variant} | {per_chunk:.1f} | {result.score:.3f} ± {result.score_error:.3f} |", flush=True
     )
 
 
@@ -143,4 +139,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in sys.argv[2:] or [*OURS, "binning", "dct-bpe"]:
         with tempfile.TemporaryDirectory() as scratch:
-            run(name, int(sys.argv[1]) if sys.argv[1:] else 1000, Path(scratch))
+            run(name, int(sys.argv[1]) if sys.argv[1:] else 800, Path(scratch))

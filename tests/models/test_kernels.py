@@ -50,10 +50,10 @@ def test_large_matrices_are_orthogonalized_as_small_ones_are():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("int8", "hidden"), [(False, 1030), (True, 1030), (False, 30)])
+@pytest.mark.parametrize("int8", [False, True])
 @torch.no_grad()
-def test_a_quick_step_equals_the_models_own(int8, hidden, device):
-    model = random_model("gpt", tied=False, **WIDE | {"mlp_width": hidden}).to(device)
+def test_a_quick_step_equals_the_models_own(int8, device):
+    model = random_model("gpt", tied=False, **WIDE).to(device)
     if int8:
         round_to_int8(model)
     ids, step = torch.randint(1031, (3, 9), device=device), quick_step(model)

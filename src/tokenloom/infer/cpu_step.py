@@ -127,8 +127,7 @@ def _attend(query: Array, keys: Array, values: Array, count: int, out: Array) ->
 @jit
 def _block(
     x: Array,
-    weights: tuple[Array, ...],
-    scales: tuple[Array, ...],
+    matrices: tuple[Matrix, ...],
     vectors: tuple[Array, ...],
     eps: float,
     cache: Array,
@@ -140,7 +139,7 @@ def _block(
 
     `places` has each row's row in the cache, and its position. Rows are taken in order, so they may be one sequence.
     """
-    to_q, to_k, to_v, to_out, gate, up, down = zip(weights, scales)  # noqa: B905 (numba has no `strict`.)
+    to_q, to_k, to_v, to_out, gate, up, down = matrices
     first_norm, second_norm, q_norm, k_norm, q_bias, k_bias, v_bias = vectors
     h = _normalized(x, first_norm, eps)
     q, k, v = _product(to_q, h), _product(to_k, h), _product(to_v, h)
@@ -164,25 +163,6 @@ def _block(
     _add_product(down, hidden, x)
 
 
-@threaded
-def _block_by_rows(
-    parts: int,
-    x: Array,
-    weights: Any,
-    scales: Any,
-    vectors: Any,
-    eps: float,
-    cache: Array,
-    places: Array,
-    cos: Array,
-    sin: Array,
-) -> None:
-    """Threads share the rows of a batch where the matrices are too small to share."""
-    for part in prange(parts):
-        first, stop = np.int64(part) * len(x) // parts, (np.int64(part) + 1) * len(x) // parts
-        _block(x[first:stop], weights, scales, vectors, eps, cache, places[first:stop], cos, sin)
-
-
 class CpuStep:
     """It reads the model's own tensors, and so follows changes that are made in place."""
 
@@ -196,26 +176,25 @@ class CpuStep:
             matrices = *reading, attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
             norms = block.input_layernorm, block.post_attention_layernorm, attention.q_norm, attention.k_norm
             vectors = *(getattr(norm, "weight", None) for norm in norms), *(each.bias for each in reading)
-            self._layers.append((*zip(*map(_matrix, matrices), strict=True), tuple(map(_array, vectors))))
+            self._layers.append((tuple(map(_matrix, matrices)), tuple(map(_array, vectors))))
         self._embeddings, self._head = _array(model.embed_tokens.weight), _matrix(model.lm_head or model.embed_tokens)
         self._norm, self._eps = _array(model.norm.weight), float(model.norm.eps or 0)
         self._cos, self._sin = _array(model.cos[:, 0]), _array(model.sin[:, 0])
-        self._small = all(weights.size < _SHARED for weights in self._layers[0][0])
+        self._shared = any(weights.size >= _SHARED for weights, _ in (self._head, *self._layers[0][0]))
 
     def __call__(self, ids: Tensor, state: KVCache) -> tuple[Tensor, KVCache]:
         """The logits after the last of ids (rows, time)."""
-        (rows, time), entries, threads = ids.shape, state.entries.numpy(), torch.get_num_threads()
+        (rows, time), entries = ids.shape, state.entries.numpy()
         assert rows == entries.shape[2] and max(state.lengths) + time <= min(entries.shape[4], len(self._cos))
         places = np.array(
             [(row, at) for row, length in enumerate(state.lengths) for at in range(length, length + time)]
         )
-        x, split = self._embeddings[ids.numpy().ravel()], self._small and time == 1 and rows > 2
+        x = self._embeddings[ids.numpy().ravel()]
         with _ONE_AT_A_TIME:
-            if split or not self._small:
-                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            if self._shared:
+                numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
             for arrays, cache in zip(self._layers, entries, strict=True):
-                layer = x, *arrays, self._eps, cache, places, self._cos, self._sin
-                _block_by_rows(min(threads, rows), *layer) if split else _block(*layer)
+                _block(x, *arrays, self._eps, cache, places, self._cos, self._sin)
             logits = _product(self._head, _normalized(x[time - 1 :: time].copy(), self._norm, self._eps))
         state.lengths = [length + time for length in state.lengths]
         return torch.from_numpy(logits[:, None]), state

@@ -47,14 +47,17 @@ class CachedDecoder:
 
     def add(self, prompts: Sequence[list[int]], room: int, keep: bool) -> None:
         """Begin new rows, after the present ones or in their place. A lone prompt reuses what was read of it."""
-        old, windows = self._state, self._windows
+        old, windows, capacity = self._state, self._windows, self._capacity
         kept = len(windows) if keep else 0
         self._capacity = max(self._capacity * keep, max(map(len, prompts)) + room)
         self._capacity = min(self._capacity, self._model.max_positions or self._capacity)
         self._windows = windows[:kept] + [prompt[-self._capacity :] for prompt in prompts]
-        self._state = self._model.new_state(len(self._windows), self._capacity)
-        for row in range(kept):
-            self._state.put(row, old.select([row]))
+        if keep and self._capacity == capacity:  # One copy, with placeholders for the new rows.
+            self._state = old.select([*range(kept), *[0] * len(prompts)])
+        else:
+            self._state = self._model.new_state(len(self._windows), self._capacity)
+            for row in range(kept):
+                self._state.put(row, old.select([row]))
         past = (windows[0], old) if len(windows) == len(self._windows) == 1 else None
         self.logits = torch.stack(
             [*self.logits[:kept], *(self._prefill(row, past) for row in range(kept, len(self._windows)))]

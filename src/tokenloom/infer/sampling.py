@@ -36,7 +36,7 @@ class Sampling:
         values = logits.numpy().astype(np.float64)  # For one short row, numpy's calls cost far less.
         totals = np.exp((values - values.max()) / self.temperature).cumsum()
         # The token that crosses top_p stays, so at least one does.
-        total = totals[totals.searchsorted((self.top_p or 1) * totals[-1])]
+        total = totals[totals.searchsorted(self.top_p * totals[-1]) if self.top_p else -1]
         choice = int(
             totals.searchsorted(torch.rand((), generator=generator, dtype=torch.float64).item() * total, "right")
         )

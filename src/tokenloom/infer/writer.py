@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -48,7 +49,7 @@ class Writer:
     def step(self) -> list[tuple[Job, str]]:
         """One more token for each job. Gives each with its new text, which may be none; those that end, leave."""
         logits = self._decoder.logits[:, : self._size].float().cpu()
-        if logits.isnan().any():
+        if np.isnan(logits.numpy()).any():
             raise InputError("The model's logits are not numbers: its training diverged. Use an earlier checkpoint.")
         if self._unknown is not None:  # It stands for no text.
             logits[:, self._unknown] = -torch.inf

@@ -27,7 +27,8 @@ class KVCache:
     lengths: list[int]
 
     def select(self, rows: Sequence[int]) -> "KVCache":
-        return KVCache(self.entries[:, :, list(rows)].contiguous(), [self.lengths[row] for row in rows])
+        chosen = torch.tensor(rows, dtype=torch.int64, device=self.entries.device)
+        return KVCache(self.entries.index_select(2, chosen), [self.lengths[row] for row in rows])
 
     def put(self, row: int, other: "KVCache") -> None:
         length = self.lengths[row] = other.lengths[0]

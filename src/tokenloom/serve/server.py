@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 
+import torch
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -20,6 +21,7 @@ from tokenloom.serve.text import text_routes
 
 log = logging.getLogger(__name__)
 
+_SMALL_MODEL = 4_000_000
 _GRACE_SECONDS = 10  # For answers that are under way at a shutdown.
 
 
@@ -71,6 +73,8 @@ def listen(config: ServeConfig) -> socket.socket:
 
 
 def run(model: object, name: str, config: ServeConfig) -> None:
+    if not isinstance(model, TextModel) or sum(p.numel() for p in model.model.parameters()) < _SMALL_MODEL:
+        torch.set_num_threads(1)  # More would only spin, on the cores that answering needs.
     with listen(config) as listener:
         server, host = build_server(model, name, config), f"[{config.host}]" if ":" in config.host else config.host
         address = f"{host}:{listener.getsockname()[1]}"

@@ -127,12 +127,11 @@ def run(variant, steps, out):
         examples = RobotExamples(Store.open(out / "codec/data"), "train", config.policy.noise)
         policy = Baseline(examples, {"binning": Binning, "dct-bpe": Transform}[variant], config.model)
         own = TrainConfig(str(out / variant), model=policy.settings, train=config.train, optimizer=config.optimizer)
-        own = replace(own, schedule=config.schedule)tokens = train(own, examples=policy, model=policy.network).metrics["tokens"]
+        own = replace(own, schedule=config.schedule)
+        tokens = train(own, examples=policy, model=policy.network).metrics["tokens"]
     result = rollout(policy, "gym_pusht/PushT-v0", episodes=100, seed=20_000)
     per_chunk = tokens / steps / config.train.batch_size
-    print(
-        f"| {variant} | {per_chunk:.1f} | {result.score:.3f} ± {result.score_error:.3f} |", flush=True
-    )
+    print(f"| {variant} | {per_chunk:.1f} | {result.score:.3f} ± {result.score_error:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

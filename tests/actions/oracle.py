@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from tokenloom.actions import ActionCodec, ActionSpace, Component
+from tokenloom.actions.space import dimensions
 
 HORIZON, FPS = 12, 20
 VECTOR = ActionSpace.vector(3, tolerance=0.01)
@@ -98,9 +99,9 @@ def walk(space, frames, seed=0, size=0.03):
     """A random walk, in stored units, whose steps are about `size`."""
     rng, actions = np.random.default_rng(seed), np.zeros((frames, space.width))
     for c in space.components:
-        values = rng.normal(0, size, (frames, c.dimensions))
+        values = rng.normal(0, size, (frames, dimensions(c)))
         if c.mode == "absolute":
-            values = values.cumsum(0) + rng.normal(0, 2, c.dimensions)
+            values = values.cumsum(0) + rng.normal(0, 2, dimensions(c))
         if c.levels:
             values = np.array(c.levels)[(rng.random(values.shape) < 0.2).cumsum(0) % len(c.levels)]
         actions[:, list(c.columns)] = (spelled(c, values) if c.format else values) / _unit(c, FPS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from actions.oracle import DELTA, HORIZON, SPACES, VECTOR, at_rest, fitted, sample, steps, walk
 
+from tokenloom.actions.space import arms_of
 from tokenloom.core.errors import InputError
 
 OFFSET, EOS = 10, 2
@@ -38,7 +39,7 @@ def test_a_thousand_samples_decode_within_the_budget_and_the_step(name):
 @pytest.mark.parametrize("frames", [1, HORIZON, 30])
 @pytest.mark.parametrize("name", SPACES)
 def test_no_limit_and_the_tightest_limits_leave_a_way_to_finish(name, frames):
-    codec, fewest = fitted(SPACES[name]), len(SPACES[name].arms) * -(-frames // HORIZON)
+    codec, fewest = fitted(SPACES[name]), len(arms_of(SPACES[name])) * -(-frames // HORIZON)
     for options in ({}, {"max_tokens": fewest}, {"max_tokens": fewest + 1}, {"max_step": 0}):
         batch = sample(grammar_of(codec, 20, frames=frames, **options))
         chunks = codec.decode(batch, frames=frames, **context_of(codec))

@@ -9,7 +9,7 @@ from tokenloom.actions import cover, motion, parse
 from tokenloom.actions.geometry import BadValue, Geometry, State
 from tokenloom.actions.inputs import as_array, as_context, located, start
 from tokenloom.actions.motion import Floats, Integers
-from tokenloom.actions.space import ActionSpace
+from tokenloom.actions.space import ActionSpace, arms_of
 from tokenloom.actions.vocabulary import Vocabulary
 from tokenloom.core.errors import InputError, require, require_integer
 
@@ -22,7 +22,7 @@ class Coder:
     ) -> None:
         self.vocabulary, self.horizon, self.space = vocabulary, horizon, space
         self.geometry = Geometry(space.components, fps, rate)
-        self.arms = vocabulary.deal(space.arms, self.geometry)
+        self.arms = vocabulary.deal(arms_of(space), self.geometry)
         self.rules = self.rules_within(None, horizon)
 
     def frames(self, frames: int | None) -> int:
@@ -109,7 +109,7 @@ class Coder:
             step = np.minimum(steps[own] * (math.sqrt(3) if c.format else 1) + 2, motion.MAX_STEP)
             sizes[own] = len(c.levels) or step * c.order
         profiles, count = {profile.name: profile for profile in self.vocabulary.profiles}, 0
-        for arm, columns in zip(self.space.arms, self.arms.columns, strict=True):
+        for arm, columns in zip(arms_of(self.space), self.arms.columns, strict=True):
             profile = profiles[arm.profile]
             for size in sizes[columns[: profile.dims]].astype(np.int64).tolist():
                 count += 1 if size <= profile.radius else len(f"{size:x}") + 1

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenloom.actions import motion
 from tokenloom.actions.motion import Floats, Integers
-from tokenloom.actions.space import Component
+from tokenloom.actions.space import Component, dimensions, per_column
 from tokenloom.core.errors import InputError, require
 
 # The grid is this much finer than the tolerance allows, which leaves room for float rounding.
@@ -57,17 +57,17 @@ class Geometry:
         origin: list[float] = []
         for c in components:
             require(fps or c.mode != "velocity", f"Component {c.name!r} is a velocity, so fps is needed.")
-            self._scales[c.name] = np.array(c.per_column("scale")) / (fps if fps and c.mode == "velocity" else 1)
+            self._scales[c.name] = np.array(per_column(c, "scale")) / (fps if fps and c.mode == "velocity" else 1)
             at, cell, relative = len(origin), len(grid), c.mode != "absolute"
             if c.kind == "rotation":  # The corner of a cube is √3 half-sides from its centre.
                 axes.append((motion.LEFT if c.side == "left" else motion.RIGHT, at, cell, c.order, relative))
-                grid += [2 * _MARGIN * c.per_column("tolerance")[0] / math.sqrt(3)] * 3
+                grid += [2 * _MARGIN * per_column(c, "tolerance")[0] / math.sqrt(3)] * 3
                 origin += [0, 0, 0, 1]
             else:
                 kind = {"linear": motion.LINEAR, "angle": motion.ANGLE, "level": motion.LEVEL}[c.kind]
-                axes += [(kind, at + i, cell + i, c.order, relative) for i in range(c.dimensions)]
-                grid += [1.0 if c.levels else 2 * _MARGIN * tolerance for tolerance in c.per_column("tolerance")]
-                origin += [0] * c.dimensions
+                axes += [(kind, at + i, cell + i, c.order, relative) for i in range(dimensions(c))]
+                grid += [1.0 if c.levels else 2 * _MARGIN * tolerance for tolerance in per_column(c, "tolerance")]
+                origin += [0] * dimensions(c)
             self.points[c.name], self.cells[c.name] = slice(at, len(origin)), slice(cell, len(grid))
         self.axes, self.grid, self.origin = np.array(axes, np.int64), np.array(grid), np.array(origin, float)
         self._columns = {c.name: np.array(c.columns) for c in components}
@@ -199,7 +199,7 @@ def _quaternions(component: Component, values: Floats, still: bool) -> Floats:
 def _level_numbers(component: Component, values: Floats) -> Floats:
     levels = np.array(component.levels)
     distances = np.abs(values[..., None] - levels)
-    slack = np.diff(np.sort(levels)).min() / 4 if component.tolerance is None else component.per_column("tolerance")
+    slack = np.diff(np.sort(levels)).min() / 4 if component.tolerance is None else per_column(component, "tolerance")
     if (far := distances.min(axis=-1) > slack).any():
         row, column = np.argwhere(far)[0]
         raise BadValue(

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenloom.actions.codec import ActionCodec
 from tokenloom.actions.geometry import Geometry, offsets_of
-from tokenloom.actions.space import ActionSpace
+from tokenloom.actions.space import ActionSpace, dimensions
 from tokenloom.core.errors import InputError, import_extra
 from tokenloom.sources.robot.episodes import Episode
 
@@ -32,7 +32,7 @@ def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: 
     paths = [geometry.path(rows, offsets_of([len(true)]), geometry.origin[None]) for rows in (true, np.vstack(decoded))]
     lines, panels = [geometry.vectors(each) for each in paths], []
     for c in space.components:
-        for i, column in enumerate(c.columns[: c.dimensions]):
+        for i, column in enumerate(c.columns[: dimensions(c)]):
             name = episode.action_names[column] if episode.action_names else f"{c.name}, column {column}"
             if c.levels:
                 panels.append((name, true[:, column], np.vstack(decoded)[:, column]))

@@ -13,6 +13,7 @@ from tokenloom.actions.learn import Sample, learn
 from tokenloom.actions.motion import Integers
 from tokenloom.actions.profile import Profile
 from tokenloom.actions.report import Error, ProfileReport
+from tokenloom.actions.space import per_column
 from tokenloom.actions.spool import Block, Spool
 from tokenloom.actions.vocabulary import Vocabulary
 
@@ -56,7 +57,7 @@ def measure_profile(profile: Profile, spool: Spool, horizon: int, hold_out: bool
         errors = geometry.errors(path, geometry.replay(cells, offsets, state))
         for c in (c for c in geometry.components if c.kind != "level"):
             error = errors[c.name]
-            relative = (error / c.per_column("tolerance")[: error.shape[1]]).max()
+            relative = (error / per_column(c, "tolerance")[: error.shape[1]]).max()
             name = f"{lane.space.name} {c.name}" if len(spaces) > 1 else c.name
             tallies[name].append((error.max(), relative, np.square(error).sum(), error.size))
         arms = vocabulary.deal([lane.arm], geometry)

@@ -65,15 +65,6 @@ class Component:
         except InputError as error:
             raise InputError(f"Component {self.name!r}: {error}") from None
 
-    @property
-    def dimensions(self) -> int:
-        """How many numbers a frame of it is coded as."""
-        return 3 if self.kind == "rotation" else len(self.columns)
-
-    def per_column(self, name: str) -> tuple[float, ...]:
-        value = getattr(self, name)
-        return value if isinstance(value, tuple) else (value,) * len(self.columns)
-
     def _check(self) -> None:
         for name, options in (("kind", get_args(Kind)), ("mode", get_args(Mode)), ("side", ("left", "right"))):
             value = getattr(self, name)
@@ -85,7 +76,7 @@ class Component:
         require(self.order in (1, 2), f"order is 1 or 2, not {self.order!r}.")
         require(self.tolerance is not None or self.kind == "level", "it needs a tolerance, in physical units.")
         for quantity in ("scale",) if self.tolerance is None else ("scale", "tolerance"):
-            values = self.per_column(quantity)
+            values = per_column(self, quantity)
             require(len(values) == len(self.columns), f"{quantity} must be one number, or one for each column.")
             sound = all(isinstance(v, numbers.Real) and math.isfinite(v) and v != 0 for v in values)
             require(sound and (quantity == "scale" or min(values) > 0), f"{quantity} must be finite and above 0.")
@@ -123,7 +114,7 @@ class Arm:
     @property
     def levels(self) -> list[int]:
         """For each of `slots`: how many levels it has, or 0 if it is motion."""
-        return [len(component.levels) for component in self.components for _ in range(component.dimensions)]
+        return [len(component.levels) for component in self.components for _ in range(dimensions(component))]
 
 
 @dataclass(frozen=True)
@@ -144,7 +135,7 @@ class ActionSpace:
         for column in range(len(uses)):
             require(uses[column], f"Column {column} belongs to no component. Give it one, or list it in `ignored`.")
             require(uses[column] == 1, f"Column {column} is used {uses[column]} times.")
-        for arm in self.arms:
+        for arm in arms_of(self):
             require(len(set(arm.slots)) == len(arm.slots), f"Components overlap in the profile {arm.profile!r}.")
 
     @classmethod
@@ -200,16 +191,27 @@ class ActionSpace:
         """Whether `previous_first_order` is required. Otherwise it is refused."""
         return any(component.order == 2 for component in self.components)
 
-    @property
-    def arms(self) -> tuple[Arm, ...]:
-        arms = []
-        for key in dict.fromkeys((c.profile, c.arm) for c in self.components):
-            members, slots = tuple(c for c in self.components if (c.profile, c.arm) == key), [-1]
-            for member in members:
-                first = slots[-1] + 1 if member.slot is None else member.slot
-                slots += range(first, first + member.dimensions)
-            arms.append(Arm(key[0], members, tuple(slots[1:])))
-        return tuple(arms)
+
+def dimensions(component: Component) -> int:
+    """How many numbers a frame of it is coded as."""
+    return 3 if component.kind == "rotation" else len(component.columns)
+
+
+def per_column(component: Component, name: str) -> tuple[float, ...]:
+    """Its "tolerance" or its "scale", with a number for each column."""
+    value = getattr(component, name)
+    return value if isinstance(value, tuple) else (value,) * len(component.columns)
+
+
+def arms_of(space: ActionSpace) -> tuple[Arm, ...]:
+    arms = []
+    for key in dict.fromkeys((c.profile, c.arm) for c in space.components):
+        members, slots = tuple(c for c in space.components if (c.profile, c.arm) == key), [-1]
+        for member in members:
+            first = slots[-1] + 1 if member.slot is None else member.slot
+            slots += range(first, first + dimensions(member))
+        arms.append(Arm(key[0], members, tuple(slots[1:])))
+    return tuple(arms)
 
 
 def _plain(value: Any) -> Any:

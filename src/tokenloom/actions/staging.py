@@ -11,7 +11,7 @@ from tokenloom.actions.inputs import Context, context_after, located, start
 from tokenloom.actions.motion import Floats, Integers
 from tokenloom.actions.records import Record
 from tokenloom.actions.report import ConstantColumns, Jump
-from tokenloom.actions.space import ActionSpace
+from tokenloom.actions.space import ActionSpace, arms_of, dimensions
 from tokenloom.actions.spool import Block, Lane, Spool
 from tokenloom.core.errors import InputError
 
@@ -69,12 +69,12 @@ class Staged:
             if len(self._routes) >= _MOST_WAITING:
                 self._flush_all()
             try:
-                lanes = [Lane(space, arm, Geometry(arm.components, fps, rate)) for arm in space.arms]
+                lanes = [Lane(space, arm, Geometry(arm.components, fps, rate)) for arm in arms_of(space)]
             except InputError as error:
                 raise InputError(f"{record.name}: {error}") from None
             self._routes[key] = _Route(space, Geometry(space.components, fps, rate), lanes)
             self.rates.setdefault(space, set()).add(fps)
-            for arm in space.arms:
+            for arm in arms_of(space):
                 self.spools.setdefault(arm.profile, Spool(folder / f"{len(self.spools)}.spool"))
         return self._routes[key]
 
@@ -126,7 +126,7 @@ class Staged:
         sizes = np.abs(geometry.vectors(deltas))
         usual = np.maximum(np.quantile(sizes, 0.99, axis=0, method="lower"), geometry.grid)
         found = np.argwhere(sizes > _JUMP_FACTOR * usual)
-        columns = [column for c in geometry.components for column in c.columns[: c.dimensions]]
+        columns = [column for c in geometry.components for column in c.columns[: dimensions(c)]]
         for row, cell in found[: _MOST_JUMPS - len(self.jumps)].tolist():
             number = int(np.searchsorted(offsets, row, side="right")) - 1
             frame = pieces[number].first + row - int(offsets[number])

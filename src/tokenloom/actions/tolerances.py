@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tokenloom.actions.motion import Floats
-from tokenloom.actions.space import ActionSpace
+from tokenloom.actions.space import ActionSpace, per_column
 
 SHARE = 0.005  # Of a column's range.
 _SAMPLE_NUMBERS = 1 << 21
@@ -26,7 +26,7 @@ def plain_space(episodes: Iterable[Floats], profile: str | None = None) -> Actio
 
 def assumptions(space: ActionSpace, names: Sequence[str] | None) -> str:
     """What `plain_space` took for granted, for the user to check."""
-    tolerances = space.components[0].per_column("tolerance")
+    tolerances = per_column(space.components[0], "tolerance")
     listed = ", ".join(f"{names[i]} {size:g}" if names else f"{size:g}" for i, size in enumerate(tolerances))
     return (
         f"Assuming {space.width} plain absolute columns, with no rotations and no switches. The tolerance of each "

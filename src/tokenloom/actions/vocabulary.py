@@ -10,7 +10,7 @@ from tokenloom.actions.cover import DIGITS, ESCAPE_TOKENS, MINUS, PLUS, Arms, Tr
 from tokenloom.actions.geometry import Geometry, offsets_of, ragged_range
 from tokenloom.actions.motion import Integers
 from tokenloom.actions.profile import MAX_BUDGET, Profile, Token, as_arrays
-from tokenloom.actions.space import ActionSpace, Arm
+from tokenloom.actions.space import ActionSpace, Arm, arms_of
 from tokenloom.core.errors import require, suggest
 
 _FEATURE_FRAMES = 4
@@ -106,7 +106,7 @@ class Vocabulary:
 def levels_by_dimension(name: str, spaces: Sequence[ActionSpace]) -> tuple[int, ...]:
     """For each dimension that these spaces use of a profile: its most levels, or 0 if it is motion."""
     seen: dict[int, int] = {}
-    for arm in (arm for space in spaces for arm in space.arms if arm.profile == name):
+    for arm in (arm for space in spaces for arm in arms_of(space) if arm.profile == name):
         for slot, levels in zip(arm.slots, arm.levels, strict=True):
             require(
                 bool(seen.setdefault(slot, levels)) == bool(levels),

@@ -14,7 +14,7 @@ from tokenloom.actions.geometry import BadValue, offsets_of
 from tokenloom.actions.inputs import Context, located, starting_points
 from tokenloom.actions.motion import Floats
 from tokenloom.actions.presets import PRESETS
-from tokenloom.actions.space import ActionSpace, as_space
+from tokenloom.actions.space import ActionSpace, arms_of, as_space, per_column
 from tokenloom.actions.tolerances import assumptions, plain_space
 from tokenloom.control.config import FREE, Column, PolicyConfig, RobotConfig
 from tokenloom.control.features import Scaling, Statistics, readings
@@ -46,7 +46,7 @@ def fit_translator(fleets: Sequence[Fleet], settings: PolicyConfig) -> Translato
     for robot, fleet in zip(robots, fleets, strict=True):
         for episode in (*fleet.training, *fleet.held_out):
             check(robot, episode)
-    profiles = {arm.profile for robot in robots for arm in robot.space.arms}
+    profiles = {arm.profile for robot in robots for arm in arms_of(robot.space)}
     horizon = settings.horizon or max(16, *(round((robot.settings.fps or 0) / 2) for robot in robots))
     usual = {"history": 2, "motion_embeddings": True, "cursor": True, "noise": 0.005, "temperature": 0.2}
     settings = fill(settings, horizon=horizon, execute=-(-horizon // 2), vocab_size=1024 * len(profiles), **usual)
@@ -196,7 +196,7 @@ def _statistics(robot: Robot, episodes: Sequence[Episode], codec: ActionCodec) -
     max_step = np.zeros(robot.space.width)
     for c in (c for c in robot.space.components if not c.levels):  # With room for rounding. A rotation's is an angle.
         step = largest[c.name].max() * math.sqrt(3) if c.format else largest[c.name]
-        max_step[list(c.columns)] = step + (3 if c.format else 2) * np.array(c.per_column("tolerance"))
+        max_step[list(c.columns)] = step + (3 if c.format else 2) * np.array(per_column(c, "tolerance"))
     changes = scaling(now) - scaling(before)
     both_ways = Scaling.of(np.vstack([changes, -changes]))
     return Statistics(scaling, both_ways, Scaling.of(np.concatenate(anchors)), tuple(max_step.tolist()), longest)

@@ -10,6 +10,7 @@ import numpy as np
 from tokenloom.actions import parse
 from tokenloom.actions.coder import Coder
 from tokenloom.actions.motion import Floats, Integers
+from tokenloom.actions.space import per_column
 from tokenloom.control.robot import Robot
 
 _CLIP = 4.0
@@ -68,7 +69,7 @@ class Features:
         self._totals, self._phases = self._steps + dims, np.eye(dims)
         # Each absolute number: its action column, its place in a point, its cell and its scale.
         plain = [
-            (column, geometry.points[c.name].start + i, geometry.cells[c.name].start + i, c.per_column("scale")[i])
+            (column, geometry.points[c.name].start + i, geometry.cells[c.name].start + i, per_column(c, "scale")[i])
             for c in robot.space.components
             if (c.kind, c.mode) == ("linear", "absolute")
             for i, column in enumerate(c.columns)

@@ -1,7 +1,9 @@
 """The action codec: robot motion to tokens and back, within a guaranteed bound."""
 
 import functools
+import inspect
 import itertools
+import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,10 +22,10 @@ from tokenloom.actions.motion import Floats
 from tokenloom.actions.profile_fit import measure_profile
 from tokenloom.actions.records import Record, read_records
 from tokenloom.actions.report import Report
-from tokenloom.actions.space import ActionSpace, as_space
+from tokenloom.actions.space import ActionSpace, as_space, check_space
 from tokenloom.actions.streams import StreamDecoder, StreamEncoder
 from tokenloom.actions.vocabulary import Vocabulary
-from tokenloom.core.errors import require, require_integer
+from tokenloom.core.errors import InputError, require, require_integer, suggest
 
 Space = ActionSpace | str | None
 Given = ArrayLike | None
@@ -41,7 +43,7 @@ class ActionCodec:
 
     def __init__(self, contents: storage.Contents, report: Report | None = None) -> None:
         self._contents, self._vocabulary = contents, Vocabulary(contents.profiles)
-        self._coder = functools.lru_cache(64)(self._new_coder)
+        self._cached_coder = functools.lru_cache(64)(self._new_coder)
         self.report = report
         """What the fit found."""
 
@@ -68,12 +70,10 @@ class ActionCodec:
         a chunk: by default one second, or 30. `vocab_size` is shared evenly by the profiles, or names
         a budget for each. With `rate`, motion is coded at that many frames a second.
         """
-        for name, value in (
-            ("horizon", horizon),
-            ("vocab_size", None if isinstance(vocab_size, Mapping) else vocab_size),
-        ):
-            if value is not None:
-                require_integer(name, value)
+        if horizon is not None:
+            require_integer("horizon", horizon)
+        if not isinstance(vocab_size, Mapping):
+            require_integer("vocab_size", vocab_size)
         require(rate is None or 0 < rate < np.inf, f"rate must be above 0, not {rate}.")
         rate, horizon = rate and float(rate), horizon and int(horizon)
         with fitting.staged(_records(data, space, shared, bootstrap_context, ()), rate, work_dir) as source:
@@ -256,14 +256,15 @@ class ActionCodec:
         for name, value in (("offset", offset), ("prompt_length", prompt_length), ("eos_token_id", eos_token_id)):
             require_integer(name, value, 0)
         require(not 0 <= eos_token_id - offset < self.vocab_size, "eos_token_id lies among the codec's ids.")
+        known = [name for name in inspect.signature(self.grammar).parameters if name != "batch_size"]
+        for name in options:
+            require(name in known, f"There is no option {name!r}. {suggest(name, known)}")
         previous = options.pop("previous_first_order", None)
 
         def grammar(rows: int) -> Grammar:  # `generate` repeats each prompt for its beams or samples.
-            each = (
-                np.repeat(as_array(previous, "previous_first_order"), rows // len(previous), 0)
-                if depth(previous) == 2
-                else previous
-            )
+            each = previous
+            if depth(previous) == 2:
+                each = np.repeat(as_array(previous, "previous_first_order"), rows // len(previous), 0)
             return self.grammar(rows, previous_first_order=each, **options)
 
         return LogitsProcessor(grammar, offset, prompt_length, eos_token_id)
@@ -282,6 +283,14 @@ class ActionCodec:
         last, through asinh. Then its length; its part in an escape; and its profile.
         """
         return self._vocabulary.features()
+
+    def _coder(self, space: Space, fps: float | None) -> Coder:
+        """The arguments are checked first, as the cache cannot hash a dict or an array."""
+        if space is not None:
+            check_space(space)
+        if fps is not None and not (isinstance(fps, (float, int, numbers.Real)) and 0 < fps < np.inf):
+            raise InputError(f"fps must be one number above 0, not {fps!r:.60}.")
+        return self._cached_coder(space, fps)
 
     def _new_coder(self, space: Space, fps: float | None) -> Coder:
         found = _find_space(self.spaces, space)

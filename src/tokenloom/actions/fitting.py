@@ -13,7 +13,7 @@ from tokenloom.actions.report import ProfileReport, Report
 from tokenloom.actions.staging import Staged
 from tokenloom.actions.storage import Contents, Fitted
 from tokenloom.actions.vocabulary import levels_by_dimension
-from tokenloom.core.errors import require, require_integer, suggest
+from tokenloom.core.errors import InputError, require, require_integer, suggest
 
 Budgets = int | Mapping[str, int]
 WorkDir = str | os.PathLike[str] | None
@@ -25,7 +25,10 @@ _USUAL_HORIZON = 30
 def staged(records: Iterable[Record], rate: float | None, work_dir: WorkDir) -> Iterator[Staged]:
     """The source, read once into a folder that is removed however the block ends."""
     if work_dir is not None:
-        Path(work_dir).mkdir(parents=True, exist_ok=True)
+        try:
+            Path(work_dir).mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise InputError(f"work_dir must be a folder, and {work_dir} is a file or lies in one.") from None
     with tempfile.TemporaryDirectory(prefix="tokenloom-spool-", dir=work_dir) as folder:
         yield Staged(records, Path(folder), rate)
 

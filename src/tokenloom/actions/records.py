@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.actions.inputs import Context, as_array, as_chunk, as_context, depth
-from tokenloom.actions.space import ActionSpace
+from tokenloom.actions.space import ActionSpace, check_space
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 
@@ -74,6 +74,8 @@ def _fields(
             raise InputError(f"There is no field {key!r}. {suggest(str(key), FIELDS)}")
         require(key not in own or key not in shared, f"{key} is given twice: in the record, and as an argument.")
     require("actions" in fields, "The record has no actions.")
+    if "action_space" in fields:
+        check_space(fields["action_space"])
     space = fields["action_space"] = find_space(fields.get("action_space"))
     if bootstrap:
         require("previous_first_order" not in fields, "bootstrap_context excludes previous_first_order.")
@@ -94,6 +96,7 @@ def _episodes(fields: Mapping[str, Any]) -> list[Any]:
     episodes = list(actions) if depth(actions) == 3 else [actions]
     if "lengths" not in fields:
         return episodes
+    require(all(map(depth, episodes)), "actions must be an array of frames, not one value.")
     lengths = as_array(fields["lengths"], "lengths").reshape(-1)
     sound = lengths.dtype.kind in "iu" and len(lengths) == len(episodes)
     require(sound, f"lengths must hold one integer for each of the {len(episodes)} episodes.")

@@ -220,9 +220,14 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
 
+def check_space(space: object) -> None:
+    if not isinstance(space, (ActionSpace, str, os.PathLike)):
+        raise InputError(f"An action space or a preset's name is needed, not {space!r:.200}.")
+
+
 def as_space(space: "ActionSpace | str") -> ActionSpace:
     """A space, the name of a preset, or the path of a TOML file, in the form that a saved codec gives back."""
     if isinstance(space, ActionSpace):
         return from_dict(ActionSpace, to_dict(space))
-    require(isinstance(space, str | os.PathLike), f"An action space or a preset's name is needed, not {space!r}.")
+    check_space(space)
     return ActionSpace.from_toml(space) if str(space).lower().endswith(".toml") else ActionSpace.preset(space)

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from tokenloom import InputError
+from tokenloom.actions import ActionCodec, ActionSpace
+
+SPACE = ActionSpace.vector(2, "delta", tolerance=0.01)
+ACTIONS = np.random.default_rng(0).normal(0, 0.05, (40, 2))
+
+
+@pytest.fixture(scope="module")
+def codec():
+    return ActionCodec.fit(ACTIONS, space=SPACE, horizon=4, vocab_size=256)
+
+
+def test_a_dict_is_no_space(codec):
+    with pytest.raises(InputError, match="action space"):
+        ActionCodec.fit(ACTIONS, space={"width": 2})
+    with pytest.raises(InputError, match="action space"):
+        codec.encode(ACTIONS, space={"width": 2})
+
+
+@pytest.mark.parametrize("fps", ["30", np.array([30.0, 30.0]), 0, np.nan])
+def test_fps_is_one_number(codec, fps):
+    with pytest.raises(InputError, match="fps"):
+        codec.encode(ACTIONS, fps=fps)
+
+
+@pytest.mark.parametrize("actions", [1.0, np.array(1.0)])
+def test_one_value_is_no_episode(actions):
+    with pytest.raises(InputError, match="array of frames"):
+        ActionCodec.fit({"actions": actions, "lengths": [1]}, space=SPACE)
+
+
+def test_a_file_is_no_work_dir(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="work_dir"):
+        ActionCodec.fit(ACTIONS, space=SPACE, work_dir=tmp_path / "file")
+
+
+def test_a_misspelt_option_of_the_processor_is_refused_at_once(codec):
+    with pytest.raises(InputError, match="Did you mean max_tokens"):
+        codec.logits_processor(offset=1, prompt_length=1, eos_token_id=0, max_token=9)

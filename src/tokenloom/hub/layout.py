@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import require
 from tokenloom.core.settings import from_dict
 from tokenloom.models.config import ModelConfig, RopeScaling, resolve_model
 
@@ -31,6 +31,7 @@ _ONLY = {
     "quantization_config": None,
 }
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
+_ORIGINAL = "original_max_position_embeddings"  # transformers prefers one at the top level to that of the scaling.
 _USUAL_CONTEXT = 1024  # Of training and evaluation, unless the user asks for more.
 
 
@@ -51,36 +52,33 @@ def read_config(config: dict[str, Any]) -> ModelConfig:
         "layer_types other than full_attention are not supported",
     )
     defaults: dict[str, Any] = {"tied": False, "norm_eps": 1e-6, "max_context": 2048 if family == "llama" else 32768}
-    defaults |= {"kv_heads": config.get("num_attention_heads")} | ({"head_width": 128} if family == "qwen3" else {})
+    as_queries = family == "llama" or "num_key_value_heads" in config  # For Qwen, absent is not the same as null.
+    defaults["kv_heads"] = config.get("num_attention_heads") if as_queries else 32
+    if family == "qwen3":
+        defaults["head_width"] = 128
     values = defaults | {ours: config[theirs] for ours, theirs in _NAMES.items() if config.get(theirs) is not None}
-    for ours in _NAMES.keys() - values.keys() - {"head_width"}:
-        raise InputError(f"{_NAMES[ours]} is missing")
+    for ours, theirs in _NAMES.items():
+        require(ours in values or ours == "head_width", f"{theirs} is missing")
     values |= {"kind": "gpt", "qk_norm": family == "qwen3", "qkv_bias": family == "qwen2"}
     values |= {"rope_base": rope.get("rope_theta", config.get("rope_theta", 10_000))}
-    values |= {"rope_scaling": _read_scaling(rope, values["max_context"])}
+    values |= {"rope_scaling": _read_scaling(rope, config.get(_ORIGINAL) or rope.get(_ORIGINAL, values["max_context"]))}
     values |= {"context": min(values["max_context"], _USUAL_CONTEXT)}
     return resolve_model(from_dict(ModelConfig, values))
 
 
-def _read_scaling(rope: dict[str, Any], context: int) -> dict[str, Any] | None:
+def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any] | None:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return None
     require(kind in ("linear", *_TURNS), f"RoPE scaling of the type {kind!r} is not supported")
-    unknown = [key for key in ("mscale", "mscale_all_dim") if rope.get(key)] + ["truncate"] * (
-        not rope.get("truncate", True)
-    )
+    unknown = [key for key in ("mscale", "mscale_all_dim") if rope.get(key)]
+    if not rope.get("truncate", True):
+        unknown.append("truncate")
     require(not unknown, f"the RoPE setting {', '.join(unknown)} is not supported")
-    scaling = {
-        "kind": kind,
-        "factor": rope["factor"],
-        "original_context": rope.get("original_max_position_embeddings", context),
-    }
-    scaling |= {
-        ours: rope[key]
-        for ours, key in zip(("low_turns", "high_turns"), _TURNS.get(kind, ()), strict=False)
-        if rope.get(key)
-    }
+    scaling = {"kind": kind, "factor": rope["factor"], "original_context": original_context}
+    for ours, theirs in zip(("low_turns", "high_turns"), _TURNS.get(kind, ()), strict=False):
+        if rope.get(theirs):
+            scaling[ours] = rope[theirs]
     if kind == "yarn":
         scaling["attention_factor"] = rope.get("attention_factor") or 1 + 0.1 * math.log(max(1, rope["factor"]))
     return scaling
@@ -100,7 +98,7 @@ def _write_scaling(scaling: RopeScaling) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_type": scaling.kind, "factor": scaling.factor}
     if scaling.kind in _TURNS:
         rope |= dict(zip(_TURNS[scaling.kind], (scaling.low_turns, scaling.high_turns), strict=True))
-        rope["original_max_position_embeddings"] = scaling.original_context
+        rope[_ORIGINAL] = scaling.original_context
     return rope | ({"attention_factor": scaling.attention_factor} if scaling.kind == "yarn" else {})
 
 

@@ -50,13 +50,8 @@ def open_pretrained(name: str) -> Pretrained:
         raise InputError(
             f"{name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, and are not loaded."
         )
-    places: Any = read_object(index).get("weight_map")
-    sound = (
-        isinstance(places, dict)
-        and places
-        and all(re.fullmatch(r"[\w.-]{1,200}\.safetensors", str(f)) for f in places.values())
-    )
+    places = read_object(index).get("weight_map")
+    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    sound = shards and all(re.fullmatch(r"[\w.-]{1,200}\.safetensors", file) for file in shards)
     require(sound, f"{index} must map tensors to safetensors files beside it.")
-    return Pretrained(
-        name, path.parent, settings, tuple(hub.fetch(name, file) for file in sorted(set(places.values())))
-    )
+    return Pretrained(name, path.parent, settings, tuple(hub.fetch(name, file) for file in shards))

@@ -22,10 +22,11 @@ class Conversation:
         room = min(options.get("max_tokens", 200), limit / 4)
         while len(ids := self._model._chat_prompt(shown)) + room > limit and len(shown) > first + 2:
             del shown[first : first + 2]
+        jobs = self._model._replies([ids], **options)
         self._writer.jobs.clear()
-        self._writer.add(self._model._jobs([ids], **options))
+        self._writer.add(jobs)
         self.messages = [*turns, reply := {"role": "assistant", "content": ""}]
-        while self._writer.jobs:
+        while self._writer.jobs == jobs:  # A later turn takes the writer over, and so ends this one.
             if piece := self._writer.step()[0][1]:
                 reply["content"] += piece
                 yield piece

@@ -66,7 +66,7 @@ class TextModel:
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[Options]) -> str:
         """The assistant's next turn, after messages with a "role" and a "content"."""
-        jobs = self._jobs([self._chat_prompt(messages)], **options)
+        jobs = self._replies([self._chat_prompt(messages)], **options)
         return "".join(piece for _, piece in self._write(jobs))
 
     def _write(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
@@ -101,6 +101,13 @@ class TextModel:
             Job(ids, max_tokens, sampler, torch.Generator().manual_seed(each), TextStream(self.tokenizer, ids, stops))
             for ids, each in zip(prompts, seeds, strict=True)
         ]
+
+    def _replies(self, prompts: Sequence[list[int]], **options: Unpack[Options]) -> list[Job]:
+        """Jobs that also end where the chat template ends a turn."""
+        jobs = self._jobs(prompts, **options)
+        for job in jobs:
+            job.end_of_turn = self._chat_format.end_of_turn
+        return jobs
 
     def _chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         try:

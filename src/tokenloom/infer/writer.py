@@ -23,6 +23,7 @@ class Job:
     sampler: Sampler
     generator: torch.Generator
     stream: TextStream
+    end_of_turn: int | None = None  # It ends a reply, as the tokenizer's own ends do any text.
     written: int = 0
     ending: Literal["stop", "length"] | None = None
     cancelled: bool = False  # Another thread may set it, and the job ends at the next step.
@@ -59,11 +60,13 @@ class Writer:
             if job.cancelled:
                 job.ending = "stop"
             elif job.written < job.max_tokens:
-                tokens[row] = int(job.sampler(own, job.generator))
+                token = tokens[row] = int(job.sampler(own, job.generator))
                 job.written += 1
-                piece = "" if tokens[row] in self._ends else job.stream.push(tokens[row])
-                job.ending = "stop" if tokens[row] in self._ends or job.stream.stopped else None
-            job.ending = job.ending or ("length" if job.written == job.max_tokens else None)
+                ended = token in self._ends or token == job.end_of_turn
+                piece = "" if ended else job.stream.push(token)
+                job.ending = "stop" if ended or job.stream.stopped else None
+            if not job.ending and job.written == job.max_tokens:
+                job.ending = "length"
             pieces.append((job, piece + job.stream.flush() if job.ending else piece))
         tokens = {row: token for row, token in tokens.items() if not self.jobs[row].ending}
         self.jobs = [self.jobs[row] for row in tokens]

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from tokenloom.infer.text_model import TextModel
+from tokenloom.infer.text_model import Options, TextModel
 from tokenloom.infer.writer import Job
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.engine import Engine, Order
@@ -23,10 +23,8 @@ _USUAL_COMPLETION = 16  # OpenAI's default.
 
 
 def text_routes(model: TextModel, name: str, engine: Engine, config: ServeConfig) -> APIRouter:
-    router, card = (
-        APIRouter(prefix="/v1"),
-        {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tokenloom"},
-    )
+    router = APIRouter(prefix="/v1")
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tokenloom"}
 
     def check_length(size: float, param: str) -> None:
         if size > config.max_prompt_tokens:
@@ -40,11 +38,11 @@ def text_routes(model: TextModel, name: str, engine: Engine, config: ServeConfig
             raise Refusal(400, f"max_tokens may be at most {config.max_new_tokens:,}.", "max_tokens")
         if len(prompts) * (body.n or 1) > config.max_batch + config.max_queue:
             raise Refusal(400, f"A request may ask for at most {config.max_batch + config.max_queue} texts.", "n")
-        temperature, repeated = (
-            1.0 if body.temperature is None else body.temperature,
-            [ids for ids in prompts for _ in range(body.n or 1)],
-        )
-        jobs = model._jobs(repeated, max_tokens, temperature, body.top_k, body.top_p, body.stop or (), body.seed)
+        temperature = 1.0 if body.temperature is None else body.temperature
+        options = Options(max_tokens=max_tokens, temperature=temperature, top_k=body.top_k, top_p=body.top_p)
+        options.update({"stop": body.stop or (), "seed": body.seed})
+        repeated = [ids for ids in prompts for _ in range(body.n or 1)]
+        jobs = model._replies(repeated, **options) if chat else model._jobs(repeated, **options)
         order = engine.submit(jobs, bool(body.stream))
         reply = _Reply(name, chat, order, sum(map(len, prompts)), asyncio.create_task(_watch(request, order)))
         if body.stream:
@@ -68,9 +66,8 @@ def text_routes(model: TextModel, name: str, engine: Engine, config: ServeConfig
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         check_length(max(map(len, texts)) / _LONGEST_TOKEN, "prompt")
         prompts = [encode_prompt(model.tokenizer, text) for text in texts]
-        return await answer(
-            request, body, prompts, _given(body.max_tokens, min(_USUAL_COMPLETION, config.max_new_tokens))
-        )
+        max_tokens = _given(body.max_tokens, min(_USUAL_COMPLETION, config.max_new_tokens))
+        return await answer(request, body, prompts, max_tokens)
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
@@ -97,7 +94,8 @@ class _Reply:
     def __init__(self, model: str, chat: bool, order: Order, prompt_tokens: int, watcher: asyncio.Task[None]) -> None:
         self._chat, self._order, self._prompt_tokens, self._watcher = chat, order, prompt_tokens, watcher
         self._introduced: set[int] = set()
-        self._head = {"id": f"{'chat' * chat}cmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        prefix = "chatcmpl" if chat else "cmpl"
+        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
         jobs = self._order.jobs

@@ -20,6 +20,7 @@ _QUESTIONS = ("instruction", "prompt", "question")
 _ANSWERS = ("output", "completion", "response", "answer")
 _KEYS = frozenset({*_DIALOGUES, *_QUESTIONS, *_ANSWERS, "chosen", "rejected"})
 _EXTRAS = frozenset({"input", "context", "system", "tools", "functions"})
+_MESSAGE_EXTRAS = ("name", "tool_call_id", "reasoning_content")  # Qwen3's template spells the last.
 _UNRELATED = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -132,7 +133,7 @@ def _message(turn: Any, number: int) -> Message:
     calls = turn.get("toolcalls") or ([{"function": turn["functioncall"]}] if "functioncall" in turn else [])
     require(calls or "content" in turn or "value" in turn, f"message {number} has no content.")
     message: Message = {"role": _ROLES[fold(role)], "content": _text(turn.get("content", turn.get("value")))}
-    message |= {key: _text(turn[fold(key)]) for key in ("name", "tool_call_id") if fold(key) in turn}
+    message |= {key: _text(turn[fold(key)]) for key in _MESSAGE_EXTRAS if fold(key) in turn}
     try:
         functions = [call["function"] | {"arguments": _parsed(call["function"].get("arguments", {}))} for call in calls]
     except (KeyError, TypeError, AttributeError):

@@ -1,11 +1,13 @@
 """Conversations to ids, through a model's own template, and which of those ids the assistant wrote."""
 
+import contextlib
 import datetime
 import json
 import os
 import re
 import secrets
 from collections.abc import Sequence, Sized
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2.sandbox
@@ -75,6 +77,12 @@ def _spend(context: Any, value: Any, weight: int) -> Any:
     return value
 
 
+def _as_mark(tag: re.Match[str]) -> str:
+    """A {% generation %} tag as a block that writes a mark, and strips the space around it as the tag would."""
+    before, closing, after = tag.groups()
+    return f"{{%{before} if true %}}{_CLOSE if closing else _OPEN}{{% endif {after}%}}"
+
+
 class Template:
     """A chat template, in Jinja's sandbox and with the helpers that transformers gives it."""
 
@@ -85,14 +93,10 @@ class Template:
         require(len(source) <= 1_000_000, "The model's chat template is longer than 1,000,000 characters.")
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         helpers = {"raise_exception": _refuse, "strftime_now": date.strftime, "eos_token": eos, "bos_token": bos}
-        marked = _GENERATION.sub(
-            lambda m: f"{{%{m[1]} if true %}}{_CLOSE if m[2] else _OPEN}{{% endif {m[3]}%}}", source
-        )
         self._knows_tools = "tool_calls" in source
         try:
-            self._template = sandbox.from_string(
-                _Metered().visit(sandbox.parse(marked)).set_environment(sandbox), helpers
-            )
+            tree = _Metered().visit(sandbox.parse(_GENERATION.sub(_as_mark, source)))
+            self._template = sandbox.from_string(tree.set_environment(sandbox), helpers)
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
             raise InputError(f"The model's chat template is not valid: {error}.") from None
 
@@ -102,9 +106,8 @@ class Template:
             "it has tool calls, and this model's chat template cannot spell them. Use a model that knows tools.",
         )
         try:
-            return self._template.render(
-                {" spent": [0]}, messages=messages, tools=tools, add_generation_prompt=prompting
-            )
+            given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
+            return self._template.render(given | {" spent": [0]})
         except Exception as error:  # A template is a program, and may fail in any way.
             raise InputError(f"the model's chat template refuses it: {error}") from None
 
@@ -116,10 +119,8 @@ class ChatFormat:
         if not isinstance(tokenizer, JsonTokenizer):
             raise InputError("Chats need a built-in tokenizer or a tokenizer.json, not an object of your own.")
         own, eos = tokenizer.conventions, str(tokenizer.backend.id_to_token(tokenizer.eot_id))
-        self._tokenizer, self._template = (
-            tokenizer,
-            Template(own.template or PLAIN_TEMPLATE, eos, own.bos_token or "", date),
-        )
+        self._tokenizer = tokenizer
+        self._template = Template(own.template or PLAIN_TEMPLATE, eos, own.bos_token or "", date)
         self._parser = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())  # This one does parse special tokens.
         if eos not in self._specials():
             self._parser.add_special_tokens([eos])
@@ -146,14 +147,24 @@ class ChatFormat:
             scored |= (places[:, 1] > start) & (places[:, 0] < stop)
         return ids, scored
 
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token that closes a reply. A base model, such as Qwen's, does not list it among its ends."""
+        with contextlib.suppress(InputError):
+            ids, scored = self.example(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
+            for token in reversed(np.array(ids)[scored].tolist()):
+                text = self._tokenizer.decode([token])
+                if text.strip():
+                    return token if text in self._specials() and token != self._tokenizer.unknown_id else None
+        return None
+
     def _span(self, text: str, messages: Sequence[Message], tools: Any) -> tuple[int, int]:
         """Where the last of these messages lies in the text of the whole conversation."""
-        header, until = (
-            self._template.render(messages[:-1], tools, prompting=True),
-            self._template.render(messages, tools),
-        )
+        header = self._template.render(messages[:-1], tools, prompting=True)
+        until = self._template.render(messages, tools)
         start = common_length(header, text)
         require(len(header) - start <= _LONGEST_OPENING, "the model's chat template rewrites earlier turns.")
+        # The turn ends with the first of the special tokens that close the text so far.
         ending = re.search(rf"({self._special.pattern})(?:\s|{self._special.pattern})*$", until[start:])
         if ending and ending[1] in text[start:]:
             return start, text.index(ending[1], start) + len(ending[1])
@@ -167,14 +178,13 @@ class ChatFormat:
         ids: list[int] = []
         places, start = [], 0
         for number, piece in enumerate(re.split(f"({self._special.pattern})", text)):
-            own = (self._parser if number % 2 else self._tokenizer.backend).encode(
-                piece.replace(_MARK, ""), add_special_tokens=False
-            )
-            kept = start + np.flatnonzero(
-                [c != "\0" for c in piece.replace("\0", " ").replace(_MARK, "\0" * len(_MARK))] + [True]
-            )
+            encoder = self._parser if number % 2 else self._tokenizer.backend  # Odd pieces are the template's tokens.
+            own = encoder.encode(piece.replace(_MARK, ""), add_special_tokens=False)
+            unmarked = np.ones(len(piece) + 1, bool)
+            for mark in re.finditer(_MARK, piece):
+                unmarked[mark.start() : mark.end()] = False
+            places.append(start + np.flatnonzero(unmarked)[np.array(own.offsets, np.int64).reshape(-1, 2)])
             ids, start = ids + own.ids, start + len(piece)
-            places.append(kept[np.array(own.offsets, np.int64).reshape(-1, 2)])
         return ids, np.concatenate(places)
 
     def _hide(self, value: Any) -> Any:

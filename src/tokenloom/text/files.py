@@ -53,10 +53,8 @@ def _open_tokenizer(name: str, eot_token: str | None) -> JsonTokenizer:
         backend, name = _read_backend(path), str(path.parent)
     else:
         backend = _read_backend(hub.fetch(name, "tokenizer.json"))
-    declared, generation = (
-        read_object(file) if (file := hub.find(name, each)) else {}
-        for each in ("tokenizer_config.json", "generation_config.json")
-    )
+    declared = _optional(name, "tokenizer_config.json")
+    generation = _optional(name, "generation_config.json") or _optional(name, "config.json")  # As transformers does.
     template = declared.get("chat_template")
     if file := hub.find(name, "chat_template.jinja"):
         template = file.read_text(encoding="utf-8-sig")
@@ -95,6 +93,10 @@ def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, posi
     write_tokenizer(folder, tokenizer)
     for file, values in (("tokenizer_config.json", declared), ("generation_config.json", generation)):
         (folder / file).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def _optional(name: str, file: str) -> dict[str, Any]:
+    return read_object(path) if (path := hub.find(name, file)) else {}
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:

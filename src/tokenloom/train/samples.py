@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.core.errors import InputError
 from tokenloom.core.seeds import derive_seed
-from tokenloom.data.examples import as_example
+from tokenloom.data.examples import Example, as_example
 from tokenloom.infer.text_model import TextModel
 from tokenloom.text.tokenizer import Tokenizer, unknown_id
 from tokenloom.train.context import TrainContext
@@ -35,25 +35,28 @@ def write_samples(context: TrainContext) -> dict[str, Any]:
 
 def _write_replies(context: TrainContext, tokenizer: Tokenizer) -> dict[str, Any]:
     """Answer the given prompts as a user's turns, or else held-out conversations up to their first answer."""
-    config, task = context.config.samples, context._task
+    config, samples = context.config.samples, []
     writer = TextModel(context.model, tokenizer, context.config.model.context, _quick=False)
-    examples, samples = task.validation_examples if len(task.validation_examples) else task.examples, []
-    drawn = [as_example(examples[derive_seed("prompt", n) % len(examples)]) for n in range(config.count)]
+    drawn = [_draw(context, number) for number in range(config.count)]
     with evaluating(context.model), contextlib.suppress(InputError):
         prompts = [writer._chat_prompt([{"role": "user", "content": text}]) for text in config.prompts]
         for ids in prompts or [np.asarray(each.ids)[: np.argmax(np.asarray(each.scored))].tolist() for each in drawn]:
-            jobs = writer._jobs([ids], max_tokens=config.tokens, temperature=config.temperature, seed=0)
-            samples.append(
-                {"prompt": tokenizer.decode(ids), "text": "".join(piece for _, piece in writer._write(jobs))}
-            )
+            jobs = writer._replies([ids], max_tokens=config.tokens, temperature=config.temperature, seed=0)
+            text = "".join(piece for _, piece in writer._write(jobs))
+            samples.append({"prompt": tokenizer.decode(ids), "text": text})
     return {"samples": samples} if samples else {}
+
+
+def _draw(context: TrainContext, number: int) -> Example:
+    """A held-out example, if there are any."""
+    task = context._task
+    examples = task.validation_examples if len(task.validation_examples) else task.examples
+    return as_example(examples[derive_seed("prompt", number) % len(examples)])
 
 
 def _draw_prompt(context: TrainContext, tokenizer: Tokenizer, number: int) -> str:
     """The start of a held-out example, or of a document if one begins in it."""
-    task = context._task
-    examples = task.validation_examples if len(task.validation_examples) else task.examples
-    ids = np.asarray(as_example(examples[derive_seed("prompt", number) % len(examples)]).ids).tolist()
+    ids = np.asarray(_draw(context, number).ids).tolist()
     if tokenizer.eot_id in ids[:-1]:
         ids = ids[ids.index(tokenizer.eot_id) + 1 :]
     text = [token for token in ids[:_PROMPT_TOKENS] if token not in (tokenizer.eot_id, unknown_id(tokenizer))]

@@ -72,6 +72,8 @@ class Policy:
         `seed` are one for all, or one for each. `robot` is needed where several have equally wide states.
         """
         require(robot in (None, *self.robots), f"There is no robot {robot!r}. {suggest(str(robot), self.robots)}")
+        whole = seed is None or all(isinstance(each, int | np.integer) for each in np.array(seed, object).flat)
+        require(whole, "seed must be an integer, or one for each environment.")
         options = command, task, secrets.randbits(63) if seed is None else seed
         if rows is None:
             self._options, self._robot = options, None if robot is None else self.robots.index(robot)
@@ -85,7 +87,6 @@ class Policy:
 
     def act(self, observation: Any) -> Floats:
         """The next action. Call it once for each frame; it plans when the last chunk's share is used up."""
-        require(1 <= self.execute <= self.horizon, f"execute must be between 1 and {self.horizon}.")
         batched = self._see(observation)
         self._replan([e for e in self._episodes if e.plan is None or e.taken >= self.execute])
         return self._take(batched)
@@ -127,6 +128,7 @@ class Policy:
             yield self._take(batched)
 
     def _take(self, batched: bool) -> Floats:
+        require(all(e.taken < self.horizon for e in self._episodes), "All frames of this chunk have been taken.")
         actions = np.array([e.plan.frames(e.taken + 1)[-1] for e in self._episodes if e.plan])
         for episode in self._episodes:
             episode.taken += 1
@@ -141,7 +143,8 @@ class Policy:
             before = e.commands or [robot.at_rest(e.history[0], e.command)] * 2
             commands.append([*before, *(e.plan.frames(e.taken) if e.plan else ())][-2:])
             # Observations from before the last chunk are history only if every frame since was seen.
-            histories.append(np.array(e.history)[0 if e.watched == e.taken else -e.watched :])
+            history = np.array(e.history)
+            histories.append(history if e.watched == e.taken else history[-e.watched :])
         context = robot.context(np.array(commands), np.array([history[-1] for history in histories]))
         state = start(robot.geometry, len(episodes), context, "Environment {}".format)
         requests = [
@@ -154,6 +157,7 @@ class Policy:
 
     def _see(self, observation: Any) -> bool:
         """Check an observation and remember it. Returns whether it is a batch."""
+        require(1 <= self.execute <= self.horizon, f"execute must be between 1 and {self.horizon}.")
         task = None
         if isinstance(observation, Mapping):
             keys = [key for key in _STATE_KEYS if key in observation]

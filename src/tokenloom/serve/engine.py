@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
 from tokenloom.infer.text_model import TextModel
-from tokenloom.infer.writer import Job
+from tokenloom.infer.writer import Job, Writer
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import Refusal
 
@@ -56,11 +56,11 @@ class Order:
 
 class Engine:
     def __init__(self, model: TextModel, config: ServeConfig) -> None:
-        self._writer, self._config = model._writer(), config
+        self._model, self._config = model, config
         self._orders: dict[Job, Order] = {}  # Of every job that waits or is being decoded.
         self._waiting: deque[Job] = deque()
         self._changed, self._stopping = threading.Condition(), False
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(model._writer(),), daemon=True)
         self._thread.start()
 
     @property
@@ -83,8 +83,7 @@ class Engine:
             self._changed.notify()
         self._thread.join()
 
-    def _run(self) -> None:
-        writer = self._writer
+    def _run(self, writer: Writer) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._stopping or self._orders)
@@ -100,10 +99,11 @@ class Engine:
                 if new:
                     writer.add(new)
                 for job, piece in writer.step() if taken else ():
-                    (self._orders.pop(job) if job.ending else self._orders[job]).deliver(job, piece, bool(job.ending))
+                    order = self._orders.pop(job) if job.ending else self._orders[job]
+                    order.deliver(job, piece, bool(job.ending))
             except Exception:
                 log.exception("Decoding failed.")
-                writer.jobs.clear()
+                writer = self._model._writer()  # The old one would reuse a cache that was left half written.
                 for job in taken:
-                    if order := self._orders.pop(job, None):
-                        order.deliver(job, None, True)
+                    if job in self._orders:
+                        self._orders.pop(job).deliver(job, None, True)

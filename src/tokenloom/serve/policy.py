@@ -56,7 +56,10 @@ def _answer(policy: Policy, message: bytes | None, stepwise: bool) -> bytes | st
     try:
         observation = _unpack(message)
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
-        if observation.get("reset") is True or (options and not policy._episodes):
+        reset = observation.get("reset")
+        require(reset is None or isinstance(reset, int), "reset must be true or false.")
+        begun = any(episode.plans for episode in policy._episodes)  # An observation that was refused begins nothing.
+        if reset or (options and not begun):
             policy.reset(**options)
         if stepwise:
             frames = [policy.act(observation)]

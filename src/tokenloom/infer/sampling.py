@@ -31,13 +31,12 @@ class Sampling:
         if self.temperature < 1e-6:  # Dividing by less could overflow, and the outcome is greedy anyway.
             return int(logits.argmax())
         ids = None
-        if self.top_k or self.top_p:
+        if self.top_k or (self.top_p or 1) < 1:  # Many clients send a top_p of 1, which needs no sorting.
             logits, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
         values = logits.numpy().astype(np.float64)  # For one short row, numpy's calls cost far less.
         totals = np.exp((values - values.max()) / self.temperature).cumsum()
         # The token that crosses top_p stays, so at least one does.
         total = totals[totals.searchsorted(self.top_p * totals[-1]) if self.top_p else -1]
-        choice = int(
-            totals.searchsorted(torch.rand((), generator=generator, dtype=torch.float64).item() * total, "right")
-        )
+        draw = torch.rand((), generator=generator, dtype=torch.float64).item()
+        choice = int(totals.searchsorted(draw * total, "right"))
         return choice if ids is None else int(ids[choice])

@@ -94,10 +94,8 @@ def all_chunks(
     robot: Robot, episode: Episode, horizon: int, first: int = 0, stride: int = 1
 ) -> Iterator[tuple[Floats, Context]]:
     """The chunks of an episode and their context, in batches of bounded size."""
-    frames, size = (
-        np.arange(first, len(episode.actions), stride),
-        max(1, _BATCH_NUMBERS // (horizon * robot.space.width)),
-    )
+    frames = np.arange(first, len(episode.actions), stride)
+    size = max(1, _BATCH_NUMBERS // (horizon * robot.space.width))
     for start in range(0, len(frames), size):
         yield robot.chunks(episode.actions, _states(episode), frames[start : start + size], horizon)
 
@@ -143,9 +141,9 @@ def _describe(fleet: Fleet) -> Robot:
         require(space.needs_state, "robot.anchor is for absolute actions, and this space has none.")
         require(len(settings.anchor) == space.width, f"robot.anchor needs a column for each of {space.width} actions.")
     matching = _matching(fleet.training)
-    matching = [
-        found if named == -1 else int(named) for named, found in zip(settings.anchor, matching, strict=False)
-    ] or matching
+    for column, named in enumerate(settings.anchor):
+        if named != -1:
+            matching[column] = int(named)
     return Robot(settings, replace(given, space=None), space, width, tuple(matching))
 
 

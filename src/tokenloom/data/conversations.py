@@ -54,7 +54,8 @@ def write_conversations(
         plain = Template(PLAIN_TEMPLATE, "")
         for source, out in enumerate(held):
             for (_, chats), is_held in zip(read(source), out, strict=True):
-                yield from () if is_held else (plain.render(chat.messages, chat.tools) for chat in chats)
+                if not is_held:
+                    yield from (plain.render(chat.messages, chat.tools) for chat in chats)
 
     chosen = tokenizer(training_text(), int(sum(each[~out].sum() for each, out in zip(sizes, held, strict=True))))
     form, dtype = ChatFormat(chosen), token_dtype(chosen.vocab_size)
@@ -134,9 +135,8 @@ class ChatExamples:
     def __getitem__(self, index: int) -> Example | Together:
         rows = []
         for source, start, stop in self._table[index].tolist():
-            rows.append(
-                Example(*(array[start : min(stop, start + self.context + 1)] for array in self._arrays[source]))
-            )
+            (tokens, scored), kept = self._arrays[source], slice(start, min(stop, start + self.context + 1))
+            rows.append(Example(tokens[kept], scored[kept]))
         if self.reference is not None:
             rows = [
                 replace(row, features={"reference": [p]}) for row, p in zip(rows, self.reference[index], strict=True)
@@ -159,13 +159,11 @@ class ChatExamples:
         """(examples, sequences, 3): each one's source, its start, and the end of its last scored token."""
         tables, sides = [], 2 if self.store.kind == "preference" else 1
         for source, (_, scored) in enumerate(self._arrays):
-            ends = self.store.boundaries(source, self.split)
-            table = np.array(
-                [(source, start, *_scored_span(scored, start, stop)) for start, stop in pairwise(ends.tolist())],
-                np.int64,
-            )
-            table = table.reshape(-1, sides, 4)
-            useful = ((table[..., 2] > 0) & (table[..., 2] <= self.context)).all(axis=1)
+            spans = pairwise(self.store.boundaries(source, self.split).tolist())
+            rows = [(source, start, *_scored_span(scored, start, stop)) for start, stop in spans]
+            table = np.array(rows, np.int64).reshape(-1, sides, 4)
+            first_scored = table[..., 2]
+            useful = ((first_scored > 0) & (first_scored <= self.context)).all(axis=1)
             tables.append(table[useful][..., [0, 1, 3]])
         return np.concatenate(tables)
 

@@ -85,8 +85,9 @@ def _binding(given: Translator | PolicyConfig | RobotConfig) -> Any:
     if isinstance(given, Translator):
         return fingerprint([given.codec.fingerprint, to_dict(given.statistics), _binding(given.settings)])
     values = {name: value for name, value in to_dict(given).items() if name not in FREE}
-    edited = isinstance(given, RobotConfig) and given.space and Path(given.space).is_file()
-    return values | {"space": Path(values["space"]).read_bytes().hex()} if edited else values
+    if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
+        values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
+    return values
 
 
 def _read(source: SourceConfig) -> Iterator[Episode]:
@@ -119,10 +120,8 @@ def _copy(folder: Path, source: int, episodes: Iterator[Episode]) -> list[Episod
 
 def _split(count: int, share: float) -> dict[Split, list[int]]:
     """Whole episodes are held out: at least one, unless there is only one or the share is 0."""
-    order, held = (
-        permute(np.arange(count), count, seed=0).tolist(),
-        min(count - 1, max(share > 0, round(count * share))),
-    )
+    order = permute(np.arange(count), count, seed=0).tolist()
+    held = min(count - 1, max(1, round(count * share))) if share > 0 else 0
     return {"train": sorted(order[held:]), "validation": sorted(order[:held])}
 
 

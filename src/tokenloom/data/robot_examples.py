@@ -104,11 +104,8 @@ class RobotExamples:
         if self.noise is not None:
             history = history[-1:] if np.random.random() < _FORGETTING else history
             history = history + self.noise * self._spreads[moment.robot] * np.random.standard_normal(history.shape)
-        prefix, seen, coder = (
-            translator.prefix(moment.robot, moment.task, len(history)),
-            features.observe(history),
-            features.coder,
-        )
+        prefix = translator.prefix(moment.robot, moment.task, len(history))
+        seen, coder = features.observe(history), features.coder
         shown = moment.tokens if translator.settings.cursor else moment.tokens[:1]
         traced = parse.trace(coder.rules, coder.arms, coder.cursors(moment.start)[0], shown, coder.horizon)
         ids, present = np.concatenate([prefix, moment.tokens]), len(prefix) - 1

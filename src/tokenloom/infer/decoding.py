@@ -49,7 +49,7 @@ class CachedDecoder:
         """Begin new rows, after the present ones or in their place. A lone prompt reuses what was read of it."""
         old, windows, capacity = self._state, self._windows, self._capacity
         kept = len(windows) if keep else 0
-        self._capacity = max(self._capacity * keep, max(map(len, prompts)) + room)
+        self._capacity = max(capacity if keep else 0, max(map(len, prompts)) + room)
         self._capacity = min(self._capacity, self._model.max_positions or self._capacity)
         self._windows = windows[:kept] + [prompt[-self._capacity :] for prompt in prompts]
         if keep and self._capacity == capacity:  # One copy, with placeholders for the new rows.
@@ -59,9 +59,8 @@ class CachedDecoder:
             for row in range(kept):
                 self._state.put(row, old.select([row]))
         past = (windows[0], old) if len(windows) == len(self._windows) == 1 else None
-        self.logits = torch.stack(
-            [*self.logits[:kept], *(self._prefill(row, past) for row in range(kept, len(self._windows)))]
-        )
+        new = [self._prefill(row, past) for row in range(kept, len(self._windows))]
+        self.logits = torch.stack([*self.logits[:kept], *new])
 
     def advance(self, tokens: dict[int, int]) -> None:
         """Append a token to each row named. The other rows end, and the rest close ranks."""
@@ -112,7 +111,7 @@ class PlainDecoder:
         self._windows: list[list[int]] = []
 
     def add(self, prompts: Sequence[list[int]], room: int, keep: bool) -> None:
-        self._read([*self._windows * keep, *prompts])
+        self._read([*self._windows, *prompts] if keep else prompts)
 
     def advance(self, tokens: dict[int, int]) -> None:
         self._read([[*self._windows[row], token] for row, token in tokens.items()])

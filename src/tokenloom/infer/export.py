@@ -65,9 +65,8 @@ def export(
         folder.mkdir()
         loaded = load_located(found, _CPU, base=base)
         if isinstance(tokenizer := loaded.tokenizer, JsonTokenizer):
-            export_tokenizer(
-                folder, tokenizer, tokenizer.conventions.template or PLAIN_TEMPLATE, loaded.settings.positions
-            )
+            template = tokenizer.conventions.template or PLAIN_TEMPLATE
+            export_tokenizer(folder, tokenizer, template, loaded.settings.positions)
         if adapter:
             _write_adapter(folder, found, base or record["lora"]["base"])
         else:
@@ -94,11 +93,11 @@ def _write_adapter(folder: Path, found: Located, base: str) -> None:
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "target_modules": lora.targets,
+        "r": lora.rank,
+        "lora_alpha": lora.scale * lora.rank,
+        "lora_dropout": lora.dropout,
     }
-    _write_json(
-        folder / "adapter_config.json",
-        config | {"r": lora.rank, "lora_alpha": lora.scale * lora.rank, "lora_dropout": lora.dropout},
-    )
+    _write_json(folder / "adapter_config.json", config)
     tensors = {f"base_model.model.{their_name(name)}.weight": t for name, t in read_tensors(found.weights).items()}
     _write_tensors(folder / "adapter_model.safetensors", tensors)
 

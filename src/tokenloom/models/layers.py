@@ -67,11 +67,8 @@ class _Normalize(torch.autograd.Function):
         unit, shrink, weight = context.saved_tensors
         both = grad * unit
         along = (both @ weight)[..., None]
-        return (
-            (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(shrink),
-            both.flatten(0, -2).sum(0),
-            None,
-        )
+        to_x = (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(shrink)
+        return to_x, both.flatten(0, -2).sum(0), None
 
 
 class RMSNorm(nn.RMSNorm):

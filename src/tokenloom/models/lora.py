@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import LoraConfig
 from tokenloom.models.gpt import GPT
 from tokenloom.models.layers import Linear, linear
@@ -18,9 +18,8 @@ class LoraLinear(nn.Module):
         super().__init__()
         self.weight, self.bias, self.config = base.weight, base.bias, config
         bound = 1 / math.sqrt(base.in_features)
-        self.lora_A = nn.Parameter(
-            torch.empty(config.rank, base.in_features).uniform_(-bound, bound, generator=generator)
-        )
+        drawn = torch.empty(config.rank, base.in_features).uniform_(-bound, bound, generator=generator)
+        self.lora_A = nn.Parameter(drawn)
         self.lora_B = nn.Parameter(torch.zeros(base.out_features, config.rank))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,13 +40,10 @@ def merge_adapters(model: nn.Module, config: LoraConfig, adapters: Mapping[str, 
     """Add saved adapters into the weights of a plain model."""
     for name, module in _targets(model, config).items():
         a, b = (adapters.get(f"{name}.lora_{which}") for which in "AB")
-        sound = (
-            a is not None
-            and b is not None
-            and (b.shape[:1] + a.shape[1:], b.shape[1:]) == (module.weight.shape, a.shape[:1])
-        )
-        require(sound, f"The adapter of {name} is missing, or does not fit its base.")
-        module.weight.addmm_(b, a, alpha=config.scale)  # type: ignore[arg-type]
+        shapes = (config.rank, module.in_features), (module.out_features, config.rank)
+        if a is None or b is None or (a.shape, b.shape) != shapes:
+            raise InputError(f"The adapter of {name} is missing, or does not fit its base.")
+        module.weight.addmm_(b, a, alpha=config.scale)
 
 
 def _targets(model: nn.Module, config: LoraConfig) -> dict[str, Linear]:

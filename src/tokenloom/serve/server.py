@@ -39,9 +39,8 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     if engine and isinstance(model, TextModel):
-        model.generate(
-            max_tokens=2, sampler=lambda logits, _: int(logits.argmin())
-        )  # Compiles before the first client.
+        # This compiles before the first client comes. The least likely token is seldom an end, so a step is taken.
+        model.generate(max_tokens=2, sampler=lambda logits, _: int(logits.argmin()))
         app.include_router(text_routes(model, name, engine, config))
     else:
         from tokenloom.serve.policy import policy_routes  # Only policies wait for the codec's compiler.
@@ -62,10 +61,9 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
 
 
 def listen(config: ServeConfig) -> socket.socket:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (config.host, config.port), family=socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        )
+        listener = socket.create_server((config.host, config.port), family=family)
     except OSError as error:
         raise InputError(f"Cannot listen on {config.host}, port {config.port}: {error}. Change --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer waits 40 ms for an acknowledgement.
@@ -80,9 +78,8 @@ def run(model: object, name: str, config: ServeConfig) -> None:
         address = f"{host}:{listener.getsockname()[1]}"
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has shut down.
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        log.info(
-            "Serving %s at %s", name, f"http://{address}/v1" if isinstance(model, TextModel) else f"ws://{address}"
-        )
+        url = f"http://{address}/v1" if isinstance(model, TextModel) else f"ws://{address}"
+        log.info("Serving %s at %s", name, url)
         server.run([listener])
 
 

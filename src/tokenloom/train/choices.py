@@ -91,13 +91,13 @@ def _choose_model(model: ModelConfig, store: Store | None, parts: Parts, vocab_s
         model = resolve_model(fill(model, size=next(size for size, most in _SIZES.items() if tokens < most)))
     else:
         own = getattr(parts.model, "config", None)
-        model = (
-            own if isinstance(own, ModelConfig) else ModelConfig(context=context or 128, vocab_size=model.vocab_size)
-        )
+        bare = ModelConfig(context=context or 128, vocab_size=model.vocab_size)
+        model = own if isinstance(own, ModelConfig) else bare
         context = context or getattr(own, "context", None)
     assert model.context
     if store and context is None:  # A context that the user did not ask for gives way to small data.
-        model = replace(model, context=min(model.context, max(16, 1 << (tokens // 16).bit_length() >> 1)))
+        power_of_two = 1 << (max(16, tokens // 16).bit_length() - 1)
+        model = replace(model, context=min(model.context, power_of_two))
     require(
         not store or store.kind != "text" or tokens > (model.context or 0),
         f"There is too little text: {tokens:,} training tokens, for a context of {model.context:,}. "

@@ -23,6 +23,7 @@ from tokenloom.infer.load import load_located, load_located_policy
 from tokenloom.models.build import pick_device
 from tokenloom.sources.chats import chat_kind
 from tokenloom.sources.files import find_files
+from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.train.folder import RunFolder
 from tokenloom.train.objectives import next_token
 from tokenloom.train.resume import stored_config
@@ -76,23 +77,27 @@ def _evaluate_text(found: Located, device: torch.device, data: DataConfig, scrat
     if loaded.tokenizer is None:
         raise InputError(f"{found.weights} comes with no tokenizer, so it cannot be evaluated on text.")
     if data.path:  # Of a preference, the chosen side is scored.
-        chats = not data.column and chat_kind(find_files(data.path), data.encoding)
-        data = replace(data, kind="chat" if chats else "text")
+        is_chat = not data.column and chat_kind(find_files(data.path), data.encoding)
+        data = replace(data, kind="chat" if is_chat else "text")
     store = prepare_store(scratch, data, loaded.tokenizer) if data.path else _own_store(found)
-    context, tokens = loaded.settings.context or 1, store.count(split, "tokens")
     if store.kind != "text":
-        whole = ChatExamples(store, split, loaded.settings.positions)
-        replies = [as_example(whole[index]) for index in np.argsort(whole.lengths).tolist()]
-        tokens = sum(int(np.sum(np.asarray(each.scored)[1:])) for each in replies)
-        require(tokens, "No conversation has an assistant's turn to score within the model's context.")
-        loss = _summed_loss(loaded.model.eval(), replies, int(whole.lengths.max()), device) / tokens
-        written = (np.asarray(each.ids)[np.asarray(each.scored)].tolist() for each in replies)
-        texts = (loaded.tokenizer.decode([t for t in ids if t != loaded.tokenizer.eot_id]) for ids in written)
-        size = max(1, sum(len(text.encode()) for text in texts))
-        return Evaluation(loss, perplexity(loss), loss / math.log(2) * tokens / size, tokens, 0)
+        chats = ChatExamples(store, split, loaded.settings.positions)
+        return _evaluate_chats(loaded.model.eval(), loaded.tokenizer, chats, device)
+    context, tokens = loaded.settings.context or 1, store.count(split, "tokens")
     examples = StoredExamples(store, split, context, data.packing)
     loss = _summed_loss(loaded.model.eval(), examples, context, device) / tokens
     return Evaluation(loss, perplexity(loss), bits_per_byte(loss, examples), tokens, store.count(split, "unknown"))
+
+
+def _evaluate_chats(model: nn.Module, tokenizer: Tokenizer, chats: ChatExamples, device: torch.device) -> Evaluation:
+    examples = [as_example(chats[index]) for index in np.argsort(chats.lengths).tolist()]
+    tokens = sum(int(np.sum(np.asarray(each.scored)[1:])) for each in examples)
+    require(tokens, "No conversation has an assistant's turn to score within the model's context.")
+    loss = _summed_loss(model, examples, int(chats.lengths.max()), device) / tokens
+    replies = (np.asarray(each.ids)[np.asarray(each.scored)].tolist() for each in examples)
+    texts = (tokenizer.decode([token for token in ids if token != tokenizer.eot_id]) for ids in replies)
+    size = max(1, sum(len(text.encode()) for text in texts))
+    return Evaluation(loss, perplexity(loss), loss / math.log(2) * tokens / size, tokens, 0)
 
 
 def _evaluate_policy(found: Located, device: torch.device, data: DataConfig, scratch: Path, split: Split) -> Evaluation:

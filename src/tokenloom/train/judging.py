@@ -71,9 +71,8 @@ def chunk_errors(planner: Planner, examples: RobotExamples, count: int) -> dict[
             Request(m.robot, m.task, m.history, m.start, np.random.default_rng(derive_seed("error", index)))
             for index, m in moments.items()
         ]
-        for moment, plan in zip(
-            moments.values(), planner.plan(requests, translator.settings.temperature or 0), strict=True
-        ):
+        plans = planner.plan(requests, translator.settings.temperature or 0)
+        for moment, plan in zip(moments.values(), plans, strict=True):
             robot, frames = translator.robots[moment.robot], len(moment.actions)
             held = robot.holding(moment.actions[0] if moment.previous is None else moment.previous)
             true, *guesses = (

@@ -44,8 +44,9 @@ def lora_record(config: TrainConfig, initial: Located | None, origin: Origin | N
     """The adapters' settings, and their base by its name and fingerprint."""
     if initial or origin is None:
         require(initial or not config.lora.rank, "LoRA adapts a trained model. Give that as --init.")
-        about = {"base": initial.address, "fingerprint": initial.fingerprint} if initial and config.lora.rank else None
-        return about and about | {"settings": to_dict(config.lora)}
+        if not (initial and config.lora.rank):
+            return None
+        return {"base": initial.address, "fingerprint": initial.fingerprint, "settings": to_dict(config.lora)}
     stored = origin.record.get("lora")
     same = from_dict(LoraConfig, stored["settings"]) == config.lora if stored else not config.lora.rank
     require(same, f"{origin.path} was trained with other lora settings. Undo that, or start from it with --init.")

@@ -56,9 +56,8 @@ class Task:
         if self.config.data.kind != "robot":
             return None
         examples: Any = self.examples
-        return _with_free_settings(
-            examples.translator, self.config, [s["robot"] for s in examples.store.record["sources"]]
-        )
+        numbers = [source["robot"] for source in examples.store.record["sources"]]
+        return _with_free_settings(examples.translator, self.config, numbers)
 
     @cached_property
     def plan(self) -> Plan | Mixture:

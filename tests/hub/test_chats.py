@@ -7,6 +7,7 @@ from helpers import public_data, random_model, tiny
 from pretrained import CHATML, MARKED, save_tiny, write_records
 
 from tokenloom import Conversation, InputError, TextModel, load, train
+from tokenloom.data.batches import IGNORED, collate
 from tokenloom.data.config import DataConfig
 from tokenloom.data.conversations import ChatExamples
 from tokenloom.data.prepare import prepare_store
@@ -61,6 +62,18 @@ def test_a_two_turn_chat_cut_at_every_length(base, tmp_path):
             kept = examples[0]
             assert examples.cut == scored[context + 1 :].any() and len(kept.ids) == examples.lengths[0] + 1
             assert kept.ids[kept.scored].tolist() == np.array(ids[: context + 1])[scored[: context + 1]].tolist()
+
+
+def test_a_pair_scores_only_its_answers_and_is_dropped_when_either_is_cut_off(base, tmp_path):
+    record = {"prompt": MESSAGES[:4], "chosen": "red", "rejected": [*ASKED[1:], *ASKED]}
+    data = DataConfig(str(write_records(tmp_path / "a.jsonl", [record])), "preference")
+    store = prepare_store(tmp_path / "store", data, tokenizer := open_tokenizer(str(base)))
+    batch = collate(ChatExamples(store, "train", 999), [0])
+    scored = batch.targets != IGNORED
+    answers = [tokenizer.decode(row[own].tolist()) for row, own in zip(batch.targets, scored, strict=True)]
+    assert answers == ["red<|im_end|>", "a<|im_end|>"]
+    early, late = (scored.int().argmax(dim=1) + 1).tolist()
+    assert [len(ChatExamples(store, "train", context)) for context in (early, late - 1, late)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from pretrained import logit_gap, theirs
 
 from tokenloom import Batch, InputError, evaluate, export, load, train
 from tokenloom.checkpoint.tensors import read_tensors
+from tokenloom.models.config import LoraConfig
+from tokenloom.models.lora import LoraLinear
 from tokenloom.train import preferences
 from tokenloom.train.preferences import Preference
 
@@ -55,6 +57,26 @@ def test_dpo_starts_at_its_reference_and_computes_that_once(base, pairs, tmp_pat
     lines = metrics(tmp_path)
     assert (lines[0]["loss"], lines[0]["reward_margin"]) == pytest.approx((math.log(2), 0), abs=1e-5)
     assert lines[-1]["val_reward_accuracy"] == 1 and lines[-1]["val_reward_margin"] > 0
+
+
+def test_the_reference_is_scored_without_dropout_and_training_has_it(base, pairs, tmp_path):
+    references, margins = [], []
+    for rate in (0.0, 0.5):
+        run = tmp_path / str(rate)
+        train(tuning(run, pairs, base, {"model.dropout": rate, "stop_at": 1}))
+        references.append(read_tensors(run / "checkpoints/step-00000001/state/reference.safetensors"))
+        margins.append(abs(metrics(run)[0]["reward_margin"]))
+    torch.testing.assert_close(*references)
+    assert margins[0] < 1e-5 and margins[1] > 1e-2
+
+
+def test_an_adapter_drops_its_own_input_and_only_in_training():
+    base, x = torch.nn.Linear(8, 8), torch.ones(200, 8)
+    layer = LoraLinear(base, LoraConfig(rank=2, dropout=0.5), torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    torch.testing.assert_close(layer(x), base(x))
+    torch.nn.init.ones_(layer.lora_B)
+    assert layer(x).std(dim=0).min() > 0.1 and layer.eval()(x).std(dim=0).max() < 1e-5
 
 
 def test_a_lora_is_small_and_exports_merged_or_for_peft(base, pairs, tmp_path):

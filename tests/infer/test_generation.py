@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom import InputError, TextModel
+from tokenloom.infer.decoding import CachedDecoder
 from tokenloom.infer.sampling import Sampling
 from tokenloom.infer.streaming import TextStream
 from tokenloom.text.fit import byte_tokenizer, fit_bpe, fit_chars
@@ -102,6 +103,9 @@ def test_nothing_of_a_stop_string_is_streamed(stop, expected):
         (Sampling(1, top_k=99), [0.15, 0.5, 0.05, 0.3]),
         (Sampling(1, top_p=0.85), [0.158, 0.526, 0, 0.316]),
         (Sampling(1, top_p=0.01), [0, 1, 0, 0]),
+        (Sampling(1, top_p=1), [0.15, 0.5, 0.05, 0.3]),
+        (Sampling(0.5, top_p=0.85), [0, 0.735, 0, 0.265]),  # The temperature comes first,
+        (Sampling(1, top_k=3, top_p=0.82), [0, 0.625, 0, 0.375]),  # and top-p is a share of what top-k left.
     ],
 )
 def test_sampling_frequencies(sampling, expected):
@@ -109,6 +113,36 @@ def test_sampling_frequencies(sampling, expected):
     counts = torch.tensor([sampling(logits, generator) for _ in range(3000)]).bincount(minlength=4) / 3000
     assert counts.tolist() == pytest.approx(expected, abs=0.03)
     assert (counts == 0).tolist() == [share == 0 for share in expected]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1e-5), Sampling(50, top_p=1), Sampling(1, top_k=4)])
+def test_huge_logits_do_not_overflow_and_masked_tokens_are_never_drawn(sampling):
+    logits, generator = torch.tensor([-torch.inf, 1e4, -torch.inf, 1e4, -torch.inf]), torch.Generator().manual_seed(0)
+    assert {sampling(logits, generator) for _ in range(100)} == {1, 3}
+
+
+@pytest.mark.parametrize("kind", ["gpt", "lstm"])
+@pytest.mark.parametrize("room", [2, 20], ids=["same state", "larger state"])
+@torch.no_grad()
+def test_rows_that_join_or_leave_change_no_other(kind, room):
+    model = random_model(kind, context=32)
+    decoder = CachedDecoder(model, model, torch.device("cpu"))
+    decoder.add([[1, 2, 3], [4], [5, 6]], 6, keep=False)
+    decoder.advance({0: 7, 1: 8, 2: 9})
+    decoder.add([[10, 11]], room, keep=True)
+    decoder.advance({1: 12, 2: 13, 3: 14})
+    expected = [model(torch.tensor([row]))[0][0, -1] for row in ([4, 8, 12], [5, 6, 9, 13], [10, 11, 14])]
+    torch.testing.assert_close(decoder.logits, torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt", "lstm"])
+@torch.no_grad()
+def test_a_prompt_that_departs_from_the_last_keeps_nothing_of_its_end(kind):
+    model = random_model(kind)
+    decoder = CachedDecoder(model, model, torch.device("cpu"))
+    for prompt in ([1, 2, 3, 4], [1, 2, 5, 6, 7], [1, 2], [1, 2, 8]):
+        decoder.add([prompt], 2, keep=False)
+        torch.testing.assert_close(decoder.logits, model(torch.tensor([prompt]))[0][:, -1], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

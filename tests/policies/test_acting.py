@@ -61,6 +61,24 @@ def test_act_plan_and_stream_agree(policy):
         assert np.array_equal(frames, acted)
 
 
+def test_each_plan_sees_the_latest_frames_and_draws_anew(policy, requests):
+    for state in STATES[:7]:
+        policy.act(state)
+    assert [r.history.tolist() for r in requests] == [STATES[a:b].tolist() for a, b in ((0, 1), (2, 4), (5, 7))]
+    policy.reset(seed=0)
+    assert len({policy.plan(STATES[0], executed=0).tobytes() for _ in range(4)}) == 4
+
+
+def test_the_temperature_divides_the_logits(policy):
+    def chunks(temperature, factor):
+        policy.temperature = temperature
+        policy.reset(seed=0)
+        with policy._planner.network.register_forward_hook(lambda _, __, out: (factor * out[0], out[1])):
+            return policy.plan(STATES)
+
+    assert np.array_equal(chunks(0.25, 1), chunks(1, 4)) and not np.array_equal(chunks(0.25, 1), chunks(1, 1))
+
+
 def test_it_decodes_no_further_than_it_is_asked(policy):
     calls = []
     policy._planner.network.register_forward_hook(lambda *_: calls.append(1))

@@ -68,6 +68,15 @@ def test_chat(model, serve):
     assert (message.role, message.content) == ("assistant", expected)
 
 
+def test_chats_keep_to_the_limits_and_take_top_k(model, serve):
+    address = serve(model, max_prompt_tokens=50, max_new_tokens=20)
+    long = [{"role": "user", "content": "a" * 51}]
+    for body in ({"max_tokens": 21}, {"max_completion_tokens": 21}, {"messages": long}):
+        assert post(address, "chat/completions", json={"messages": MESSAGES} | body).status_code == 400
+    answer = post(address, "chat/completions", json={"messages": MESSAGES, "temperature": 2, "top_k": 1, "seed": 0})
+    assert answer.json()["choices"][0]["message"]["content"] == model.chat(MESSAGES, max_tokens=20, temperature=0)
+
+
 def test_clients_share_batches_and_get_their_own_answers(model, serve, monkeypatch):
     address, sizes, step = serve(model, max_batch=4), [], Writer.step
     prompts = [str(n) * (n + 1) for n in range(8)]

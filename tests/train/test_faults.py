@@ -194,6 +194,12 @@ def test_many_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(tmp_path,
     assert saved_steps(tmp_path / "run") == [2]
 
 
+def test_only_bad_steps_in_a_row_stop_the_run(tmp_path, corpus):
+    config = tiny(tmp_path / "run", corpus, {"train.max_skipped": 2, "train.steps": 4})
+    assert train(config, objective=poisoned({0: NAN, 6: NAN})).finished
+    assert [line.get("skipped", False) for line in metrics(tmp_path / "run")] == [True, False, True, False]
+
+
 def test_weights_that_are_not_finite_never_replace_good_ones(tmp_path, corpus):
     def ruin(context):
         if context.step == 3:

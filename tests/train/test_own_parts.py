@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import metrics, outcome, sentences, tiny
+from helpers import metrics, outcome, saved_steps, sentences, tiny
 
 from tokenloom import Example, InputError, load, train
 
@@ -54,7 +54,7 @@ def test_own_model_tokenizer_and_documents(tmp_path):
 
 @pytest.mark.parametrize("micro_batch_size", [1, 2])
 @pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("clip", [0.0, 0.01])
+@pytest.mark.parametrize("clip", [0.0, 0.01, 100.0])
 def test_a_step_is_the_clipped_gradient_of_the_mean_over_scored_tokens(tmp_path, micro_batch_size, exact, clip):
     long = np.arange(21) % 12
     examples = [
@@ -72,7 +72,7 @@ def test_a_step_is_the_clipped_gradient_of_the_mean_over_scored_tokens(tmp_path,
     loss = F.cross_entropy(logits, torch.tensor([2, 3, *long[1:][scored]]))
     loss.backward()
     assert (context.loss, context.metrics["grad_norm"]) == pytest.approx((loss.item(), table.grad.norm().item()))
-    torch.testing.assert_close(context.model.table, -table.grad * (clip / table.grad.norm() if clip else 1))
+    torch.testing.assert_close(context.model.table, -table.grad * (min(1, clip / table.grad.norm()) if clip else 1))
 
 
 def test_own_objective_is_trained_and_validated(tmp_path):
@@ -86,6 +86,17 @@ def test_own_objective_is_trained_and_validated(tmp_path):
         config, examples=[[1, 2]] * 9, validation_examples=[[1, 2]], model=Bigram(), objective=towards_three
     )
     assert metrics(tmp_path / "run")[0]["loss"] == 9 and context.metrics["val_loss"] < 0.05
+
+
+def test_the_best_checkpoint_is_kept_when_no_rule_names_it(tmp_path):
+    def worsening(model, batch):
+        return model.table.sum() * (-1 if model.training else 1), 1
+
+    rules = dict.fromkeys(("resume", "test", "deploy"), "latest")
+    changes = {"train.steps": 4, "validation.every": 1, "schedule.kind": "cosine", "checkpoint": {"keep": 1} | rules}
+    own = {"examples": [[1, 2]] * 6, "validation_examples": [[1, 2]], "objective": worsening, "optimizer": sgd}
+    train(tiny(tmp_path / "run", changes=IDS_ONLY | changes), model=Bigram(), **own)
+    assert saved_steps(tmp_path / "run") == [1, 4]
 
 
 def test_own_optimizer_keeps_its_groups_rates_and_resumes_exactly(tmp_path, corpus):
@@ -140,3 +151,16 @@ def test_loader_settings_never_change_the_result_even_with_random_examples(tmp_p
 def test_bad_examples_are_named(tmp_path, examples, message):
     with pytest.raises(InputError, match=message):
         train(tiny(tmp_path / "run", changes=IDS_ONLY), examples=examples)
+
+
+def test_each_seed_step_and_micro_batch_has_its_own_randomness(tmp_path):
+    draws = []
+
+    def objective(model, batch):
+        draws.extend([random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()])
+        return model.table.sum(), 1
+
+    for seed in (0, 1):
+        config = tiny(tmp_path / str(seed), changes=IDS_ONLY | {"train.steps": 3, "train.seed": seed})
+        train(config, examples=[[1, 2]] * 18, model=Bigram(), objective=objective, optimizer=sgd)
+    assert [len(set(draws[generator::3])) for generator in range(3)] == [2 * 3 * 3] * 3

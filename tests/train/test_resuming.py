@@ -73,6 +73,16 @@ def test_changed_settings_are_refused_with_the_difference_and_the_way_to_branch(
     assert message in str(refusal.value) and contents(stopped) == before
 
 
+def test_another_weight_in_a_mixture_is_refused(tmp_path, corpus):
+    def mixed(weight):
+        return tiny(tmp_path / "run", changes={"data.mix": [{"path": corpus, "weight": weight}, {"path": other}]})
+
+    other = write_jsonl(tmp_path / "other.jsonl", sentences(40, seed=1))
+    train(mixed(3).override({"stop_at": 1}))
+    with pytest.raises(InputError, match=r"data.mix: .*weight 3.* -> .*weight 2"):
+        train(mixed(2))
+
+
 def test_one_changed_token_is_refused(stopped, corpus, tmp_path):
     (tmp_path / "new.jsonl").write_text(corpus.read_text().replace("cat", "hat", 1))
     before = contents(stopped)

@@ -11,8 +11,12 @@ import pyarrow.parquet
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
+from robots import tiny_policy
 
+from tokenloom import train
 from tokenloom.core.errors import InputError
+from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.store import Store
 from tokenloom.sources.robot.episodes import is_robot_data, read_episodes
 
 # Eleven episodes, so that 10 must sort after 2. The numbers are exact in float32.
@@ -324,3 +328,13 @@ def test_a_path_without_episodes(name, message, tmp_path):
     assert not is_robot_data(tmp_path / name)
     with pytest.raises(InputError, match=message):
         actions_of(tmp_path / name)
+
+
+def test_a_data_sets_own_statistics_are_not_believed(tmp_path):
+    root = lerobot(tmp_path / "set")
+    wrong = {"min": [-999] * 3, "max": [999] * 3, "q01": [-999] * 3, "q99": [999] * 3, "mean": [0] * 3, "std": [9] * 3}
+    (root / "meta/stats.json").write_text(json.dumps({"observation.state": wrong}))
+    train(tiny_policy(tmp_path / "run", root, {"data.validation": 0.0, "stop_at": 1}))
+    scaled = RobotExamples(Store.open(tmp_path / "run/data"), "train").translator.statistics[0].readings
+    states = np.vstack(STATES)
+    assert scaled(np.array([states.min(axis=0), states.max(axis=0)])) == pytest.approx(np.array([[-1] * 3, [1] * 3]))

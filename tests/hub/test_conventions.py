@@ -7,7 +7,7 @@ import pytest
 import transformers
 from pretrained import CHATML, save_tiny
 
-from tokenloom import Conversation, load
+from tokenloom import Conversation, export, load
 from tokenloom.hub.layout import read_config
 from tokenloom.sources.chats import Chat, as_messages
 from tokenloom.text.chat import ChatFormat
@@ -47,6 +47,8 @@ def test_a_base_models_reply_ends_with_its_turn(tmp_path):
     assert model.chat([{"role": "user", "content": "a"}], **options) == ""
     assert not list(Conversation(model).say("a", **options))
     assert model.generate("a", **options) == 2 * "<|im_end|>"
+    export(tmp_path, tmp_path / "out")
+    assert end in transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
 
 
 def test_a_reply_that_was_left_takes_nothing_from_the_next(base):

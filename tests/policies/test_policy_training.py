@@ -205,3 +205,9 @@ def test_a_lerobot_folder_needs_no_other_setting(tmp_path, command, caplog):
     policy = load(tmp_path)
     policy.reset(command=np.zeros(7))
     assert policy.act({"observation.state": np.zeros(6)}).shape == (7,)
+
+
+def test_one_robot_cannot_have_two_descriptions(episodes, tmp_path):
+    mix = [{"path": str(episodes), "robot": {"name": "arm", "tolerance": [size]}} for size in (0.01, 0.02)]
+    with pytest.raises(InputError, match="'arm' different settings"):
+        train(tiny_policy(tmp_path, None, {"data.mix": mix}))

@@ -131,7 +131,10 @@ def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Epi
         (given, e.actions.shape[1], np.asarray(e.states).shape[1], e.action_names, e.state_names, e.fps)
         for given, (e, *_) in zip(settings, sources, strict=True)
     ]
-    return [kind[0].name or f"robot{list(dict.fromkeys(kinds)).index(kind)}" for kind in kinds]
+    names = [kind[0].name or f"robot{list(dict.fromkeys(kinds)).index(kind)}" for kind in kinds]
+    for name, given in zip(names, settings, strict=True):
+        require(given == settings[names.index(name)], f"Two data sets give the robot {name!r} different settings.")
+    return names
 
 
 def _encode(

@@ -19,7 +19,7 @@ from tokenloom.hub.layout import their_name, write_config
 from tokenloom.hub.pretrained import CONFIG, WEIGHTS, is_hub_name
 from tokenloom.infer.load import Artifact, load_located
 from tokenloom.models.config import LoraConfig
-from tokenloom.text.chat import PLAIN_TEMPLATE
+from tokenloom.text.chat import PLAIN_TEMPLATE, ChatFormat
 from tokenloom.text.files import export_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
 
@@ -66,7 +66,10 @@ def export(
         loaded = load_located(found, _CPU, base=base)
         if isinstance(tokenizer := loaded.tokenizer, JsonTokenizer):
             template = tokenizer.conventions.template or PLAIN_TEMPLATE
-            export_tokenizer(folder, tokenizer, template, loaded.settings.positions)
+            stops = {*tokenizer.stop_ids, ChatFormat(tokenizer).end_of_turn}
+            export_tokenizer(
+                folder, tokenizer, template, sorted(n for n in stops if n is not None), loaded.settings.positions
+            )
         if adapter:
             _write_adapter(folder, found, base or record["lora"]["base"])
         else:

@@ -71,9 +71,9 @@ def _open_tokenizer(name: str, eot_token: str | None) -> JsonTokenizer:
     raise InputError(f"The tokenizer {name} {problem}. Name one of its tokens with --tokenizer.eot-token.")
 
 
-def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, positions: int) -> None:
+def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, stops: list[int], positions: int) -> None:
     """Write the files that transformers' `AutoTokenizer` and `generate` read."""
-    eos, stops = tokenizer.backend.id_to_token(tokenizer.eot_id), sorted(tokenizer.stop_ids)
+    eos = tokenizer.backend.id_to_token(tokenizer.eot_id)
     declared: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": eos,

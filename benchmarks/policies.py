@@ -17,7 +17,7 @@ from tokenloom import load
 
 
 def score(name, run, trained, *arguments):
-    result = tokenloom("rollout", run, "--seed", 100_000, "--json", *arguments).json()
+    result = tokenloom("rollout", run, "--seed", 200_000, "--json", *arguments).json()
     print(
         f"{name}: trained in {trained.seconds:.0f} s; score {result['score']:.3f} ± {result['score_error']:.3f}, "
         f"success {result['success_rate']:.1%} of {result['episodes']}",

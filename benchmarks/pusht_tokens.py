@@ -118,6 +118,7 @@ class Baseline:
 
 def run(variant, steps, out):
     changes = {"data.path": public_data("robot/pusht.zarr"), "train.steps": steps, "validation.every": 0, "workers": 1}
+    changes["policy.history"] = 2
     config = TrainConfig.from_toml(ROOT / "examples/pusht.toml").override(changes | {"out": out / "codec"})
     if variant in OURS:
         tokens = train(config.override(OURS[variant])).metrics["tokens"]

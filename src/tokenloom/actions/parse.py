@@ -22,6 +22,7 @@ class Rules(NamedTuple):
     values: Integers
     mark_offsets: Integers
     marks: Integers  # The places in each token of its cells that are not zero. Only those need a check.
+    sizes: Integers  # The sum of each token's cells, without their signs.
     bounds: Integers  # (arms, dims, 3): the lowest and the highest step, and 1 if a cell adds to the last one.
 
 
@@ -35,16 +36,18 @@ def _within(bounds: Integers, dim: int, before: int, value: int) -> bool:
 @jit
 def _sift(rules: Rules, arm: int, state: Integers, dims: int, left: int, first: int, allowed: np.ndarray) -> None:
     """Of the ids from `first` on that are `allowed`, forbid those with a step out of bounds in the `left` cells."""
-    offsets, values, marks, mark_offsets, bounds = (
-        rules.offsets,
-        rules.values,
-        rules.marks,
-        rules.mark_offsets,
-        rules.bounds[arm],
-    )
-    steps, phase = state[STEPS : STEPS + dims].copy(), np.uint32(state[POSITION] % dims)
+    offsets, values, mark_offsets, marks, sizes, every_bound = rules
+    bounds, steps = every_bound[arm], state[STEPS : STEPS + dims].copy()
+    # A token whose cells add up to no more than this cannot leave the bounds, wherever they fall.
+    slack = DIGITS**MAX_DIGITS
+    for dim in range(dims):
+        before = steps[dim] * bounds[dim, CARRY]
+        slack = min(slack, before - bounds[dim, LOW], bounds[dim, HIGH] - before)
+    phase = np.uint32(state[POSITION] % dims)
     for i in range(len(allowed)):
-        start, stop = mark_offsets[first + i], mark_offsets[first + i + 1] if allowed[i] else 0
+        if not allowed[i] or sizes[first + i] <= slack:
+            continue
+        start, stop = mark_offsets[first + i], mark_offsets[first + i + 1]
         for mark in range(start, stop):
             dim, value = np.uint32(phase + marks[mark]) % np.uint32(dims), values[offsets[first + i] + marks[mark]]
             allowed[i] &= marks[mark] >= left or _within(bounds, dim, steps[dim], value)

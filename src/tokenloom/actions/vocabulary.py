@@ -36,15 +36,15 @@ class Vocabulary:
         return {p.name: range(first, first + p.budget) for p, first in zip(self.profiles, firsts, strict=False)}
 
     @cached_property
-    def tables(self) -> tuple[Integers, Integers, Integers, Integers]:
+    def tables(self) -> tuple[Integers, Integers, Integers, Integers, Integers]:
         """What every id spells, as `parse.Rules` has it. One that is not in use spells nothing."""
         tokens: list[Token] = []
         for profile in self.profiles:
             tokens += [*profile.fixed, *profile.learned, *[()] * (profile.budget - profile.size)]
         offsets, values = as_arrays(tokens)
-        marks = np.flatnonzero(values)
+        marks, sizes = np.flatnonzero(values), np.diff(offsets_of(np.abs(values))[offsets])
         mark_offsets = np.searchsorted(marks, offsets)
-        return offsets, values, mark_offsets, marks - np.repeat(offsets[:-1], np.diff(mark_offsets))
+        return offsets, values, mark_offsets, marks - np.repeat(offsets[:-1], np.diff(mark_offsets)), sizes
 
     @cached_property
     def trie(self) -> Trie:

@@ -40,9 +40,9 @@ def _sift(rules: Rules, arm: int, state: Integers, dims: int, left: int, first: 
     bounds, steps = every_bound[arm], state[STEPS : STEPS + dims].copy()
     # A token whose cells add up to no more than this cannot leave the bounds, wherever they fall.
     slack = DIGITS**MAX_DIGITS
-    for dim in range(dims):
-        before = steps[dim] * bounds[dim, CARRY]
-        slack = min(slack, before - bounds[dim, LOW], bounds[dim, HIGH] - before)
+    for each in range(dims):
+        before = steps[each] * bounds[each, CARRY]
+        slack = min(slack, before - bounds[each, LOW], bounds[each, HIGH] - before)
     phase = np.uint32(state[POSITION] % dims)
     for i in range(len(allowed)):
         if not allowed[i] or sizes[first + i] <= slack:

@@ -13,7 +13,7 @@ import time
 from measure import public_data, python
 
 from tokenloom import TrainConfig, train
-from tokenloom.train.loop import take_step
+from tokenloom.trainer.loop import take_step
 
 PAIRS = 40
 SETTINGS = {"tokenizer.kind": "char", "model.context": 64, "train.batch_size": 48, "train.steps": 1000, "stop_at": 2}

@@ -35,7 +35,7 @@ def training(text, shape, batch, warmup, steps, changes):
 def decoding(shape, tokens, repeats, int8=False):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    from tokenloom.infer.text_model import TextModel
+    from tokenloom.inference.text.model import TextModel
     from tokenloom.models.build import build_model
     from tokenloom.models.config import ModelConfig
     from tokenloom.text.tokenizer import JsonTokenizer
@@ -62,7 +62,7 @@ def tokenizing(text, tokenizer):
     from tokenizers import Tokenizer
 
     from tokenloom.data.config import DataConfig
-    from tokenloom.data.prepare import prepare_store
+    from tokenloom.data.text.writer import prepare_store
     from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer
 
     backend = Tokenizer.from_file(tokenizer)

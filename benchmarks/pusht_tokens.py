@@ -14,7 +14,7 @@ import torch
 from measure import ROOT, public_data
 
 from tokenloom import Example, TrainConfig, load, rollout, train
-from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
 from tokenloom.models.build import build_policy
 
@@ -67,7 +67,7 @@ class Baseline:
     """
 
     def __init__(self, examples, method, settings):
-        self.examples, self.translator = examples, examples.translator
+        self.examples, self.processor = examples, examples.processor
         moments = map(examples.moment, range(len(examples)))
         chunks = np.array(
             [m.actions[np.arange(HORIZON).clip(max=len(m.actions) - 1)] - m.history[-1, :2] for m in moments]
@@ -76,7 +76,7 @@ class Baseline:
         self.tokens = self.method.encode(chunks)
         self.lengths = [len(tokens) + 1 for tokens in self.tokens]
         self.settings = replace(settings, context=2 * HORIZON + 2)
-        width = self.translator.widths[0]
+        width = self.processor.widths[0]
         self.network = build_policy(self.settings, 0, np.zeros((IDS, 1), np.float32), False, (width, width))
 
     def __len__(self):
@@ -101,7 +101,7 @@ class Baseline:
     def act(self, states):
         self.history = [*self.history[-1:], states]
         if not self.queue:
-            seen = self.translator.observations(0, self.translator.features[0].observe(np.stack(self.history, axis=1)))
+            seen = self.processor.observations(0, self.processor.features[0].observe(np.stack(self.history, axis=1)))
             rows = [self.features(each, len(each)) for each in seen]
             features = {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
             ids, written = torch.full(seen.shape[:2], IDS), [[] for _ in states]

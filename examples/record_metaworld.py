@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from metaworld.policies import SawyerPickPlaceV3Policy
 
-from tokenloom.core.files import staged
-from tokenloom.infer.rollout import make_env
+from tokenloom.inference.policy.rollout import make_env
+from tokenloom.storage.atomic import atomic_write
 
 ENV = "Meta-World/MT1"
 OPTIONS = {"env_name": "pick-place-v3", "num_goals": 1}  # An episode needs one goal, and drawing the usual 50 is slow.
@@ -127,7 +127,7 @@ def main():
         parser.error("Record at least one episode.")
     warnings.filterwarnings("ignore", "Constant.s. may be too high")  # The expert's warning that it gets clipped.
     episodes = list(islice(filter(None, map(demonstrate, count(FIRST_SEED))), given.episodes))
-    with staged(given.out) as folder:
+    with atomic_write(given.out) as folder:
         write_lerobot(folder, episodes)
     print(f"Recorded {len(episodes)} episodes in {given.out}.")
 

@@ -29,13 +29,13 @@ from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
 from tokenloom.checkpoint.summary import summarize
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
-from tokenloom.data.conversations import ChatExamples
+from tokenloom.data.chat.writer import ChatExamples
 from tokenloom.data.examples import StoredExamples
-from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
-from tokenloom.sources.chats import chat_kind, read_chats
-from tokenloom.sources.documents import read_documents
 from tokenloom.sources.robot.episodes import is_robot_data
+from tokenloom.sources.text.chats import chat_kind, read_chats
+from tokenloom.sources.text.documents import read_documents
 
 VALUES = [None, True, -1, 0, 1, 3, 255, 10**5, 2**31, 10**30, 0.5, 1e300, float("nan"), "", "x", "..", "\ud800"]
 VALUES += [[], [0], [[-9, 9]], {}, {"a": 1}]

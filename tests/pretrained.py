@@ -9,7 +9,7 @@ from helpers import sentences
 from tokenizers import processors
 
 from tokenloom import InputError
-from tokenloom.core import hub
+from tokenloom.storage import hub
 from tokenloom.text.fit import fit_bpe
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,7 +72,7 @@ def greedy(model, tokenizer, prompt, count):
 
 def smollm2():
     try:
-        hub.fetch(SMOLLM2, "model.safetensors")
+        hub.fetch_file(SMOLLM2, "model.safetensors")
     except InputError as error:
         pytest.skip(str(error))
     return SMOLLM2

@@ -17,7 +17,8 @@ from robots import reaching, tiny_policy
 
 from tokenloom import TrainConfig, evaluate, load, train
 from tokenloom.actions import ActionCodec, ActionSpace
-from tokenloom.core import files
+from tokenloom.storage.integrity import checksums
+from tokenloom.storage.records import read_record, write_record
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RUNS = {"gpt": "text.jsonl", "lstm": "text.jsonl", "lora": "pairs.jsonl", "policy": "reach.jsonl"}
@@ -51,9 +52,9 @@ def make_paths_relative():
         path.write_text(path.read_text().replace(here, ""))
     for name, kind in (("model.json", "model"), ("manifest.json", "checkpoint")):
         for path in Path().rglob(name):
-            record = json.loads(json.dumps(files.read_record(path, kind, 1)).replace(here, ""))
-            record["files"] = {key: files.checksums(path.parent)[key] for key in record["files"]}
-            files.write_record(path, kind, 1, record)
+            record = json.loads(json.dumps(read_record(path, kind, 1)).replace(here, ""))
+            record["files"] = {key: checksums(path.parent)[key] for key in record["files"]}
+            write_record(path, kind, 1, record)
     for path in Path().rglob(".lock"):
         path.unlink()
 

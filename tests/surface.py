@@ -15,13 +15,13 @@ import tokenloom
 import tokenloom.actions
 from tokenloom.cli.completion import flags
 from tokenloom.cli.main import VERBS
-from tokenloom.infer.rollout import Rollout
-from tokenloom.infer.text_model import Options
+from tokenloom.inference.policy.rollout import Rollout
+from tokenloom.inference.text.model import Options
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import HEALTH
 from tokenloom.serve.text import text_routes
+from tokenloom.tasks.evaluate import Evaluation
 from tokenloom.text.fit import byte_tokenizer
-from tokenloom.train.evaluate import Evaluation
 
 RECORD = Path(__file__).with_suffix(".txt")
 

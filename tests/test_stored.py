@@ -8,7 +8,7 @@ from stored import BASE, FIXTURES, results
 
 from tokenloom import InputError, evaluate, load
 from tokenloom.actions import ActionCodec
-from tokenloom.core import files
+from tokenloom.storage.records import write_record
 
 
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.iterdir()))
@@ -36,6 +36,6 @@ def test_fixtures_give_their_recorded_results(fixtures):
 )
 def test_a_newer_version_is_refused_clearly(record, use, fixtures):
     kind = json.loads((fixtures / record).read_text())["format"].removeprefix("tokenloom.")
-    files.write_record(fixtures / record, kind, 99, {"unheard of": 1})
+    write_record(fixtures / record, kind, 99, {"unheard of": 1})
     with pytest.raises(InputError, match=f"{kind} format 99.*Upgrade tokenloom"):
         use()

@@ -12,9 +12,9 @@ from actions.oracle import DELTA, SPACES, fit, fitted, records
 from helpers import flip_byte
 
 from tokenloom.actions import ActionCodec
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, InputError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
+from tokenloom.storage.records import read_record, write_record
 
 SPACE = SPACES["two profiles"]
 NAMES = ["codec-report.json", "codec.json", "codec.safetensors"]
@@ -32,7 +32,7 @@ def read_all(folder):
 
 def craft(folder, change, version=1):
     """Edit a saved codec, and put its checksums and its fingerprint right."""
-    record = files.read_record(folder / "codec.json", "codec", 1)
+    record = read_record(folder / "codec.json", "codec", 1)
     arrays = safetensors.numpy.load_file(folder / "codec.safetensors")
     del record["fingerprint"], record["files"]
     change(record, arrays)
@@ -42,7 +42,7 @@ def craft(folder, change, version=1):
         offsets, values = (arrays.get(f"{number}.{name}", np.zeros(0, int)) for name in ("offsets", "values"))
         profile["learned"] = [token.tolist() for token in np.split(values, offsets)[1:-1]]
     record["files"] = {"codec.safetensors": file_fingerprint(folder / "codec.safetensors")}
-    files.write_record(folder / "codec.json", "codec", version, record | {"fingerprint": fingerprint(whole)})
+    write_record(folder / "codec.json", "codec", version, record | {"fingerprint": fingerprint(whole)})
 
 
 @pytest.mark.parametrize("rate", [None, 7.5])

@@ -11,7 +11,7 @@ from helpers import ROOT, contents, flags, outcome, public_data
 from pretrained import save_tiny
 
 from tokenloom import TrainConfig, load
-from tokenloom.core.settings import to_toml
+from tokenloom.core.toml import to_toml
 
 
 def test_flags_and_files_mean_what_python_settings_do(tmp_path, corpus, finished_run, command):

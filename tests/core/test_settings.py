@@ -1,7 +1,7 @@
 import pytest
 
 from tokenloom import InputError, TrainConfig
-from tokenloom.core.settings import to_toml
+from tokenloom.core.toml import to_toml
 
 
 @pytest.mark.parametrize(

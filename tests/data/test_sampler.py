@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from tokenloom import BucketBatchSampler, InputError, Repeat, expand_records
-from tokenloom.data.plan import Mixture, Plan
+from tokenloom.data.order.plan import Mixture, Plan
 
 LENGTHS = np.random.default_rng(0).integers(1, 513, 10_000)
 

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from helpers import flip_byte, sentences, write_jsonl
 
-from tokenloom.data import prepare, spool
 from tokenloom.data.config import DataConfig
 from tokenloom.data.examples import StoredExamples
-from tokenloom.data.prepare import prepare_store
+from tokenloom.data.text import spool
+from tokenloom.data.text import writer as prepare
+from tokenloom.data.text.writer import prepare_store
 from tokenloom.text.config import TokenizerConfig
 
 

@@ -9,11 +9,11 @@ from helpers import outcome, random_model, tiny
 
 from tokenloom import Example, load, train
 from tokenloom.data.batches import collate
-from tokenloom.infer.cuda_step import fixed_step
-from tokenloom.infer.decoding import quick_step
+from tokenloom.inference.text.decoders import quick_step
+from tokenloom.models.gpt.cuda_step import fixed_step
 from tokenloom.models.int8 import round_to_int8
-from tokenloom.train import objectives
-from tokenloom.train.optimizers import orthogonalize
+from tokenloom.tasks import objectives
+from tokenloom.trainer.optim import orthogonalize
 
 WIDE = {"width": 128, "mlp_width": 1030, "vocab_size": 1031}  # Wide enough for oneDNN and for threads.
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

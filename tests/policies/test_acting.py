@@ -7,9 +7,9 @@ from robots import demonstration, tiny_policy, write_episodes
 
 from tokenloom import InputError, load, train
 from tokenloom.data.batches import collate
-from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
-from tokenloom.infer.chunks import Planner, Request
+from tokenloom.inference.policy.action_sampler import Planner, Request
 
 STATES = demonstration(np.random.default_rng(5))[0]
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from tokenloom.actions import ActionSpace
-from tokenloom.control.config import RobotConfig
-from tokenloom.control.features import readings
-from tokenloom.control.robot import Robot
-from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
+from tokenloom.robot.config import RobotConfig
+from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.features import readings
 
 PLAIN = ActionSpace.vector(2, mode="absolute", tolerance=0.01)
 
@@ -47,7 +47,7 @@ def test_angles_are_read_as_sine_and_cosine_and_offsets_as_differences():
 
 
 def test_an_observation_holds_its_change_since_the_frame_before(examples):
-    features, states = examples.translator.features[0], np.array([[0.1, 0.2, 0.5, 0.5], [0.15, 0.1, 0.5, 0.5]])
+    features, states = examples.processor.features[0], np.array([[0.1, 0.2, 0.5, 0.5], [0.15, 0.1, 0.5, 0.5]])
     before, now = features.statistics.readings(states)
     change = features.statistics.changes(now - before)
     assert change[0] > 0.1 and change[1] < -0.1

@@ -9,10 +9,10 @@ from robots import ENV, demonstration, reaching, tiny_policy, write_episodes
 
 from tokenloom import InputError, evaluate, load, rollout, train
 from tokenloom.actions import ActionCodec
-from tokenloom.control.features import Scaling
-from tokenloom.core.settings import to_toml
-from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.core.toml import to_toml
+from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
+from tokenloom.robot.features import Scaling
 
 LEARNING = {
     "model": {"layers": 1, "width": 32, "dropout": 0.0},
@@ -60,7 +60,7 @@ def test_chunks_stay_in_their_episode_and_only_they_are_scored(policy_run, episo
             assert seen.setdefault(number, split) == split
             assert moment.history.tolist() == states[max(0, frame - 1) : frame + 1]
             anchor = actions[frame - 1] if frame else states[0][:2]
-            decoded = examples.translator.codec.decode(example.ids[example.scored], current_state=anchor)
+            decoded = examples.processor.codec.decode(example.ids[example.scored], current_state=anchor)
             assert np.abs(decoded - (actions + actions[-1:] * 6)[frame : frame + 6]).max() <= 0.01
             assert len(example.ids) - 1 == examples.lengths[index]
     assert sorted(seen.values()) == ["train"] * 11 + ["validation"]
@@ -72,7 +72,7 @@ def test_held_out_episodes_shape_neither_the_normalisation_nor_the_codec(policy_
     scales = [50 if each["state"][0] == first else 1 for each in recorded]
     changed = [(np.array(e["state"]) * s, np.array(e["action"]) * s) for e, s in zip(recorded, scales, strict=True)]
     train(tiny_policy(tmp_path / "run", write_episodes(tmp_path / "a.jsonl", changed), {"train.steps": 4}))
-    ours, theirs = stored(tmp_path / "run").translator, stored(policy_run).translator
+    ours, theirs = stored(tmp_path / "run").processor, stored(policy_run).processor
     assert 50 in scales and (ours.statistics, ours.codec.fingerprint) == (theirs.statistics, theirs.codec.fingerprint)
 
 
@@ -159,7 +159,7 @@ def test_changed_episodes_are_refused_and_a_new_run_can_start_from_the_weights(p
     with pytest.raises(InputError, match="the data has changed"):
         train(tiny_policy(tmp_path / "run", other))
     train(tiny_policy(tmp_path / "new", other, {"init": policy_run, "policy.temperature": 0.7}))
-    assert stored(tmp_path / "new").translator.codec.fingerprint == stored(policy_run).translator.codec.fingerprint
+    assert stored(tmp_path / "new").processor.codec.fingerprint == stored(policy_run).processor.codec.fingerprint
     assert load(tmp_path / "new").temperature == 0.7
 
 

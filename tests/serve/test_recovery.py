@@ -8,7 +8,7 @@ from helpers import random_model
 from robots import reaching, tiny_policy
 
 from tokenloom import InputError, TextModel, load, train
-from tokenloom.infer.decoding import CachedDecoder
+from tokenloom.inference.text.decoders import CachedDecoder
 from tokenloom.serve.policy import _answer
 from tokenloom.text.fit import byte_tokenizer
 
@@ -36,7 +36,7 @@ def run(tmp_path_factory):
 
 def test_a_command_may_follow_the_refusal_that_asks_for_it(run):
     policy = load(run)
-    object.__setattr__(policy._translator.robots[0], "matching", (-1, -1))
+    object.__setattr__(policy._processor.robots[0], "matching", (-1, -1))
     assert "command" in _answer(policy, msgpack.packb({"state": STATE}), False)
     assert isinstance(_answer(policy, msgpack.packb({"state": STATE, "command": [0, 0]}), False), bytes)
     assert "true or false" in _answer(policy, msgpack.packb({"state": STATE, "reset": [True]}), False)

@@ -13,7 +13,7 @@ from helpers import random_model
 from processes import running, wait_until
 
 from tokenloom import TextModel
-from tokenloom.infer.writer import Writer
+from tokenloom.inference.text.batcher import Writer
 from tokenloom.text.fit import byte_tokenizer
 
 MESSAGES = [{"role": "user", "content": "hello"}]

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenloom.sources.documents import read_documents
+from tokenloom.sources.text.documents import read_documents
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources import decoding
+from tokenloom.sources.io import decoding
 
 FRENCH = "Le café était très animé.\n“À bientôt”, dit-elle.\n"
 CHINESE = "孤征越清江，游子悲路长。二旬倏已满，三千眇未央。\n草杂今古色，岩留冬夏霜。寄怀中山旧，举酒莫相忘。\n"

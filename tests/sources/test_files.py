@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.files import find_files
+from tokenloom.sources.text.files import find_files
 
 READABLE = ["a, b.TXT", "诗/c.jsonl.gz"]
 OTHER = [".git/d.txt", "~$a.csv", "e.py", "run/run.json", "run/.lock", "run/logs/metrics.jsonl"]

@@ -12,12 +12,12 @@ import pytest
 import zarr
 
 from tokenloom import InputError
-from tokenloom.sources import decoding
-from tokenloom.sources.chats import chat_kind, read_chats
-from tokenloom.sources.documents import read_documents
-from tokenloom.sources.files import find_files
+from tokenloom.sources.io import decoding
 from tokenloom.sources.robot import arrays
 from tokenloom.sources.robot.episodes import is_robot_data, read_episodes
+from tokenloom.sources.text.chats import chat_kind, read_chats
+from tokenloom.sources.text.documents import read_documents
+from tokenloom.sources.text.files import find_files
 
 TURNS = [{"role": "user", "content": "Add\n\n1 and 2"}, {"role": "assistant", "content": "3"}]
 ALPACA = {"instruction": "Add", "input": "1 and 2", "output": "3"}

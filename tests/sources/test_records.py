@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources import decoding, jsonfiles
-from tokenloom.sources.documents import read_documents
+from tokenloom.sources.io import decoding, jsonfiles
+from tokenloom.sources.text.documents import read_documents
 
 TEXTS = ["one, two", 'a "b"\nc']
 RECORDS = [{"id": 1234.5e-30, "text": text} for text in TEXTS]

@@ -15,7 +15,7 @@ from robots import tiny_policy
 
 from tokenloom import train
 from tokenloom.core.errors import InputError
-from tokenloom.data.robot_examples import RobotExamples
+from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
 from tokenloom.sources.robot.episodes import is_robot_data, read_episodes
 
@@ -335,6 +335,6 @@ def test_a_data_sets_own_statistics_are_not_believed(tmp_path):
     wrong = {"min": [-999] * 3, "max": [999] * 3, "q01": [-999] * 3, "q99": [999] * 3, "mean": [0] * 3, "std": [9] * 3}
     (root / "meta/stats.json").write_text(json.dumps({"observation.state": wrong}))
     train(tiny_policy(tmp_path / "run", root, {"data.validation": 0.0, "stop_at": 1}))
-    scaled = RobotExamples(Store.open(tmp_path / "run/data"), "train").translator.statistics[0].readings
+    scaled = RobotExamples(Store.open(tmp_path / "run/data"), "train").processor.statistics[0].readings
     states = np.vstack(STATES)
     assert scaled(np.array([states.min(axis=0), states.max(axis=0)])) == pytest.approx(np.array([[-1] * 3, [1] * 3]))

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tokenloom.core.errors import InputError, require, require_integer, suggest
-from tokenloom.core.settings import from_dict, read_toml, to_dict, to_toml
+from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.core.toml import read_toml, to_toml
 
 Kind = Literal["linear", "angle", "rotation", "level"]
 Mode = Literal["absolute", "delta", "velocity"]

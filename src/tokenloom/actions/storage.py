@@ -11,10 +11,13 @@ from tokenloom.actions.coder import MAX_FRAMES
 from tokenloom.actions.profile import Profile, as_arrays
 from tokenloom.actions.report import Report
 from tokenloom.actions.space import ActionSpace
-from tokenloom.core import files, hub
 from tokenloom.core.errors import DamagedError, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.storage import hub
+from tokenloom.storage.atomic import atomic_write
+from tokenloom.storage.integrity import verify_checksums
+from tokenloom.storage.records import read_record, write_record
 
 VERSION = 1
 RECORD, TOKENS, REPORT = "codec.json", "codec.safetensors", "codec-report.json"
@@ -56,25 +59,25 @@ def write(folder: Path, contents: Contents, report: Report | None) -> None:
         arrays |= {
             f"{number}.{name}": a.astype(np.int32) for name, a in zip(_ARRAYS, as_arrays(profile.learned), strict=True)
         }
-    with files.staged(folder / TOKENS) as partial:
+    with atomic_write(folder / TOKENS) as partial:
         partial.write_bytes(safetensors.numpy.save(arrays))
     (folder / REPORT).unlink(missing_ok=True)
     if report:
-        files.write_record(folder / REPORT, "codec-report", VERSION, to_dict(report))
+        write_record(folder / REPORT, "codec-report", VERSION, to_dict(report))
     record |= {"fingerprint": contents.fingerprint, "files": {TOKENS: file_fingerprint(folder / TOKENS)}}
-    files.write_record(folder / RECORD, "codec", VERSION, record)
+    write_record(folder / RECORD, "codec", VERSION, record)
 
 
 def read(name: str) -> tuple[Contents, Report | None]:
     """From a folder, or else from the Hugging Face repository of that name."""
     folder = Path(name).expanduser()
     if not folder.exists():
-        folder = hub.fetch(name, RECORD).parent
-        hub.fetch(name, TOKENS)
+        folder = hub.fetch_file(name, RECORD).parent
+        hub.fetch_file(name, TOKENS)
     require((folder / RECORD).is_file(), f"{folder} holds no codec: it has no {RECORD}.")
-    record = files.read_record(folder / RECORD, "codec", VERSION)
+    record = read_record(folder / RECORD, "codec", VERSION)
     try:
-        files.verify(folder, {TOKENS: record.pop("files")[TOKENS]})
+        verify_checksums(folder, {TOKENS: record.pop("files")[TOKENS]})
         expected, arrays = record.pop("fingerprint"), safetensors.numpy.load((folder / TOKENS).read_bytes())
         for number, profile in enumerate(record["profiles"]):
             offsets, values = (arrays[f"{number}.{array}"].tolist() for array in _ARRAYS)
@@ -88,4 +91,4 @@ def read(name: str) -> tuple[Contents, Report | None]:
         raise DamagedError(f"The codec in {folder} is damaged: {error}") from None
     if not (folder / REPORT).is_file():
         return contents, None
-    return contents, from_dict(Report, files.read_record(folder / REPORT, "codec-report", VERSION))
+    return contents, from_dict(Report, read_record(folder / REPORT, "codec-report", VERSION))

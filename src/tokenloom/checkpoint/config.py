@@ -4,30 +4,32 @@ from dataclasses import dataclass
 
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.core.errors import require, require_integer
+from tokenloom.core.resume_rules import free
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    """When to save and what to keep. A run also saves at its best, its end and any stop."""
+    """When to save checkpoints and which to keep. A run also saves at its best validation loss, at its end and at any
+    stop."""
 
-    every: int = 0
-    """Save every so many steps. 0: never by steps."""
-    every_epochs: int = 0
-    """Save every so many epochs. 0: never by epochs."""
-    every_minutes: float = 5.0
-    """Save when this long has passed since the last save. 0: never by time."""
-    keep: int = 3
-    """Keep this many of the latest, beside the best and those that the rules below pick. 0: all."""
-    keep_every: int = 0
-    """Save and keep for good each step that is a multiple of this."""
-    resume: str = "latest"
-    """The rule for resuming: latest, best, best:METRIC[:max], step:N, epoch:N or a path."""
-    test: str = "latest"
-    """The rule that `eval` follows."""
-    deploy: str = "latest"
-    """The rule that `generate` and `load` follow."""
-    search: tuple[str, ...] = ()
-    """Folders in which to look for a rule's relative path. Default: the run's own."""
+    every: int = free(0)
+    """Save a checkpoint every this many steps. 0 turns that off."""
+    every_epochs: int = free(0)
+    """Save a checkpoint every this many epochs. 0 turns that off."""
+    every_minutes: float = free(5.0)
+    """Save a checkpoint when this many minutes have passed since the last one. 0 turns that off."""
+    keep: int = free(3)
+    """Keep this many of the latest checkpoints, beside the best one and those that a rule picks. 0 keeps all."""
+    keep_every: int = free(0)
+    """Save a checkpoint at each multiple of this step count, and never delete it. 0 turns that off."""
+    resume: str = free("latest")
+    """The rule that picks the checkpoint to resume from: latest, best, best:METRIC[:max], step:N, epoch:N or a path."""
+    test: str = free("latest")
+    """The rule that picks the checkpoint for `tokenloom eval`."""
+    deploy: str = free("latest")
+    """The rule that picks the checkpoint for `generate`, `serve`, `export` and `load`."""
+    search: tuple[str, ...] = free(())
+    """The folders in which to look for a checkpoint that a rule gives as a relative path. Default: the run's own."""
 
     def __post_init__(self) -> None:
         for name in ("every", "every_epochs", "keep", "keep_every"):

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, malformed
+from tokenloom.storage.integrity import confine, verify_checksums
+from tokenloom.storage.records import read_record
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -43,12 +44,12 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         with malformed(path / MANIFEST):
-            return cls(path, **files.read_record(path / MANIFEST, "checkpoint", VERSION, _SHAPE))
+            return cls(path, **read_record(path / MANIFEST, "checkpoint", VERSION))
 
     def verify(self) -> None:
         """Raise `DamagedError` if any file is missing or has changed."""
-        files.confine(self.path, self.path.rglob("*"))  # Also those that the manifest keeps quiet about.
-        files.verify(self.path, self.files)
+        confine(self.path, self.path.rglob("*"))  # Also those that the manifest keeps quiet about.
+        verify_checksums(self.path, self.files)
 
 
 def folder_name(step: int) -> str:

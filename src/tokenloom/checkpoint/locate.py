@@ -8,23 +8,20 @@ from typing import Any, Literal
 
 import safetensors
 
+from tokenloom.checkpoint import pretrained
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.format import MANIFEST, MODEL_RECORD, WEIGHTS, Checkpoint
 from tokenloom.checkpoint.model_folder import ModelFolder
+from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
-from tokenloom.core.settings import from_dict, read_table
-from tokenloom.hub import pretrained
-from tokenloom.hub.pretrained import Pretrained
+from tokenloom.core.settings import from_dict
+from tokenloom.core.toml import parse_toml
 from tokenloom.models.config import ModelConfig, count_parameters, resolve_model
-
-RUN_VERSION = 1
-RUN_RECORD = "run.json"
-CONFIG = "config.toml"
-CHECKPOINTS = "checkpoints"
-STORE = "data"
+from tokenloom.storage.integrity import confine
+from tokenloom.storage.records import read_record
+from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION
 
 Origin = ModelFolder | Pretrained
 
@@ -161,7 +158,7 @@ def _in_checkpoint(checkpoint: Checkpoint) -> Located:
 def _run_settings(run: Path) -> CheckpointConfig:
     if not (run / RUN_RECORD).is_file():
         return CheckpointConfig()
-    files.read_record(run / RUN_RECORD, "run", RUN_VERSION)
-    files.confine(run, [run / CONFIG])
-    section = read_table(run / CONFIG).get("checkpoint", {}) if (run / CONFIG).is_file() else {}
+    read_record(run / RUN_RECORD, "run", RUN_VERSION)
+    confine(run, [run / CONFIG])
+    section = parse_toml(run / CONFIG).get("checkpoint", {}) if (run / CONFIG).is_file() else {}
     return from_dict(CheckpointConfig, section, "checkpoint.")

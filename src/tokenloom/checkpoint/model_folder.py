@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.format import MODEL_RECORD, VERSION, WEIGHTS
-from tokenloom.core import files
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.models.config import ModelConfig
+from tokenloom.storage.integrity import checksums, verify_checksums
+from tokenloom.storage.records import read_record, write_record
 from tokenloom.text.files import read_tokenizer, write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
 
@@ -33,10 +34,10 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
-        return cls(path, files.read_record(path / MODEL_RECORD, "model", VERSION, _SHAPE))
+        return cls(path, read_record(path / MODEL_RECORD, "model", VERSION))
 
     def verify(self) -> None:
-        files.verify(self.path, self.record["files"])
+        verify_checksums(self.path, self.record["files"])
 
     @property
     def settings(self) -> ModelConfig:
@@ -55,4 +56,4 @@ def describe_model(
     about = write_tokenizer(path, tokenizer)
     record = {"step": step, "parameters": parameters, "settings": to_dict(settings), "tokenizer": about}
     record |= more(path) if more else {}
-    files.write_record(path / MODEL_RECORD, "model", VERSION, record | {"files": files.checksums(path)})
+    write_record(path / MODEL_RECORD, "model", VERSION, record | {"files": checksums(path)})

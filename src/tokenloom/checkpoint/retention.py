@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenloom.checkpoint.format import Checkpoint, scan
 from tokenloom.checkpoint.rules import Rule, StrPath
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, require_integer
+from tokenloom.storage.atomic import discard, unused_name
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def prune_checkpoints(
         kept += Rule.parse(rule).rank(checkpoints)[:1] + [c for c in checkpoints if c.path.name == Path(rule).name]
     doomed = [checkpoint.path for checkpoint in checkpoints if checkpoint not in kept]
     for path in doomed:
-        files.discard(path)
+        discard(path)
     return doomed
 
 
@@ -45,5 +45,5 @@ def first_intact(folder: Path, choose: Rule) -> Checkpoint | None:
 
 
 def set_aside(path: Path, error: DamagedError) -> None:
-    aside = path.rename(files.unused_name(path.with_name(f"damaged-{path.name}")))
+    aside = path.rename(unused_name(path.with_name(f"damaged-{path.name}")))
     log.warning("%s It is set aside as %s, and not used.", error, aside.name)

@@ -14,9 +14,11 @@ from tokenloom.checkpoint.model_folder import More, describe_model
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import Optimizer, Tensors
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, TokenloomError, require, require_integer
 from tokenloom.models.config import ModelConfig
+from tokenloom.storage.atomic import atomic_write
+from tokenloom.storage.integrity import checksums
+from tokenloom.storage.records import write_record
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -46,7 +48,7 @@ class Snapshot:
                 set_aside(target, error)
         require(not target.exists(), f"{target} exists already, and a checkpoint is never overwritten.")
         try:
-            with files.staged(target) as staging:
+            with atomic_write(target) as staging:
                 self._fill(staging)
         except OSError as error:
             raise TokenloomError(
@@ -66,8 +68,8 @@ class Snapshot:
         if self.reference:
             tensors.write_tensors(path / format.REFERENCE, self.reference)
         manifest = {"step": self.step, "epoch": self.epoch, "metrics": self.metrics, "extra": self.extra}
-        manifest["files"] = files.checksums(path)
-        files.write_record(path / format.MANIFEST, "checkpoint", format.VERSION, manifest)
+        manifest["files"] = checksums(path)
+        write_record(path / format.MANIFEST, "checkpoint", format.VERSION, manifest)
 
 
 def save_checkpoint(

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.format import WEIGHTS, scan
-from tokenloom.checkpoint.locate import CHECKPOINTS, locate
+from tokenloom.checkpoint.locate import locate
+from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.core.errors import malformed
 from tokenloom.core.fingerprints import file_fingerprint
 from tokenloom.core.settings import to_dict
-from tokenloom.hub.pretrained import Pretrained
 from tokenloom.models.config import count_parameters
+from tokenloom.storage.run_folder import CHECKPOINTS
 
 
 def summarize(model: str, rule: str | None = None) -> dict[str, Any]:

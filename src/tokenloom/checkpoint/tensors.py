@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from tokenloom.checkpoint.format import OPTIMIZER_TENSORS, OPTIMIZER_VALUES, VERSION
 from tokenloom.checkpoint.rules import StrPath
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.models.lora import LoraLinear
+from tokenloom.storage.atomic import atomic_write
+from tokenloom.storage.records import read_json
 
 Tensors = dict[str, Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
@@ -38,7 +39,7 @@ def copy_weights(model: nn.Module) -> Tensors:
 
 def save_weights(model: nn.Module, path: StrPath) -> None:
     """Write the weights alone to one `.safetensors` file, atomically."""
-    with files.staged(Path(path)) as partial:
+    with atomic_write(Path(path)) as partial:
         write_tensors(partial, copy_weights(model))
 
 
@@ -80,8 +81,7 @@ def load_optimizer(
 ) -> None:
     """Restore the optimizer from a checkpoint folder; if given, the state of `only` these parameters."""
     require((checkpoint / OPTIMIZER_VALUES).exists(), f"{checkpoint} was saved without an optimizer.")
-    values, names = files.read_object(checkpoint / OPTIMIZER_VALUES), _names(model, optimizer)
-    files.check_shape(values, {"groups": [{"params": list}], "state": dict}, checkpoint / OPTIMIZER_VALUES)
+    values, names = read_json(checkpoint / OPTIMIZER_VALUES), _names(model, optimizer)
     layout = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
     same = layout == [group["params"] for group in values["groups"]]
     require(same, f"The optimizer saved in {checkpoint} has other parameter groups than this one.")

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 from tokenloom.checkpoint.locate import Located, locate_base
+from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.checkpoint.tensors import assign_weights, load_weights, read_tensors
 from tokenloom.core.errors import require
 from tokenloom.core.settings import from_dict
-from tokenloom.hub.pretrained import Pretrained
 from tokenloom.models.config import LoraConfig
 from tokenloom.models.lora import merge_adapters
 

@@ -1,1 +1,1 @@
-"""The command line: one small module for each verb."""
+"""The `tokenloom` command."""

@@ -25,7 +25,7 @@ def flags(verbs: Iterable[str]) -> dict[str, list[str]]:
     commands = [f"{verb} {action}".split() for verb in verbs for action in _ACTIONS.get(verb, [""])]
     for verb, *action in commands:
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-            importlib.import_module(f"tokenloom.cli.{verb}").run([*action, "--help"])
+            importlib.import_module(f"tokenloom.cli.commands.{verb}").run([*action, "--help"])
         found[" ".join([verb, *action])] = sorted(set(re.findall(r"(?m)(?:^\W |, )(--[\w.-]+)", text.getvalue())))
     return found
 

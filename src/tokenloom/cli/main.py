@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
             print(importlib.import_module("tokenloom.cli.completion").script("".join(rest), VERBS))
         elif verb in VERBS:
             with reporting():
-                importlib.import_module(f"tokenloom.cli.{verb}").run(rest)
+                importlib.import_module(f"tokenloom.cli.commands.{verb}").run(rest)
         else:
             raise InputError(f"There is no verb {verb!r}. {suggest(verb, VERBS)}")
         sys.stdout.flush()

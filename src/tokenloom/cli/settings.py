@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import tyro
 
 from tokenloom.cli.parsing import parse
+from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import to_dict
-from tokenloom.train.config import TrainConfig
 
 _BOOLEANS = {"true": True, "false": False}
 _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help="A settings file. Flags override it.", help_behavior_hint="")
@@ -36,7 +36,7 @@ def _settings(flags: dict[str, Any]) -> TrainConfig:
         return TrainConfig.from_toml(flags.pop("file")).override(flags)
     if "path" in flags["data"]:
         return TrainConfig().override(flags)
-    from tokenloom.train.resume import settings_to_continue
+    from tokenloom.trainer.setup.resume import settings_to_continue
 
     return settings_to_continue(flags.get("out"), flags.get("resume_from")).override(flags)
 

@@ -16,7 +16,7 @@ from tokenloom.core.errors import InputError
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.config import LoaderConfig
 from tokenloom.data.examples import Examples, Together, as_example
-from tokenloom.data.plan import Indices
+from tokenloom.data.order.plan import Indices
 
 IGNORED = -100  # A target that is not scored. It is what PyTorch's cross-entropy ignores.
 
@@ -68,18 +68,18 @@ def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None =
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatches:
     """One worker's micro-batches of a step, by their number among all `total` of that step."""
 
     total: int
     batches: dict[int, Batch]
 
-    def pin_memory(self) -> "Share":
-        return Share(self.total, {number: batch.pin_memory() for number, batch in self.batches.items()})
+    def pin_memory(self) -> "RankBatches":
+        return RankBatches(self.total, {number: batch.pin_memory() for number, batch in self.batches.items()})
 
 
 @dataclass(frozen=True)
-class Batches(Dataset[Share]):
+class Batches(Dataset[RankBatches]):
     """`batches[step]` is this worker's share of that step. Workers slice the step last."""
 
     examples: Examples
@@ -89,15 +89,15 @@ class Batches(Dataset[Share]):
     rank: int = 0
     world_size: int = 1
 
-    def __getitem__(self, step: int) -> Share:
+    def __getitem__(self, step: int) -> RankBatches:
         parts, batches = self.micro_batches(step), {}
         for number in range(self.rank, len(parts), self.world_size):
             # A data set that augments at random then gives the same examples in whichever process.
             seed_all(derive_seed(self.seed, "load", step, number))
             batches[number] = collate(self.examples, parts[number].tolist(), self.vocab_size)
-        return Share(len(parts), batches)
+        return RankBatches(len(parts), batches)
 
-    def load(self, steps: Iterable[int], config: LoaderConfig, device: torch.device) -> Generator[Share]:
+    def load(self, steps: Iterable[int], config: LoaderConfig, device: torch.device) -> Generator[RankBatches]:
         yield from DataLoader(
             self,
             batch_size=None,

@@ -3,28 +3,29 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tokenloom.control.config import RobotConfig
 from tokenloom.core.errors import require, require_integer
+from tokenloom.core.resume_rules import by_content, fixed, free
+from tokenloom.robot.config import RobotConfig
 
 
 @dataclass(frozen=True)
 class SourceConfig:
-    """One source of a mixture."""
+    """One source of a data mixture."""
 
     path: str
-    """A file, folder or glob."""
+    """The file, folder or glob of this source."""
     weight: float = 1.0
-    """Its share of the mixture, relative to the others."""
+    """This source's share of the mixture, relative to the weights of the others."""
     column: str | None = None
-    """The field that holds the text. Default: the obvious one."""
+    """The column or field that holds this source's text. Default: data.column."""
     encoding: str | None = None
-    """The encoding of its files. Default: detected."""
+    """The text encoding of this source's files. Default: data.encoding."""
     actions: tuple[str, ...] = ()
-    """Robot data: the keys or columns of its actions."""
+    """The keys or columns that hold this source's robot actions. Default: data.actions."""
     states: tuple[str, ...] = ()
-    """And of its states."""
+    """The keys or columns that hold this source's robot states. Default: data.states."""
     robot: RobotConfig | None = None
-    """Its robot, in place of the `robot` section."""
+    """The robot of this source, in place of the `robot` section."""
 
     def __post_init__(self) -> None:
         require(self.weight > 0, f"The weight of {self.path} in data.mix must be above 0.")
@@ -32,26 +33,32 @@ class SourceConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """What to train on."""
+    """The training data."""
 
-    path: str | None = None
-    """A file, folder or glob: of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet, or of robot episodes."""
-    kind: Literal["text", "chat", "preference", "robot"] | None = None
-    """What the files hold. Default: detected."""
-    column: str | None = None
-    """The column or field that holds the text. Default: the obvious one."""
-    encoding: str | None = None
-    """The encoding of the files, such as cp1252. Default: detected."""
-    actions: tuple[str, ...] = ()
-    """Robot data: the keys or columns of the actions, or patterns of them. Default: the usual ones."""
-    states: tuple[str, ...] = ()
-    """And of the states."""
-    mix: tuple[SourceConfig, ...] = ()
-    """Several sources instead of one path, each with a path and a weight."""
-    validation: float | None = None
-    """The share to hold out. Default: a tenth, and of text no more than about 16 MB."""
-    packing: Literal["windows", "documents"] = "windows"
-    """Train on fixed windows of the joined text, or on whole documents bucketed by length."""
+    path: str | None = by_content(None)
+    """The training data: a file, folder or glob of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet, or of robot
+    episodes."""
+    kind: Literal["text", "chat", "preference", "robot"] | None = fixed(None, automatic=True)
+    """What the data holds, which decides the task: text for pretraining, chat for SFT, preference for DPO, or robot for
+    imitation learning. Default: detected from the files."""
+    column: str | None = by_content(None)
+    """The column or field that holds the text. Default: detected from its name and its content."""
+    encoding: str | None = by_content(None)
+    """The text encoding of the data files, such as cp1252. Default: detected, with a warning if it is not UTF-8."""
+    actions: tuple[str, ...] = by_content(())
+    """The keys or columns that hold a robot's actions, or glob patterns of them. Default: the usual names of each
+    format."""
+    states: tuple[str, ...] = by_content(())
+    """The keys or columns that hold a robot's states, or glob patterns of them. Default: the usual names of each
+    format."""
+    mix: tuple[SourceConfig, ...] = fixed(())
+    """A data mixture in place of data.path: several sources, each with a path and a weight."""
+    validation: float | None = fixed(None, automatic=True)
+    """The fraction of the data to hold out as the validation split. Default: a tenth, but at most about 16 MB of text
+    or 2,000 chats."""
+    packing: Literal["windows", "documents"] = fixed("windows")
+    """Sequence packing for pretraining: windows cuts the joined text into fixed lengths, and documents keeps documents
+    apart and buckets them by length."""
 
     def __post_init__(self) -> None:
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
@@ -70,14 +77,14 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class LoaderConfig:
-    """How examples are fetched. None of this changes the result."""
+    """The data loader. None of its settings changes the result."""
 
-    workers: int = 0
-    """Processes that load examples for each training worker. Only slow data sets need any."""
-    prefetch: int = 2
-    """Steps that each of those processes loads ahead."""
-    pin_memory: bool = True
-    """Load into pinned memory when training on CUDA."""
+    workers: int = free(0)
+    """The data loader processes of each training worker. Only slow data sets need any."""
+    prefetch: int = free(2)
+    """The number of steps that each data loader process loads ahead."""
+    pin_memory: bool = free(True)
+    """Load batches into pinned memory when training on CUDA."""
 
     def __post_init__(self) -> None:
         require_integer("loader.workers", self.workers, 0)

@@ -13,9 +13,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.core import files
 from tokenloom.core.errors import DamagedError, malformed
 from tokenloom.core.fingerprints import fingerprint
+from tokenloom.storage.integrity import checksums, confine, verify_checksums
+from tokenloom.storage.records import read_record, write_record
 from tokenloom.text.files import read_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, encode_batch, unknown_id
 
@@ -37,12 +38,12 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        return cls(folder, files.read_record(folder / "store.json", "store", VERSION, _SHAPE))
+        return cls(folder, read_record(folder / "store.json", "store", VERSION))
 
     def verify(self) -> None:
         """Beyond the checksums, which anyone can compute: every id and position lies within its bounds."""
-        files.confine(self.folder, self.folder.iterdir())
-        files.verify(self.folder, self.record["files"])
+        confine(self.folder, self.folder.iterdir())
+        verify_checksums(self.folder, self.record["files"])
         with malformed(self.folder):
             sound = self.sources and all(self._is_sound(source, split) for source in self.sources for split in SPLITS)
         if not sound:
@@ -123,7 +124,7 @@ def write_split(
 
 def seal(folder: Path, record: dict[str, Any]) -> Store:
     """Add the record, with a checksum of each file, to what has been written."""
-    files.write_record(folder / "store.json", "store", VERSION, record | {"files": files.checksums(folder)})
+    write_record(folder / "store.json", "store", VERSION, record | {"files": checksums(folder)})
     return Store.open(folder)
 
 

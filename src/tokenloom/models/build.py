@@ -6,8 +6,8 @@ from torch import nn
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import ModelConfig, resolve_model
-from tokenloom.models.gpt import GPT
-from tokenloom.models.lstm import LSTM
+from tokenloom.models.gpt.network import GPT
+from tokenloom.models.lstm.network import LSTM
 from tokenloom.models.policy import PolicyNetwork
 
 MODELS = {"gpt": GPT, "lstm": LSTM}

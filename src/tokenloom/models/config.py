@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tokenloom.core.errors import require, require_integer
+from tokenloom.core.resume_rules import by_content, fixed, permanent
 from tokenloom.core.settings import fill
 
 Size = Literal["1m", "5m", "15m", "50m", "125m", "350m", "1b"]
@@ -36,20 +37,23 @@ MAX_LAYERS = 1024
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """How a GPT's rotary frequencies are slowed for a longer context, as a pretrained model may have it."""
+    """RoPE scaling: how a GPT's rotary frequencies are stretched to a longer context, as a pretrained model may have
+    it."""
 
     kind: Literal["linear", "llama3", "yarn"]
-    """Linear slows them all alike."""
+    """The method of RoPE scaling. With linear, all frequencies are scaled alike."""
     factor: float
-    """By how much."""
+    """The factor by which RoPE scaling stretches the context."""
     original_context: int = 1
-    """The context before that."""
+    """The context length that the model had before RoPE scaling."""
     low_turns: float = 1.0
-    """Frequencies that turn less often than this in the original context are slowed in full."""
+    """Frequencies with fewer turns than this in the original context are scaled in full (low_freq_factor, or YaRN's
+    beta_slow)."""
     high_turns: float = 32.0
-    """Those that turn more often than this are kept."""
+    """Frequencies with more turns than this in the original context are not scaled (high_freq_factor, or YaRN's
+    beta_fast)."""
     attention_factor: float = 1.0
-    """Multiplies queries and keys."""
+    """The factor on queries and keys, with which YaRN corrects the attention temperature."""
 
     def __post_init__(self) -> None:
         sound = min(self.factor, self.original_context) > 0 and 0 < self.low_turns < self.high_turns
@@ -62,16 +66,16 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """Train small adapters on the frozen weights of --init. Checkpoints then hold only those."""
+    """LoRA: train low-rank adapters on the frozen weights of --init. Checkpoints then hold only the adapters."""
 
-    rank: int = 0
-    """Of each adapter. 0: train all weights instead."""
-    alpha: float | None = None
-    """Adapters are scaled by alpha / rank. Default: twice the rank."""
-    dropout: float = 0.0
-    """Of the adapters' inputs."""
-    targets: tuple[Projection, ...] = get_args(Projection)
-    """The projections that get one."""
+    rank: int = permanent(0)
+    """The rank of the LoRA adapters. With 0, all weights are trained instead."""
+    alpha: float | None = permanent(None)
+    """The alpha of LoRA: an adapter's output is scaled by alpha / rank. Default: twice the rank."""
+    dropout: float = permanent(0.0)
+    """The dropout probability on the inputs of the LoRA adapters."""
+    targets: tuple[Projection, ...] = permanent(get_args(Projection))
+    """The linear layers that get a LoRA adapter."""
 
     def __post_init__(self) -> None:
         require_integer("lora.rank", self.rank, 0)
@@ -88,45 +92,48 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The network. A width that is not set follows from the named size."""
+    """The model's architecture. A dimension that is not set follows from the named size."""
 
-    kind: Literal["gpt", "lstm"] | None = None
-    """Default: gpt."""
-    size: Size | None = None
-    """A named size, in parameters. Default: from the size of the data."""
-    layers: int | None = None
-    """Transformer blocks, or LSTM layers."""
-    width: int | None = None
-    """Width of the residual stream, or of the LSTM's state."""
-    context: int | None = None
-    """The most tokens in a training example."""
-    max_context: int | None = None
-    """GPT: the most that it attends to in use, if that is more. Default: a pretrained model's own."""
-    heads: int | None = None
-    """GPT: query heads."""
-    kv_heads: int | None = None
-    """GPT: key and value heads, a divisor of heads. Default: heads, or a quarter from 16 heads up."""
-    head_width: int | None = None
-    """GPT: width of a head. Default: width / heads."""
-    mlp_width: int | None = None
-    """GPT: hidden width of the SwiGLU. Default: about 8/3 of width."""
-    rope_base: float | None = None
-    """GPT: base of the rotary frequencies. Default: 10,000."""
-    rope_scaling: RopeScaling | None = None
-    qk_norm: bool | None = None
-    """GPT: normalize queries and keys, as Qwen3 does. Default: true."""
-    qkv_bias: bool | None = None
-    """GPT: give queries, keys and values a bias, as Qwen2 does. Default: false."""
-    norm_eps: float | None = None
-    """GPT: the epsilon of RMSNorm. Default: 1e-6."""
-    embedding_width: int | None = None
-    """LSTM: width of the token embeddings. Default: half of width."""
-    vocab_size: int | None = None
-    """Default: the tokenizer's. Needed only for examples that come without one."""
-    tied: bool | None = None
-    """Use the token embeddings as the output layer too. Default: true."""
-    dropout: float | None = None
-    """Probability of dropout while training. Default: 0."""
+    kind: Literal["gpt", "lstm"] | None = permanent(None, automatic=True)
+    """The model family. Default: gpt."""
+    size: Size | None = by_content(None, automatic=True)
+    """A named model size, in parameters. Default: chosen from the size of the data."""
+    layers: int | None = permanent(None, automatic=True)
+    """The number of transformer blocks or LSTM layers."""
+    width: int | None = permanent(None, automatic=True)
+    """The hidden size: the width of a GPT's residual stream, or of an LSTM's state."""
+    context: int | None = fixed(None, automatic=True)
+    """The context length in training: the most tokens in one example."""
+    max_context: int | None = fixed(None, automatic=True)
+    """The context length of a GPT at inference, if that is longer than model.context. Default: a pretrained model's
+    own."""
+    heads: int | None = permanent(None, automatic=True)
+    """The number of attention heads of a GPT."""
+    kv_heads: int | None = permanent(None, automatic=True)
+    """The key and value heads of a GPT, for grouped-query attention. It must divide model.heads. Default: model.heads,
+    or a quarter of it from 16 heads up."""
+    head_width: int | None = permanent(None, automatic=True)
+    """The dimension of each attention head of a GPT. Default: model.width / model.heads."""
+    mlp_width: int | None = permanent(None, automatic=True)
+    """The intermediate size of a GPT's SwiGLU MLP. Default: about 8/3 of model.width."""
+    rope_base: float | None = permanent(None, automatic=True)
+    """The base (theta) of a GPT's rotary position embeddings. Default: 10,000."""
+    rope_scaling: RopeScaling | None = permanent(None, automatic=True)
+    qk_norm: bool | None = permanent(None, automatic=True)
+    """Apply RMSNorm to a GPT's queries and keys, as Qwen3 does. Default: true."""
+    qkv_bias: bool | None = permanent(None, automatic=True)
+    """Give a GPT's query, key and value projections a bias, as Qwen2 does. Default: false."""
+    norm_eps: float | None = permanent(None, automatic=True)
+    """The epsilon of a GPT's RMSNorm layers. Default: 1e-6."""
+    embedding_width: int | None = permanent(None, automatic=True)
+    """The width of an LSTM's token embeddings. Default: half of model.width."""
+    vocab_size: int | None = permanent(None, automatic=True)
+    """The model's vocabulary size. It is needed only for examples that come without a tokenizer. Default: the
+    tokenizer's."""
+    tied: bool | None = permanent(None, automatic=True)
+    """Tie the weights of the output layer to the token embeddings. Default: true."""
+    dropout: float | None = fixed(None, automatic=True)
+    """The dropout probability in training. Default: 0."""
 
     def __post_init__(self) -> None:
         widths = ("width", "head_width", "mlp_width", "embedding_width")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import LoraConfig
-from tokenloom.models.gpt import GPT
+from tokenloom.models.gpt.network import GPT
 from tokenloom.models.layers import Linear, linear
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenloom.models.gpt import GPT
+from tokenloom.models.gpt.network import GPT
 from tokenloom.models.layers import Linear, linear
-from tokenloom.models.lstm import LSTM
+from tokenloom.models.lstm.network import LSTM
 
 Tables = tuple[Tensor, Tensor]
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import require
-from tokenloom.core.files import write_text
 from tokenloom.report.figures import figures
 from tokenloom.report.runs import Run, read_runs
 from tokenloom.report.svg import color, number
+from tokenloom.storage.atomic import write_text
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.checkpoint.format import scan
-from tokenloom.checkpoint.locate import CHECKPOINTS, CONFIG, RUN_RECORD
 from tokenloom.core.errors import require
-from tokenloom.core.settings import flatten, from_dict, read_table
+from tokenloom.core.settings import flatten, from_dict
+from tokenloom.core.toml import parse_toml
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
+from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD
 
 Series = NDArray[np.float64]  # (points, 2): the step and the value.
 
@@ -47,7 +48,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 def _read_run(path: Path, name: str) -> Run:
     require((path / RUN_RECORD).is_file(), f"{path} is not a tokenloom run. Give a folder that was a run's --out.")
-    table = read_table(path / CONFIG) if (path / CONFIG).exists() else {}  # Not while the data is prepared.
+    table = parse_toml(path / CONFIG) if (path / CONFIG).exists() else {}  # Not while the data is prepared.
     columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
     samples = {}
     for line in _lines(path / "metrics.jsonl"):

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, get_args
 
 from tokenloom.core.errors import require, require_integer, suggest
+from tokenloom.core.resume_rules import fixed
 
 Kind = Literal[
     "warmup_stable_decay",
@@ -54,28 +56,30 @@ _USED_BY = {
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    """How the learning rate changes. A length is a number of steps, or a fraction of the run."""
+    """The learning-rate schedule. A length is a number of steps, or a fraction of the run."""
 
-    kind: Kind = "warmup_stable_decay"
-    """Only the default lets a finished run be made longer."""
-    warmup_steps: int | float | None = None
-    """Length of the warm-up. Default: from the size of the model; none for cosine."""
-    min_lr_ratio: float = 0.01
-    """The floor, as a fraction of the peak rate."""
-    cycles: float | None = None
-    """Waves of a cosine (default: half a wave), or descents with restarts (default: 4)."""
-    power: float | None = None
-    """Exponent of the polynomial. Default: 1."""
-    stable_steps: int | float | None = None
-    """Warmup-stable-decay: length of the plateau. Default: all that the other phases leave."""
-    decay_steps: int | float | None = None
-    """Warmup-stable-decay: length of the decay. Default: the rest after stable_steps, or 0.3."""
-    decay: Literal["linear", "cosine", "1-sqrt"] | None = None
-    """Warmup-stable-decay: shape of the decay. Default: linear."""
-    start_at_zero: bool = False
-    """Warm up as step / warmup_steps, so that the first update has a rate of zero."""
-    clip_floor: bool = False
-    """Cut the curve off at the floor instead of rescaling it to end there."""
+    kind: Kind = fixed("warmup_stable_decay")
+    """The learning-rate schedule. Only warmup_stable_decay (WSD) lets a finished run be made longer."""
+    warmup_steps: int | float | None = fixed(None, automatic=True)
+    """The length of the learning-rate warmup, in steps or as a fraction of the run. Default: chosen from the size of
+    the model, and none for cosine."""
+    min_lr_ratio: float = fixed(0.01)
+    """The minimum learning rate, as a fraction of the peak rate."""
+    cycles: float | None = fixed(None)
+    """The waves of a cosine schedule (default: half a wave), or the descents of cosine_with_restarts (default: 4)."""
+    power: float | None = fixed(None)
+    """The exponent of the polynomial schedule. Default: 1."""
+    stable_steps: int | float | None = fixed(None)
+    """The length of the constant phase of warmup_stable_decay. Default: all that the other phases leave."""
+    decay_steps: int | float | None = fixed(None)
+    """The length of the decay phase of warmup_stable_decay. Default: the rest after schedule.stable_steps, or 0.3 of
+    the run."""
+    decay: Literal["linear", "cosine", "1-sqrt"] | None = fixed(None)
+    """The shape of the decay phase of warmup_stable_decay. Default: linear."""
+    start_at_zero: bool = fixed(False)
+    """Start the warmup at a learning rate of zero, as transformers does, instead of at the first increment."""
+    clip_floor: bool = fixed(False)
+    """Cut the schedule off at schedule.min_lr_ratio, instead of rescaling it to end there."""
 
     def __post_init__(self) -> None:
         kinds = get_args(Kind)
@@ -141,6 +145,11 @@ class Schedule:
         if self.total_steps is not None and step >= self.decay_end:
             return "done"
         return "stable" if step < self.decay_start or self.config.kind == "constant_with_warmup" else "decay"
+
+    def phases(self) -> list[tuple[Phase, int, int]]:
+        """Each phase of a run of known length, with the number of steps taken before and after it."""
+        edges = sorted({0, self.warmup, self.decay_start, self.decay_end, self.total_steps or 0})
+        return [(self.phase(first), first, last) for first, last in pairwise(edges)]
 
     def __call__(self, step: int) -> float:
         """The factor on the peak rate for this update."""

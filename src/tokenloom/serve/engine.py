@@ -7,8 +7,8 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
-from tokenloom.infer.text_model import TextModel
-from tokenloom.infer.writer import Job, Writer
+from tokenloom.inference.text.batcher import Job, Writer
+from tokenloom.inference.text.model import TextModel
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import Refusal
 

@@ -14,7 +14,7 @@ import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.infer.policy import Policy
+from tokenloom.inference.policy.policy import Policy
 from tokenloom.serve.config import ServeConfig
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from tokenloom.core.errors import InputError
-from tokenloom.infer.text_model import TextModel
+from tokenloom.inference.text.model import TextModel
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.engine import Engine
 from tokenloom.serve.guard import HEALTH, Guard, Refusal

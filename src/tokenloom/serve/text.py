@@ -10,8 +10,8 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from tokenloom.infer.text_model import Options, TextModel
-from tokenloom.infer.writer import Job
+from tokenloom.inference.text.batcher import Job
+from tokenloom.inference.text.model import Options, TextModel
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.engine import Engine, Order
 from tokenloom.serve.guard import Refusal

@@ -17,7 +17,7 @@ from jinja2 import nodes, visitor
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.chats import Chat, Message
+from tokenloom.sources.text.chats import Chat, Message
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
 
 PLAIN_TEMPLATE = (

@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenloom.core.errors import require, require_integer
+from tokenloom.core.resume_rules import by_content, fixed
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    """How text becomes tokens."""
+    """The text tokenizer: one to fit on the training data, or an existing one."""
 
-    kind: Literal["char", "byte", "bpe"] | None = None
-    """The tokenizer to fit on the training text. Default: bpe."""
-    vocab_size: int | None = None
-    """The most tokens that a BPE may have. Default: from the size of the data."""
-    path: str | None = None
-    """An existing tokenizer instead: a tokenizer.json, its folder, or a Hugging Face name."""
-    eot_token: str | None = None
-    """The end-of-text token of an existing tokenizer. Default: the one that it declares."""
+    kind: Literal["char", "byte", "bpe"] | None = fixed(None, automatic=True)
+    """The kind of tokenizer to fit on the training text. Default: bpe."""
+    vocab_size: int | None = fixed(None, automatic=True)
+    """The largest vocabulary of a fitted BPE tokenizer. Default: chosen from the size of the data."""
+    path: str | None = by_content(None, automatic=True)
+    """An existing tokenizer to use: a tokenizer.json, its folder, or a Hugging Face name."""
+    eot_token: str | None = by_content(None, automatic=True)
+    """The end-of-text (EOS) token of the tokenizer in tokenizer.path. Default: the one that it declares."""
 
     def __post_init__(self) -> None:
         require(not (self.path and self.kind), "Give tokenizer.kind or tokenizer.path, not both.")

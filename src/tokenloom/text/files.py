@@ -7,10 +7,11 @@ from typing import Any
 
 import tokenizers
 
-from tokenloom.core import hub
 from tokenloom.core.errors import InputError, malformed, require
-from tokenloom.core.files import confine, read_object
 from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.storage import hub
+from tokenloom.storage.integrity import confine
+from tokenloom.storage.records import read_json
 from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, Conventions, JsonTokenizer, Tokenizer
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -52,11 +53,11 @@ def _open_tokenizer(name: str, eot_token: str | None) -> JsonTokenizer:
         require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
         backend, name = _read_backend(path), str(path.parent)
     else:
-        backend = _read_backend(hub.fetch(name, "tokenizer.json"))
+        backend = _read_backend(hub.fetch_file(name, "tokenizer.json"))
     declared = _optional(name, "tokenizer_config.json")
     generation = _optional(name, "generation_config.json") or _optional(name, "config.json")  # As transformers does.
     template = declared.get("chat_template")
-    if file := hub.find(name, "chat_template.jinja"):
+    if file := hub.find_file(name, "chat_template.jinja"):
         template = file.read_text(encoding="utf-8-sig")
     elif isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), None)
@@ -96,7 +97,7 @@ def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, stop
 
 
 def _optional(name: str, file: str) -> dict[str, Any]:
-    return read_object(path) if (path := hub.find(name, file)) else {}
+    return read_json(path) if (path := hub.find_file(name, file)) else {}
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:

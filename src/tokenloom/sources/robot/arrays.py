@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import import_extra, require
-from tokenloom.sources.columns import fields
-from tokenloom.sources.decoding import FREE_BYTES, check_unpacking
+from tokenloom.sources.io.decoding import FREE_BYTES, check_unpacking
 from tokenloom.sources.robot.keys import ACTIONS, natural, usual
 from tokenloom.sources.robot.recording import Recording, Series
+from tokenloom.sources.text.columns import fields
 
 BARE = "array"  # the key of an array that is stored without one
 _ROLE = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.columns import USUAL_NAMES, fold
-from tokenloom.sources.documents import TEXT_SUFFIXES, format_suffix
 from tokenloom.sources.robot import keys
 from tokenloom.sources.robot.formats import READERS, find_sources, format_of, read_recordings
 from tokenloom.sources.robot.keys import Column, NoActions
 from tokenloom.sources.robot.recording import Recording, bad_value, read_numbers
+from tokenloom.sources.text.columns import USUAL_NAMES, fold
+from tokenloom.sources.text.documents import TEXT_SUFFIXES, format_suffix
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.documents import format_suffix
-from tokenloom.sources.files import is_run
 from tokenloom.sources.robot.arrays import read_hdf5, read_npy, read_npz, read_zarr
 from tokenloom.sources.robot.keys import natural
 from tokenloom.sources.robot.lerobot import read_lerobot
 from tokenloom.sources.robot.recording import Recording
 from tokenloom.sources.robot.records import read_csv, read_json
+from tokenloom.sources.text.documents import format_suffix
+from tokenloom.sources.text.files import is_run
 
 READERS: dict[str, Callable[[Path], Iterator[Recording]]] = {
     "LeRobot": read_lerobot,

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.columns import fold
 from tokenloom.sources.robot.recording import Recording
+from tokenloom.sources.text.columns import fold
 
 Column = tuple[str, int]  # a key, and a place in its frames
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.jsonfiles import read_values
-from tokenloom.sources.parquet import check_size, read_parquet
+from tokenloom.sources.io.jsonfiles import read_values
+from tokenloom.sources.io.parquet import check_size, read_parquet
 from tokenloom.sources.robot.keys import natural
 from tokenloom.sources.robot.recording import Recording, Series
 

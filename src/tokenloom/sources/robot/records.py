@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.columns import fields
-from tokenloom.sources.documents import format_suffix
-from tokenloom.sources.jsonfiles import read_values, starts_array
+from tokenloom.sources.io.jsonfiles import read_values, starts_array
+from tokenloom.sources.io.tables import Rows, column_names, name_cells, read_rows
 from tokenloom.sources.robot.arrays import BARE
 from tokenloom.sources.robot.keys import CLOCK, EPISODE, matching, plain
 from tokenloom.sources.robot.recording import Recording, bad_value, listed, read_numbers, shape_of
-from tokenloom.sources.tables import Rows, column_names, name_cells, read_rows
+from tokenloom.sources.text.columns import fields
+from tokenloom.sources.text.documents import format_suffix
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""One module for each subcommand: it parses the arguments, calls the library and prints the result."""

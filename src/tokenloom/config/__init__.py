@@ -1,0 +1,1 @@
+"""The settings of a run: as the user gives them, and as they are resolved."""

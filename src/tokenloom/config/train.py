@@ -1,0 +1,256 @@
+"""The settings of a run. A setting that is None is chosen from the data, stored, and reported."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tokenloom.checkpoint.config import CheckpointConfig
+from tokenloom.checkpoint.rules import StrPath
+from tokenloom.core import settings
+from tokenloom.core.errors import InputError, require, require_integer
+from tokenloom.core.resume_rules import by_content, fixed, free, per_launch, permanent
+from tokenloom.core.toml import read_toml
+from tokenloom.data.config import DataConfig, LoaderConfig
+from tokenloom.models.config import LoraConfig, ModelConfig
+from tokenloom.robot.config import PolicyConfig, RobotConfig
+from tokenloom.schedules.curves import ScheduleConfig
+from tokenloom.text.config import TokenizerConfig
+
+_ALTERNATIVES: list[dict[str, Any]] = [
+    {"train.steps": None, "train.tokens": None, "train.epochs": None},
+    {"train.batch_size": None, "train.batch_tokens": None},
+    {"tokenizer.kind": None, "tokenizer.path": None},
+    {"data.path": None, "data.mix": ()},
+    {"robot.space": None, "robot.tolerance": ()},
+    {"init": None, "resume_from": None},
+]
+
+
+def _require_counts(section: str, config: object, minimum: int, *names: str) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None:
+            require_integer(section + name, value, minimum)
+
+
+@dataclass(frozen=True)
+class LoopConfig:
+    """The training budget, the batch sizes and the precision. Sizes are global: they never depend on the number of
+    workers."""
+
+    steps: int | None = free(None, automatic=True)
+    """The training budget in optimizer steps. Default: chosen from the size of the data."""
+    tokens: int | None = free(None)
+    """The training budget in tokens, in place of train.steps."""
+    epochs: float | None = free(None)
+    """The training budget in epochs, in place of train.steps."""
+    steps_per_epoch: int | None = free(None, automatic=True)
+    """The number of steps that counts as an epoch. It does not change the data order. Default: one pass over the
+    data."""
+    batch_size: int | None = fixed(None, automatic=True)
+    """The global batch size: the examples in one optimizer step, over all workers. Default: chosen from the size of the
+    model."""
+    batch_tokens: int | None = fixed(None, automatic=True)
+    """The global batch size in tokens, padding included, in place of train.batch_size."""
+    micro_batch_size: int | None = fixed(None, automatic=True)
+    """Gradient accumulation: the examples in one forward and backward pass. Lower it to save memory, or to have work
+    for more workers. Default: up to eight micro-batches a step."""
+    buckets: Literal["auto", "exact"] | tuple[int, ...] = fixed("auto")
+    """Length bucketing for examples of varying length: auto, exact (one length in a batch), or a list of upper
+    boundaries."""
+    remainder: Literal["keep", "drop"] = fixed("keep")
+    """Whether to keep or drop the incomplete batches of an epoch."""
+    seed: int = fixed(0)
+    """The random seed of the initial weights, the data order and dropout."""
+    start_epoch: int = free(0)
+    """Skip ahead to this epoch, counted from 0, unless a checkpoint is further on."""
+    start_batch: int = free(0)
+    """Skip ahead to this batch of train.start_epoch, counted from 0."""
+    exact: bool = fixed(True)
+    """Deterministic training: the weights are the same, bit for bit, on any number of workers. If false, gradients are
+    summed as floats and the fastest kernels are used."""
+    precision: Literal["auto", "float32", "bfloat16"] = fixed("auto")
+    """Mixed precision: the dtype of matmuls under autocast. Weights stay float32. With auto, it is bfloat16 on a CUDA
+    GPU that supports that."""
+    compile: bool = fixed(False)
+    """Compile each transformer block with torch.compile. It takes a minute, pays off in long runs and on GPUs, and
+    changes the bits."""
+    recompute: bool = fixed(False)
+    """Activation checkpointing (gradient checkpointing): recompute each transformer block in the backward pass, which
+    saves memory for a third more compute."""
+    dpo_beta: float = fixed(0.1)
+    """The beta of DPO. The higher it is, the closer the model stays to the reference model that it started as."""
+    max_skipped: int = free(10)
+    """Stop the run after this many steps in a row whose gradient is not finite. Each such step is skipped."""
+
+    def __post_init__(self) -> None:
+        budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
+        require(len(budgets) <= 1, f"Give one budget, not both train.{' and train.'.join(budgets)}.")
+        require(self.dpo_beta > 0, "train.dpo_beta must be above 0.")
+        require(self.epochs is None or self.epochs > 0, "train.epochs must be above 0.")
+        require(not (self.batch_size and self.batch_tokens), "Give train.batch_size or batch_tokens, not both.")
+        _require_counts("train.", self, 1, "steps", "tokens", "steps_per_epoch", "max_skipped")
+        _require_counts("train.", self, 1, "batch_size", "batch_tokens", "micro_batch_size")
+        _require_counts("train.", self, 0, "seed", "start_epoch", "start_batch")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The optimizer and its hyperparameters."""
+
+    kind: Literal["muon", "adamw"] = permanent("muon")
+    """The optimizer: muon uses Muon for the hidden matrices and AdamW for the rest, and adamw uses AdamW for all."""
+    lr: float | None = fixed(None, automatic=True)
+    """The peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both. Default: chosen from
+    the model's width, and lower for fine-tuning."""
+    weight_decay: float = fixed(0.1)
+    """The decoupled weight decay of matrices and embeddings. Norms and biases get none."""
+    beta1: float = fixed(0.9)
+    """The momentum of Muon, and the beta1 of AdamW."""
+    beta2: float = fixed(0.95)
+    """The beta2 of AdamW: the decay of its average of squared gradients."""
+    clip: float = fixed(1.0)
+    """Gradient clipping: the largest global norm of the gradient. 0 turns clipping off."""
+
+    def __post_init__(self) -> None:
+        require(self.lr is None or self.lr > 0, "optimizer.lr must be above 0.")
+        require(min(self.weight_decay, self.clip) >= 0, "optimizer.weight_decay and clip cannot be negative.")
+        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "optimizer.beta1 and beta2 must be in [0, 1).")
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    """Validation on held-out data during the run, and early stopping."""
+
+    every: int | None = free(None, automatic=True)
+    """Validate every this many steps, and at the end. With 0, validate only at the end. Default: about ten times in a
+    run."""
+    tokens: int | None = free(None, automatic=True)
+    """The tokens in the fixed subset of the validation split that is scored during the run. Default: eight batches, and
+    at least 16,384."""
+    patience: int = free(0)
+    """Early stopping: stop after this many validations in a row without a new best loss. 0 turns it off."""
+    min_delta: float = free(0.0)
+    """How far the validation loss must fall to count as a new best for early stopping."""
+
+    def __post_init__(self) -> None:
+        _require_counts("validation.", self, 0, "every", "patience")
+        _require_counts("validation.", self, 1, "tokens")
+        require(self.min_delta >= 0, "validation.min_delta cannot be negative.")
+
+
+@dataclass(frozen=True)
+class SamplesConfig:
+    """Text that is generated at each validation, to read as the model learns."""
+
+    prompts: tuple[str, ...] = free(())
+    """The prompts to generate samples from at each validation. Default: samples.count prompts drawn from the data."""
+    count: int = free(1)
+    """How many sample prompts to draw from the data. 0 draws none."""
+    tokens: int = free(64)
+    """The most new tokens in a sample."""
+    temperature: float = free(0.8)
+    """The sampling temperature of the samples. 0 is greedy decoding."""
+
+    def __post_init__(self) -> None:
+        _require_counts("samples.", self, 0, "count", "tokens")
+        require(self.temperature >= 0, "samples.temperature cannot be negative.")
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """Rollouts of a policy in a Gymnasium environment at each validation. They log `rollout_score`."""
+
+    env: str | None = free(None)
+    """The Gymnasium environment to score the policy in, such as gym_pusht/PushT-v0. Default: no rollouts."""
+    options: str = free("{}")
+    """The keyword arguments of `gymnasium.make`, as a JSON object."""
+    episodes: int = free(20)
+    """The number of episodes in each rollout."""
+    seed: int = free(1_000_000)
+    """The seed of a rollout's first episode. The other episodes count up from it."""
+    max_steps: int | None = free(None)
+    """The most steps in an episode. Default: the environment's time limit."""
+    task: str | None = free(None)
+    """The task instruction to give a policy that has learned several tasks."""
+    robot: str | None = free(None)
+    """The name of the robot to drive, for a policy that was trained on several."""
+    command: tuple[float, ...] = free(())
+    """The action in force before the first step, for a policy with absolute actions and no matching state columns."""
+
+    def __post_init__(self) -> None:
+        _require_counts("rollout.", self, 1, "episodes", "max_steps")
+        _require_counts("rollout.", self, 0, "seed")
+        try:
+            require(isinstance(json.loads(self.options), dict), "it is not an object")
+        except ValueError as error:
+            raise InputError(f'rollout.options must be JSON, such as {{"name": 1}}: {error}.') from None
+
+
+@dataclass(frozen=True)
+class TrackingConfig:
+    """Experiment trackers that get the metrics, beside metrics.jsonl. They need the `track` extra."""
+
+    tensorboard: bool = free(False)
+    """Write TensorBoard event files to tensorboard/ in the run folder."""
+    wandb: Literal["off", "offline", "online"] = free("off")
+    """Log to Weights & Biases. Only online uses the network; offline writes to wandb/ in the run folder."""
+    project: str | None = free(None)
+    """The Weights & Biases project to log to. Default: $WANDB_PROJECT, or tokenloom."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Train a model, or resume the run in --out."""
+
+    out: str | None = by_content(None)
+    """The run folder, which holds the settings, metrics and checkpoints. If it holds a run, that run is resumed."""
+    data: DataConfig = DataConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    robot: RobotConfig = RobotConfig()
+    policy: PolicyConfig = PolicyConfig()
+    model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
+    train: LoopConfig = LoopConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    validation: ValidationConfig = ValidationConfig()
+    samples: SamplesConfig = SamplesConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    loader: LoaderConfig = LoaderConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    init: str | None = free(None)
+    """Fine-tune: start a new run at step 0 from this model's weights and tokenizer. It may be a run, a checkpoint, or a
+    Hugging Face name or folder."""
+    resume_from: str | None = free(None)
+    """Branch: start a new run from this checkpoint of another run, with its optimizer state and its step."""
+    threads: int | None = fixed(None, automatic=True)
+    """The CPU threads of each worker. The number changes the bits, so a run keeps it. Default: 1."""
+    workers: int | None = per_launch(None)
+    """The number of data-parallel processes. It never changes the result. Default: one for each core or GPU."""
+    device: str | None = per_launch(None)
+    """The device to train on: cpu, cuda, or another PyTorch device. Default: cuda where there is one."""
+    stop_at: int | None = per_launch(None)
+    """Save a checkpoint and stop after this step, leaving the learning-rate schedule as it is."""
+    stop_after_minutes: float | None = per_launch(None)
+    """Save a checkpoint and stop after this many minutes."""
+
+    def __post_init__(self) -> None:
+        require(not (self.init and self.resume_from), "Give init or resume_from, not both.")
+        _require_counts("", self, 1, "threads", "workers", "stop_at")
+        limit = self.stop_after_minutes
+        require(limit is None or limit > 0, "stop_after_minutes must be above 0.")
+
+    @classmethod
+    def from_toml(cls, path: StrPath) -> "TrainConfig":
+        """Read a settings file. An unknown key is refused with the nearest right one."""
+        return read_toml(cls, Path(path))
+
+    def override(self, changes: Mapping[str, Any]) -> "TrainConfig":
+        """A copy with dotted keys changed, such as {"model.layers": 2}.
+
+        A change replaces its alternatives: a budget in tokens takes the place of one in steps.
+        """
+        return settings.override(self, changes, _ALTERNATIVES)

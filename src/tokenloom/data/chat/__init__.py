@@ -1,0 +1,1 @@
+"""The token store of chats and preference pairs, and its data set."""

@@ -1,0 +1,1 @@
+"""The data order: which examples each step and each micro-batch holds."""

@@ -1,0 +1,1 @@
+"""The token store of robot demonstrations, and its data set."""

@@ -1,0 +1,1 @@
+"""The token store of plain text, and its data set."""

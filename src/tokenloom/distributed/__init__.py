@@ -1,0 +1,1 @@
+"""Data-parallel training with ZeRO-1, whose result does not depend on the number of workers."""

@@ -1,1 +1,0 @@
-"""Loading a model for use, and generating with it."""

@@ -1,0 +1,1 @@
+"""Using a trained model: loading, text generation, policies and export."""

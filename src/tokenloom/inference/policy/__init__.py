@@ -1,0 +1,1 @@
+"""Acting: constrained decoding of action chunks, the closed-loop policy, and rollouts."""

@@ -1,0 +1,1 @@
+"""Text generation: sampling, the KV cache, continuous batching and chat."""

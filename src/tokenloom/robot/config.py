@@ -1,0 +1,85 @@
+"""Settings of a policy, and of each robot that it drives."""
+
+from dataclasses import dataclass
+
+from tokenloom.core.errors import require, require_integer
+from tokenloom.core.resume_rules import OnResume, by_content, fixed, free, on_resume, permanent
+
+Column = int | str  # A state column: its number, counted from 0, or its name.
+MAX_HISTORY = 4096
+
+
+@dataclass(frozen=True)
+class RobotConfig:
+    """The robot's embodiment: what the columns of its data mean. State columns are given by name, or by number from
+    0."""
+
+    name: str | None = permanent(None)
+    """The name that tells this robot from the others of a policy. Default: robot0, robot1, ..."""
+    space: str | None = by_content(None)
+    """The robot's action space: a preset or a TOML file. Default: each column is a plain absolute number."""
+    tolerance: tuple[float, ...] = permanent(())
+    """The largest error of the action codec when there is no robot.space, in stored units: one for all action columns,
+    or one for each. Default: chosen from their ranges."""
+    order: int | None = permanent(None)
+    """The order of the action codec: 1 encodes each step, and 2 the change between steps. Default: as the action space
+    says, or 1."""
+    fps: float | None = permanent(None)
+    """The control rate of the data, in frames a second. Default: what the files say."""
+    anchor: tuple[Column, ...] = permanent(())
+    """For each action column, the state column that its chunks start from, or -1 for none. Default: chunks start from
+    the previous command."""
+    angles: tuple[Column, ...] = permanent(())
+    """The state columns that are angles in radians and wrap around. The policy sees their sine and cosine."""
+    offsets: tuple[tuple[Column, ...], ...] = permanent(())
+    """Pairs of state columns whose difference the policy also sees, such as an object's x and the hand's x."""
+    low: tuple[float, ...] = free(())
+    """The lower limit of the policy's actions, in stored units: one for all action columns, or one for each. Default:
+    no limit."""
+    high: tuple[float, ...] = free(())
+    """The upper limit of the policy's actions, in stored units: one for all action columns, or one for each. Default:
+    no limit."""
+
+    def __post_init__(self) -> None:
+        require(not (self.space and self.tolerance), "robot.tolerance is for plain numbers. A space has its own.")
+        require(all(len(pair) == 2 for pair in self.offsets), "robot.offsets must be pairs of state columns.")
+        require(self.fps is None or self.fps > 0, "robot.fps must be above 0.")
+
+
+@dataclass(frozen=True)
+class PolicyConfig:
+    """How a robot policy observes and acts."""
+
+    horizon: int | None = permanent(None, automatic=True)
+    """The action horizon: the frames in one action chunk. Default: half a second, and at least 16."""
+    history: int | None = permanent(None, automatic=True)
+    """The observation history: how many observations the policy sees, the present one included. Default: 2."""
+    vocab_size: int | None = permanent(None, automatic=True)
+    """The vocabulary size of the action codec. Default: 1,024 for each of its profiles."""
+    motion_embeddings: bool | None = permanent(None, automatic=True)
+    """Compute each action token's embedding from the motion that it stands for. Default: true."""
+    cursor: bool | None = permanent(None, automatic=True)
+    """Give the policy, at every action token, the observation and how far the chunk has come. Default: true."""
+    noise: float | None = fixed(None, automatic=True)
+    """State noise for data augmentation in training, as a fraction of half of each column's range. Default: 0.005."""
+    execute: int | None = free(None, automatic=True)
+    """The frames of an action chunk that are executed before the policy plans again. Default: half of
+    policy.horizon."""
+    temperature: float | None = free(None, automatic=True)
+    """The sampling temperature of action tokens. 0 is greedy decoding. Default: 0.2."""
+
+    def __post_init__(self) -> None:
+        for name in ("horizon", "history", "vocab_size", "execute"):
+            if getattr(self, name) is not None:
+                require_integer(f"policy.{name}", getattr(self, name))
+        require((self.history or 1) <= MAX_HISTORY, f"policy.history may be at most {MAX_HISTORY:,}.")
+        require(min(self.noise or 0, self.temperature or 0) >= 0, "policy.noise and temperature cannot be negative.")
+        require(
+            not self.horizon or (self.execute or 0) <= self.horizon,
+            f"policy.execute ({self.execute}) cannot exceed policy.horizon ({self.horizon}).",
+        )
+
+
+def may_change(settings: type, name: str) -> bool:
+    """Whether a robot or policy setting leaves the meaning of a policy's inputs and ids as it is."""
+    return on_resume(settings, name) in (OnResume.FREE, OnResume.FIXED)

@@ -1,0 +1,1 @@
+"""Bytes to text and records: compression, encodings, JSON, CSV and Parquet."""

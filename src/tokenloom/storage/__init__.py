@@ -1,0 +1,1 @@
+"""Files on disk: the run folder, atomic writes, versioned records, and downloads from the Hugging Face Hub."""

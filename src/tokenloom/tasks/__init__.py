@@ -1,0 +1,1 @@
+"""What a run can learn: pretraining, SFT, DPO and imitation. `base.Task` is the seam."""

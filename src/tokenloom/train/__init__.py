@@ -1,1 +1,0 @@
-"""Training: settings, preparing a run, starting workers, and the one loop."""

@@ -1,0 +1,1 @@
+"""Where metrics go: the console, experiment trackers, and the log of launches."""

@@ -1,0 +1,121 @@
+"""Muon for the hidden matrices and AdamW for the rest, as one optimizer.
+
+It is not a `torch.optim.Optimizer`, because building one imports the compiler, which takes seconds.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from tokenloom.config.train import OptimizerConfig
+from tokenloom.models.layers import product
+
+_STACK = 4  # Matrices of one shape are orthogonalized this many at a time.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+
+
+class MuonAdamW:
+    """Updates the parameters that have a gradient, and keeps state for those alone.
+
+    `units` are the sets of whole tensors that are always updated together. They follow from the
+    model and the settings, so whichever worker takes a unit computes the same bits for it.
+    """
+
+    def __init__(self, model: nn.Module, config: OptimizerConfig, vocab_size: int | None) -> None:
+        self.config = config
+        self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        hidden = _hidden_matrices(model, vocab_size) if config.kind == "muon" else set()
+        groups = {
+            "muon": [p for p in trained if p in hidden],
+            "adamw": [p for p in trained if p not in hidden and p.ndim >= 2],
+            "adamw, no decay": [p for p in trained if p.ndim < 2],
+        }
+        self.param_groups: list[dict[str, Any]] = [
+            {"name": name, "params": params, "lr": config.lr} for name, params in groups.items()
+        ]
+        by_shape = defaultdict(list)
+        for p in groups["muon"]:
+            by_shape[p.shape].append(p)
+        self._stacks = [same[i : i + _STACK] for same in by_shape.values() for i in range(0, len(same), _STACK)]
+        self.units = self._stacks + [[p] for p in trained if p not in hidden]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        muon, decayed, plain = self.param_groups
+        for stack in self._stacks:
+            if stack[0].grad is not None:
+                self._muon(stack, muon["lr"])
+        self._adamw(decayed, self.config.weight_decay)
+        self._adamw(plain, 0.0)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for p, key in zip(group["params"], saved["params"], strict=True):
+                if key in state_dict["state"]:
+                    self.state[p] = {name: t.to(p.device) for name, t in state_dict["state"][key].items()}
+
+    def _muon(self, stack: list[Any], lr: float) -> None:
+        beta, directions = self.config.beta1, []
+        for p in stack:
+            if not self.state[p]:
+                self.state[p]["momentum"] = torch.zeros_like(p)
+            directions.append(p.grad.lerp(self.state[p]["momentum"].lerp_(p.grad, 1 - beta), beta))  # Nesterov
+        # An orthogonal update's entries have an RMS of 1 / sqrt(longer side), and AdamW's about 0.2.
+        scale = 0.2 * math.sqrt(max(stack[0].shape))
+        for p, update in zip(stack, orthogonalize(torch.stack(directions)), strict=True):
+            p.mul_(1 - lr * self.config.weight_decay).add_(update, alpha=-lr * scale)
+
+    def _adamw(self, group: dict[str, Any], weight_decay: float) -> None:
+        params = [p for p in group["params"] if p.grad is not None]
+        for p in params:
+            if not self.state[p]:
+                step = torch.zeros((), dtype=torch.float32, device=p.device)
+                self.state[p].update(exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p), step=step)
+        means, squares, steps = ([self.state[p][key] for p in params] for key in ("exp_avg", "exp_avg_sq", "step"))
+        adamw(
+            *(params, [p.grad for p in params], means, squares, [], steps),
+            fused=True,
+            amsgrad=False,
+            beta1=self.config.beta1,
+            beta2=self.config.beta2,
+            lr=group["lr"],
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+def _hidden_matrices(model: nn.Module, vocab_size: int | None) -> set[Tensor]:
+    """The weights of linear and recurrent layers, other than those that read or write tokens."""
+    modules = list(model.modules())
+    layers = [module for module in modules if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)]
+    matrices: set[Tensor] = {p for layer in layers for p in layer.parameters(recurse=False) if p.ndim == 2}
+    heads = [m for m in layers[-1:] if isinstance(m, nn.Linear) and vocab_size in (None, m.out_features)]
+    return matrices - {m.weight for m in modules if isinstance(m, nn.Embedding)} - {m.weight for m in heads}
+
+
+def _products(first: Tensor, second: Tensor) -> Tensor:
+    if first.is_cpu and first.shape[1] >= 96:  # Smaller ones are quicker as a batch.
+        return torch.stack([product(a, b) for a, b in zip(first, second, strict=True)])
+    return first @ second.mT
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push the singular values of each of (count, rows, columns) close to 1, by Newton-Schulz."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices  # The products below are as large as the shorter side.
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.bfloat16() if x.is_cuda else x
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = _products(x, x)  # It is symmetric, as are its powers.
+        mix = _products(gram, gram).mul_(c).add_(gram, alpha=b)
+        mix.diagonal(dim1=1, dim2=2).add_(a)
+        x = _products(mix, x.mT)
+    return x.mT if tall else x

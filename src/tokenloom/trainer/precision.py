@@ -1,0 +1,75 @@
+"""PyTorch's process-wide switches that decide which kernels run, and so the bits."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tokenloom.config.train import LoopConfig, TrainConfig
+from tokenloom.core.errors import require
+from tokenloom.models.gpt.network import GPT
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`.
+
+
+@contextlib.contextmanager
+def configured(config: TrainConfig, device: torch.device) -> Iterator[None]:
+    """Set the threads and the determinism of a run. A caller gets its own back, and its random state."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(config.threads or 1)
+        stack.enter_context(_keeping_memory())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = not config.train.exact
+            if config.train.exact:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic with it.
+                stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+                torch.set_deterministic_debug_mode("error")
+        yield
+
+
+def tune(model: nn.Module, config: LoopConfig) -> None:
+    """Compiling block by block takes the time of one, and leaves the names of the weights alone."""
+    networks = [module for module in model.modules() if isinstance(module, GPT)]
+    require(networks or not (config.compile or config.recompute), "train.compile and train.recompute are for a GPT.")
+    for network in networks:
+        network.recompute = config.recompute
+        for block in network.blocks if config.compile else ():
+            # Dynamic from the start, or the bits would depend on which shapes a worker had met.
+            block.compile(dynamic=config.exact or None, options={"deterministic": config.exact})
+
+
+@contextlib.contextmanager
+def _keeping_memory() -> Iterator[None]:
+    """Have glibc keep what a step frees. It would hand that back, and the next step would fault every page in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_TRIM_THRESHOLD, (1 << 31) - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """bfloat16 has the range of float32, so it needs no loss scaling, and no state for that."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bfloat16" or (precision == "auto" and native):
+        return torch.autocast(device.type, torch.bfloat16)
+    return contextlib.nullcontext()

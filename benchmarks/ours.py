@@ -43,9 +43,9 @@ def decoding(shape, tokens, repeats, int8=False):
     config = ModelConfig(**SHAPES[shape])
     model = build_model(config).eval()
     if int8:
-        from tokenloom.models.int8 import round_to_int8
+        from tokenloom.models.int8 import quantize_int8
 
-        round_to_int8(model)
+        quantize_int8(model)
     numbers = Tokenizer(models.WordLevel({str(index): index for index in range(config.vocab_size)}, unk_token="0"))
     numbers.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     writer = TextModel(model, JsonTokenizer(numbers, eot_id=0), config.context)

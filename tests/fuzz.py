@@ -26,11 +26,11 @@ from robots import reaching, tiny_policy
 
 from tokenloom import TrainConfig, export, load, train
 from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
-from tokenloom.checkpoint.summary import summarize
+from tokenloom.tasks.trained.summary import summarize
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
-from tokenloom.data.chat.writer import ChatExamples
-from tokenloom.data.examples import StoredExamples
+from tokenloom.data.chat.dataset import ChatDataset
+from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
 from tokenloom.sources.robot.episodes import is_robot_data
@@ -111,9 +111,9 @@ def use_store(folder):
     if store.kind == "robot":
         examples = RobotExamples(store, "train", 0.01)
     elif store.kind == "text":
-        examples = StoredExamples(store, "train", 16, "documents")
+        examples = TextDataset(store, "train", 16, "documents")
     else:
-        examples = ChatExamples(store, "train", 64)
+        examples = ChatDataset(store, "train", 64)
     return [examples[index] for index in range(len(examples.lengths))[:20]]
 
 

@@ -16,11 +16,11 @@ import tokenloom.actions
 from tokenloom.cli.completion import flags
 from tokenloom.cli.main import VERBS
 from tokenloom.inference.policy.rollout import Rollout
-from tokenloom.inference.text.model import Options
+from tokenloom.inference.text.generator import Options
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import HEALTH
 from tokenloom.serve.text import text_routes
-from tokenloom.tasks.evaluate import Evaluation
+from tokenloom.tasks.base import Evaluation
 from tokenloom.text.fit import byte_tokenizer
 
 RECORD = Path(__file__).with_suffix(".txt")

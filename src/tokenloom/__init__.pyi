@@ -15,7 +15,7 @@ from .data.order.sampler import Repeat as Repeat
 from .data.order.sampler import expand_records as expand_records
 from .inference.export import export as export
 from .inference.load import Artifact as Artifact
-from .inference.load import load as load
+from .tasks.trained.load import load as load
 from .inference.load import load_artifact as load_artifact
 from .inference.policy.policy import Policy as Policy
 from .inference.policy.rollout import rollout as rollout
@@ -26,7 +26,7 @@ from .models.config import ModelConfig as ModelConfig
 from .report.page import write_report as write_report
 from .schedules.curves import ScheduleKind as ScheduleKind
 from .schedules.scheduler import get_scheduler as get_scheduler
-from .tasks.evaluate import evaluate as evaluate
+from .tasks.trained.evaluate import evaluate as evaluate
 from .trainer.api import train as train
 from .trainer.context import TrainContext as TrainContext
 from .trainer.logging.trackers import Tracker as Tracker

@@ -9,7 +9,7 @@ from fuzz import reseal, use_model, use_store
 from robots import reaching, tiny_policy
 
 from tokenloom import InputError, export, load, train
-from tokenloom.text.chat import Template
+from tokenloom.text.template import Template
 
 MODEL = "checkpoints/step-00000008/model"
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import flip_byte, sentences, write_jsonl
 
 from tokenloom.data.config import DataConfig
-from tokenloom.data.examples import StoredExamples
+from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text import spool
 from tokenloom.data.text import writer as prepare
 from tokenloom.data.text.writer import prepare_store
@@ -89,7 +89,7 @@ def test_a_store_is_reused_until_an_input_changes(tmp_path, monkeypatch, caplog,
 @pytest.mark.parametrize("packing", ["windows", "documents"])
 def test_examples_score_each_token_exactly_once(tmp_path, corpus, packing):
     store = build(tmp_path / "store", corpus)
-    examples = StoredExamples(store, "train", 16, packing)
+    examples = TextDataset(store, "train", 16, packing)
     rows = [examples[index].ids for index in range(len(examples))]
     assert np.array_equal(np.concatenate([ids[1:] for ids in rows]), store.tokens(0, "train")[1:])
     assert max(map(len, rows)) == 17

@@ -7,13 +7,15 @@ from helpers import public_data, random_model, tiny
 from pretrained import CHATML, MARKED, save_tiny, write_records
 
 from tokenloom import Conversation, InputError, TextModel, load, train
-from tokenloom.data.batches import IGNORED, collate
-from tokenloom.data.chat.writer import ChatExamples
+from tokenloom.models.losses import IGNORE_INDEX
+from tokenloom.data.batches import collate
+from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.config import DataConfig
 from tokenloom.data.text.writer import prepare_store
 from tokenloom.inference.text import decoders as decoding
 from tokenloom.sources.text.chats import Chat, chat_kind, read_chats
-from tokenloom.text.chat import ChatFormat, Template
+from tokenloom.text.chat import ChatFormat
+from tokenloom.text.template import Template
 from tokenloom.text.files import open_tokenizer
 from tokenloom.text.fit import byte_tokenizer
 
@@ -56,7 +58,7 @@ def test_a_two_turn_chat_cut_at_every_length(base, tmp_path):
     store = prepare_store(tmp_path / "store", data, tokenizer := open_tokenizer(str(base)))
     ids, scored = ChatFormat(tokenizer).example(Chat(MESSAGES))
     for context in range(1, len(ids) + 2):
-        examples, useful = ChatExamples(store, "train", context), scored[: context + 1].any()
+        examples, useful = ChatDataset(store, "train", context), scored[: context + 1].any()
         assert (len(examples), examples.dropped) == (useful, not useful)
         if useful:
             kept = examples[0]
@@ -68,12 +70,12 @@ def test_a_pair_scores_only_its_answers_and_is_dropped_when_either_is_cut_off(ba
     record = {"prompt": MESSAGES[:4], "chosen": "red", "rejected": [*ASKED[1:], *ASKED]}
     data = DataConfig(str(write_records(tmp_path / "a.jsonl", [record])), "preference")
     store = prepare_store(tmp_path / "store", data, tokenizer := open_tokenizer(str(base)))
-    batch = collate(ChatExamples(store, "train", 999), [0])
-    scored = batch.targets != IGNORED
+    batch = collate(ChatDataset(store, "train", 999), [0])
+    scored = batch.targets != IGNORE_INDEX
     answers = [tokenizer.decode(row[own].tolist()) for row, own in zip(batch.targets, scored, strict=True)]
     assert answers == ["red<|im_end|>", "a<|im_end|>"]
     early, late = (scored.int().argmax(dim=1) + 1).tolist()
-    assert [len(ChatExamples(store, "train", context)) for context in (early, late - 1, late)] == [0, 0, 1]
+    assert [len(ChatDataset(store, "train", context)) for context in (early, late - 1, late)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(

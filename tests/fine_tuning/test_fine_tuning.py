@@ -11,8 +11,8 @@ from tokenloom import Batch, InputError, evaluate, export, load, train
 from tokenloom.checkpoint.tensors import read_tensors
 from tokenloom.models.config import LoraConfig
 from tokenloom.models.lora import LoraLinear
-from tokenloom.tasks import preference_loss as preferences
-from tokenloom.tasks.preference_loss import Preference
+from tokenloom.tasks import dpo_loss as preferences
+from tokenloom.tasks.dpo_loss import Preference
 
 LORA = {"lora": {"rank": 2, "alpha": 6, "dropout": 0.1}, "optimizer.lr": 0.02}
 

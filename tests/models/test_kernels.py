@@ -10,8 +10,8 @@ from helpers import outcome, random_model, tiny
 from tokenloom import Example, load, train
 from tokenloom.data.batches import collate
 from tokenloom.inference.text.decoders import quick_step
-from tokenloom.models.gpt.cuda_step import fixed_step
-from tokenloom.models.int8 import round_to_int8
+from tokenloom.models.gpt.cuda_graph import fixed_step
+from tokenloom.models.int8 import quantize_int8
 from tokenloom.tasks import objectives
 from tokenloom.trainer.optim import orthogonalize
 
@@ -55,7 +55,7 @@ def test_large_matrices_are_orthogonalized_as_small_ones_are():
 def test_a_quick_step_equals_the_models_own(int8, device):
     model = random_model("gpt", tied=False, **WIDE).to(device)
     if int8:
-        round_to_int8(model)
+        quantize_int8(model)
     ids, step = torch.randint(1031, (3, 9), device=device), quick_step(model)
     assert step is not model
     state = model.new_state(3, 12)

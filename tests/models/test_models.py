@@ -4,7 +4,9 @@ from helpers import random_model
 
 from tokenloom import InputError, ModelConfig
 from tokenloom.models.build import build_model
-from tokenloom.models.config import SIZES, count_parameters, resolve_model
+from tokenloom.models.config import SIZES
+from tokenloom.models.family import count_parameters
+from tokenloom.models.family import resolve_model
 
 IDS = torch.randint(50, (3, 12), generator=torch.Generator().manual_seed(0))
 

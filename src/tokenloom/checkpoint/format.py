@@ -3,7 +3,7 @@
 step-00000040/
     manifest.json     the step, metrics, whatever the trainer adds, and a checksum of every file
     model/            model.safetensors, model.json, tokenizer.json: usable alone
-    state/            optimizer.safetensors, optimizer.json: what only resuming needs
+    state/            optimizer.safetensors, optimizer.json: what only resuming needs; also a task's own state
 """
 
 import re
@@ -13,17 +13,15 @@ from typing import Any
 
 from tokenloom.core.errors import DamagedError, malformed
 from tokenloom.storage.integrity import confine, verify_checksums
-from tokenloom.storage.records import read_record
+from tokenloom.storage.records import parse_record, read_record
 
 VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
 MODEL_RECORD = "model.json"
 OPTIMIZER_TENSORS = "state/optimizer.safetensors"
-REFERENCE = "state/reference.safetensors"
+TASK_STATE = "state/{}.safetensors"
 OPTIMIZER_VALUES = "state/optimizer.json"
-
-_SHAPE = {"step": int, "epoch?": int | float, "metrics": {"*": int | float}, "extra": dict, "files": {"*": str}}
 
 
 @dataclass(frozen=True)
@@ -43,12 +41,12 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        with malformed(path / MANIFEST):
-            return cls(path, **read_record(path / MANIFEST, "checkpoint", VERSION))
+        record = read_record(path / MANIFEST, "checkpoint", VERSION)
+        return parse_record(record | {"path": path}, cls, path / MANIFEST)
 
     def verify(self) -> None:
         """Raise `DamagedError` if any file is missing or has changed."""
-        confine(self.path, self.path.rglob("*"))  # Also those that the manifest keeps quiet about.
+        confine(self.path, self.path.rglob("*"))  # This covers the files that the manifest does not list.
         verify_checksums(self.path, self.files)
 
 
@@ -59,7 +57,7 @@ def folder_name(step: int) -> str:
 def scan(folder: Path) -> tuple[list[Checkpoint], dict[Path, DamagedError]]:
     """The checkpoints in `folder` by step, and why each other folder with such a name is not one.
 
-    Only manifests are read. File times are never trusted, nor is a name that its manifest denies.
+    Only manifests are read. File times are never trusted, nor is a name that disagrees with its manifest.
     """
     checkpoints, broken = [], {}
     for path in folder.glob("step-*"):

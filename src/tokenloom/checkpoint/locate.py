@@ -1,7 +1,8 @@
-"""What MODEL means: a run folder, a checkpoint folder, a `model/` folder, a weights file or a Hugging Face model."""
+"""Finding the weights that MODEL names: a run, a checkpoint, a `model/` folder, a file or a Hugging Face model."""
 
 import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,24 +12,30 @@ import safetensors
 from tokenloom.checkpoint import pretrained
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.format import MANIFEST, MODEL_RECORD, WEIGHTS, Checkpoint
-from tokenloom.checkpoint.model_folder import ModelFolder
+from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
 from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
 from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import from_dict
 from tokenloom.core.toml import parse_toml
-from tokenloom.models.config import ModelConfig, count_parameters, resolve_model
+from tokenloom.models.config import ModelConfig
+from tokenloom.models.family import count_parameters
+from tokenloom.models.family import get_family, resolve_model
+from tokenloom.storage.integrity import verify_checksums
 from tokenloom.storage.integrity import confine
 from tokenloom.storage.records import read_record
-from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION
+from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION, is_run
 
 Origin = ModelFolder | Pretrained
+"""The folder of the weights that a run starts or goes on from."""
+
+_UNUSABLE = r"[^/\\]{256}|[\0\ud800-\udc7f\udd00-\udfff]"  # The operating system refuses a path with any of these.
 
 
 @dataclass(frozen=True)
 class Located:
-    """Verified weights, and as much as lies around them."""
+    """Verified weights, with the model folder and the checkpoint that hold them, if there are any."""
 
     weights: Path
     folder: Origin | None = None
@@ -37,18 +44,22 @@ class Located:
 
     @property
     def fingerprint(self) -> str:
-        """Of the weights, wherever they lie."""
-        return fingerprint([*map(file_fingerprint, self._shards), self.lora and self.lora["fingerprint"]])
+        """A hash of the weights, and of a LoRA's base. It does not depend on where they lie."""
+        return fingerprint([*map(file_fingerprint, self.shards), self.lora and self.lora.fingerprint])
 
     @property
-    def lora(self) -> dict[str, Any] | None:
-        return self.folder.record.get("lora") if self.folder else None
+    def lora(self) -> LoraRecord | None:
+        return self.folder.lora if self.folder else None
 
     @property
-    def numbers(self) -> int:
-        """How many the weights hold. Only headers are read, which safetensors checks against the files' sizes."""
+    def shards(self) -> tuple[Path, ...]:
+        return self.folder.shards if self.folder else (self.weights,)
+
+    @property
+    def stored_parameters(self) -> int:
+        """The elements in the weight files. Only headers are read, which safetensors checks against the file sizes."""
         count = 0
-        for path in {shard.resolve() for shard in self._shards}:
+        for path in {shard.resolve() for shard in self.shards}:
             try:
                 with safetensors.safe_open(path, "np") as file:
                     count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
@@ -57,36 +68,33 @@ class Located:
         return count
 
     def check_size(self, settings: ModelConfig) -> None:
-        """Refuse, before it is built, a network that these weights are far too few for."""
+        """Refuse, before it is built, a network that is far too large for these weights."""
         if self.lora:
             locate_base(self.lora).check_size(settings)
             return
-        settings, numbers = resolve_model(settings), self.numbers
-        wanted, rotary = count_parameters(settings), settings.positions * (settings.head_width or 0)
+        settings, stored = resolve_model(settings), self.stored_parameters
+        family = get_family(settings.kind)
+        wanted = family.count_parameters(settings)
         require(
-            wanted <= 2 * numbers + (1 << 20),
-            f"{self.weights} does not fit the model: it holds {numbers:,} parameters, not {wanted:,}.",
+            wanted <= 2 * stored + (1 << 20),
+            f"{self.weights} does not fit the model: it holds {stored:,} parameters, not {wanted:,}.",
         )
         require(
-            rotary <= max(numbers, 1 << 24),
+            family.buffer_size(settings) <= max(stored, 1 << 24),
             f"A context of {settings.positions:,} tokens is out of all proportion to {self.weights}.",
         )
 
     @property
-    def _shards(self) -> tuple[Path, ...]:
-        return self.folder.shards if isinstance(self.folder, Pretrained) else (self.weights,)
-
-    @property
     def address(self) -> str:
-        """A name that will go on meaning these very weights."""
+        """A Hub name or an absolute path that names these weights from any working folder."""
         if isinstance(self.folder, Pretrained) and not Path(self.folder.name).expanduser().exists():
             return self.folder.name
         return str((self.folder.path if self.folder else self.weights).absolute())
 
 
-def locate_base(lora: dict[str, Any], moved_to: str | None = None) -> Located:
+def locate_base(lora: LoraRecord, moved_to: str | None = None) -> Located:
     """The weights that a LoRA was trained on."""
-    name = moved_to or lora["base"]
+    name = moved_to or lora.base
     try:
         found = locate(name)
     except InputError as error:
@@ -95,24 +103,23 @@ def locate_base(lora: dict[str, Any], moved_to: str | None = None) -> Located:
             "If it has moved, give its new place as --init when training, --base when exporting, or base= in Python."
         ) from None
     require(
-        found.fingerprint == lora["fingerprint"],
-        f"{name} has changed: it is not the base that this LoRA was trained on ({lora['fingerprint']:.12}).",
+        found.fingerprint == lora.fingerprint,
+        f"{name} has changed: it is not the base that this LoRA was trained on ({lora.fingerprint:.12}).",
     )
     return found
 
 
 def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "deploy"] = "deploy") -> Located:
     """Find the weights that `model` names. In a run, `rule` picks them, or else the run's own rule."""
-    with malformed(model):
-        found = _locate(model, rule, purpose)
-        if found.folder and not found.lora and found.folder.settings.kind:
-            found.check_size(found.folder.settings)
-        return found
+    require(not re.search(_UNUSABLE, str(model)), f"{str(model)!r:.80} does not exist: its name is too long, or not valid.")
+    found = _locate(model, rule, purpose)
+    if found.folder and not found.lora and found.folder.settings.kind:
+        found.check_size(found.folder.settings)
+    return found
 
 
 def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on an unknown ~user)
-    require(max(map(len, path.parts), default=0) < 256, f"{path!s:.80} does not exist: its name is too long.")
     if (path / pretrained.CONFIG).is_file() or pretrained.is_hub_name(str(model)):
         require(rule is None, f"The rule {rule!r} picks among a run's checkpoints, and {model} is not a run folder.")
         opened = pretrained.open_pretrained(str(model))
@@ -120,7 +127,7 @@ def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
     require(
         path.exists(), f"{path} does not exist. Give a run, a checkpoint, its model/ folder, or a Hugging Face name."
     )
-    if (path / RUN_RECORD).is_file() or (path / CHECKPOINTS).is_dir():
+    if is_run(path) or (path / CHECKPOINTS).is_dir():
         settings = _run_settings(path)
         rule = rule or getattr(settings, purpose)
         if Rule.parse(rule).kind == "path":
@@ -136,7 +143,7 @@ def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
         return _in_checkpoint(find_checkpoint(path, "."))
     if (path / MODEL_RECORD).is_file():
         folder = ModelFolder.open(path)
-        folder.verify()
+        verify_checksums(path, folder.record.files)
         return Located(path / WEIGHTS, folder)
     if path.suffix == ".safetensors":
         beside = path.name == WEIGHTS and path.with_name(MODEL_RECORD).is_file()
@@ -161,4 +168,5 @@ def _run_settings(run: Path) -> CheckpointConfig:
     read_record(run / RUN_RECORD, "run", RUN_VERSION)
     confine(run, [run / CONFIG])
     section = parse_toml(run / CONFIG).get("checkpoint", {}) if (run / CONFIG).is_file() else {}
+    require(isinstance(section, dict), f"{run / CONFIG} is damaged: checkpoint must be a section.")
     return from_dict(CheckpointConfig, section, "checkpoint.")

@@ -1,4 +1,4 @@
-"""A Hugging Face model, in a folder or on the hub. Only JSON, templates and safetensors are ever read."""
+"""A Hugging Face model, in a folder or on the Hub. Only JSON, templates and safetensors are ever read."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from typing import Any
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import ModelConfig
-from tokenloom.models.gpt.hugging_face import read_config
+from tokenloom.core.registry import MODEL_FAMILIES
+from tokenloom.models.family import HuggingFaceFormat, get_family
 from tokenloom.storage import hub
 from tokenloom.storage.records import read_json
 from tokenloom.text.files import open_tokenizer
@@ -18,20 +19,22 @@ CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.
 
 @dataclass(frozen=True)
 class Pretrained:
-    """It stands where a `ModelFolder` does."""
+    """A Hugging Face model, with the attributes of a `ModelFolder`."""
 
     name: str
     path: Path
     settings: ModelConfig
     shards: tuple[Path, ...]
-    record: dict[str, Any] = field(default_factory=dict)
+    format: HuggingFaceFormat
+    assets: dict[str, Any] = field(default_factory=dict)
+    lora: None = None
 
     def tokenizer(self) -> JsonTokenizer | None:
         return open_tokenizer(self.name) if hub.find_file(self.name, "tokenizer.json") else None
 
 
 def is_hub_name(name: str) -> bool:
-    """OWNER/NAME, unless OWNER is a folder here: then it is a mistyped path."""
+    """Whether this is OWNER/NAME. If OWNER is a local folder, it is a mistyped path instead."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
 
 
@@ -39,12 +42,24 @@ def open_pretrained(name: str) -> Pretrained:
     """The settings are checked before any weights are downloaded."""
     path = hub.fetch_file(name, CONFIG)
     try:
-        settings = read_config(read_json(path))
-    except (InputError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
-        problem = error if isinstance(error, InputError) else f"its {CONFIG} is malformed ({error!r})"
-        raise InputError(f"Cannot load {name}: {str(problem).rstrip('.')}.") from None
+        config = read_json(path)
+        format = _format_of(config.get("model_type"))
+        settings = format.read_config(config)
+    except InputError as error:
+        raise InputError(f"Cannot load {name}: {str(error).rstrip('.')}.") from None
+    return Pretrained(name, path.parent, settings, _fetch_shards(name), format)
+
+
+def _format_of(model_type: object) -> HuggingFaceFormat:
+    formats = filter(None, (get_family(kind).hugging_face for kind in MODEL_FAMILIES))
+    known = {name: format for format in formats for name in format.ARCHITECTURES}
+    require(str(model_type) in known, f"the architecture {model_type!r} is not supported. These are: {', '.join(known)}")
+    return known[str(model_type)]
+
+
+def _fetch_shards(name: str) -> tuple[Path, ...]:
     if single := hub.find_file(name, WEIGHTS):
-        return Pretrained(name, path.parent, settings, (single,))
+        return (single,)
     index = hub.find_file(name, INDEX)
     if index is None:
         raise InputError(
@@ -54,4 +69,4 @@ def open_pretrained(name: str) -> Pretrained:
     shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
     sound = shards and all(re.fullmatch(r"[\w.-]{1,200}\.safetensors", file) for file in shards)
     require(sound, f"{index} must map tensors to safetensors files beside it.")
-    return Pretrained(name, path.parent, settings, tuple(hub.fetch_file(name, file) for file in shards))
+    return tuple(hub.fetch_file(name, file) for file in shards)

@@ -30,20 +30,7 @@ def prune_checkpoints(
     return doomed
 
 
-def first_intact(folder: Path, choose: Rule) -> Checkpoint | None:
-    """The rule's first undamaged choice. What is damaged is renamed out of the way, never deleted."""
-    checkpoints, broken = scan(folder)
-    for path, error in broken.items():
-        set_aside(path, error)
-    for checkpoint in choose.rank(checkpoints):
-        try:
-            checkpoint.verify()
-            return checkpoint
-        except DamagedError as error:
-            set_aside(checkpoint.path, error)
-    return None
-
-
 def set_aside(path: Path, error: DamagedError) -> None:
+    """Rename a damaged checkpoint out of the way. It is never deleted."""
     aside = path.rename(unused_name(path.with_name(f"damaged-{path.name}")))
     log.warning("%s It is set aside as %s, and not used.", error, aside.name)

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
 
-_SYNTAX = re.compile(r"latest|(step|epoch):(\d+)|best(?::([^:]+)(?::(min|max))?)?")
+_SYNTAX = re.compile(r"latest|(step|epoch):(\d{1,30})|best(?::([^:]+)(?::(min|max))?)?")
 
 
 @dataclass(frozen=True)
@@ -57,18 +57,30 @@ def find_checkpoint(folder: StrPath, rule: str = "latest", search: Sequence[StrP
         checkpoint = Checkpoint.open(find_path(rule, search or [folder], MANIFEST))
         checkpoint.verify()
         return checkpoint
-    checkpoints, broken = scan(folder)
-    for error in broken.values():
+    damaged: dict[Path, DamagedError] = {}
+
+    def pass_over(path: Path, error: DamagedError) -> None:
         log.warning("%s Passing over that checkpoint.", error)
-    for checkpoint in parsed.rank(checkpoints):
+        damaged[path] = error
+
+    if found := first_intact(folder, parsed, pass_over):
+        return found
+    present = [_describe(c) for c in scan(folder)[0] if c.path not in damaged] + list(map(str, damaged.values()))
+    raise InputError(f"No checkpoint in {folder} matches {rule!r}. {_listing(present)}")
+
+
+def first_intact(folder: Path, rule: Rule, on_damage: Callable[[Path, DamagedError], None]) -> Checkpoint | None:
+    """The rule's first choice whose files match their checksums. Each damaged one on the way goes to `on_damage`."""
+    checkpoints, broken = scan(folder)
+    for path, error in broken.items():
+        on_damage(path, error)
+    for checkpoint in rule.rank(checkpoints):
         try:
             checkpoint.verify()
             return checkpoint
         except DamagedError as error:
-            log.warning("%s Passing over that checkpoint.", error)
-            broken[checkpoint.path] = error
-    present = [_describe(c) for c in checkpoints if c.path not in broken] + [str(e) for e in broken.values()]
-    raise InputError(f"No checkpoint in {folder} matches {rule!r}. {_listing(present)}")
+            on_damage(checkpoint.path, error)
+    return None
 
 
 def find_path(name: str, search: Sequence[StrPath], holding: str = "") -> Path:

@@ -10,7 +10,7 @@ from torch import nn
 
 from tokenloom.checkpoint import format, tensors
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.model_folder import More, describe_model
+from tokenloom.checkpoint.model_folder import SaveAssets, write_model_record
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import Optimizer, Tensors
@@ -24,7 +24,7 @@ from tokenloom.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a checkpoint holds, copied, so that training may go on while it is written."""
+    """A copy in CPU memory of all that a checkpoint holds, so that training can go on while it is written."""
 
     step: int
     weights: Tensors
@@ -35,8 +35,9 @@ class Snapshot:
     epoch: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     extra: Mapping[str, Any] = field(default_factory=dict)
-    more: More | None = None
-    reference: Tensors = field(default_factory=dict)  # Of preference training.
+    save_assets: SaveAssets | None = None
+    task_state: Mapping[str, Tensors] = field(default_factory=dict)
+    """Tensors that the task needs in order to resume, by the name of their file."""
 
     def write(self, folder: Path) -> Checkpoint:
         """Write `folder`/step-N, which appears whole or not at all."""
@@ -60,13 +61,13 @@ class Snapshot:
     def _fill(self, path: Path) -> None:
         (path / "model").mkdir(parents=True)
         tensors.write_tensors(path / "model" / format.WEIGHTS, self.weights)
-        describe_model(path / "model", self.settings, self.tokenizer, self.step, self.parameters, self.more)
+        write_model_record(path / "model", self.settings, self.tokenizer, self.step, self.parameters, self.save_assets)
         if self.optimizer is not None:
             (path / "state").mkdir()
             tensors.write_tensors(path / format.OPTIMIZER_TENSORS, self.optimizer[0])
             (path / format.OPTIMIZER_VALUES).write_text(json.dumps(self.optimizer[1], sort_keys=True))
-        if self.reference:
-            tensors.write_tensors(path / format.REFERENCE, self.reference)
+        for name, state in self.task_state.items():
+            tensors.write_tensors(path / format.TASK_STATE.format(name), state)
         manifest = {"step": self.step, "epoch": self.epoch, "metrics": self.metrics, "extra": self.extra}
         manifest["files"] = checksums(path)
         write_record(path / format.MANIFEST, "checkpoint", format.VERSION, manifest)

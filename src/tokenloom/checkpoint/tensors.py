@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 import safetensors
 import safetensors.torch
 import torch
@@ -15,7 +16,7 @@ from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import DamagedError, InputError, malformed, require
 from tokenloom.models.lora import LoraLinear
 from tokenloom.storage.atomic import atomic_write
-from tokenloom.storage.records import read_json
+from tokenloom.storage.records import parse_record, read_json
 
 Tensors = dict[str, Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
@@ -30,6 +31,11 @@ class Optimizer(Protocol):
     def step(self) -> Any: ...
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class _OptimizerValues(msgspec.Struct):
+    groups: list[dict[str, Any]]
+    state: dict[str, Any]
 
 
 def copy_weights(model: nn.Module) -> Tensors:
@@ -81,27 +87,27 @@ def load_optimizer(
 ) -> None:
     """Restore the optimizer from a checkpoint folder; if given, the state of `only` these parameters."""
     require((checkpoint / OPTIMIZER_VALUES).exists(), f"{checkpoint} was saved without an optimizer.")
-    values, names = read_json(checkpoint / OPTIMIZER_VALUES), _names(model, optimizer)
+    values = parse_record(read_json(checkpoint / OPTIMIZER_VALUES), _OptimizerValues, checkpoint / OPTIMIZER_VALUES)
+    names = _names(model, optimizer)
     layout = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
-    same = layout == [group["params"] for group in values["groups"]]
+    same = layout == [group.get("params") for group in values.groups]
     require(same, f"The optimizer saved in {checkpoint} has other parameter groups than this one.")
     state: dict[str, dict[str, Any]] = {names[p]: {} for p in (names if only is None else only)}
-    for key, value in (read_tensors(checkpoint / OPTIMIZER_TENSORS) | values["state"]).items():
+    for key, value in (read_tensors(checkpoint / OPTIMIZER_TENSORS) | values.state).items():
         name, _, entry = key.rpartition("/")
-        if name in state:  # The copy lets go of the file, which retention may delete.
+        if name in state:  # The clone releases the memory-mapped file, which retention may delete.
             state[name][entry] = value.clone() if isinstance(value, Tensor) else value
     for parameter, name in names.items():  # Fused kernels check no sizes.
         moments = [value for key, value in state.get(name, {}).items() if key in _MOMENTS and value is not None]
         fits = all(getattr(value, "shape", None) == parameter.shape for value in moments)
         require(fits, f"The optimizer saved in {checkpoint} does not fit {name}.")
-    with malformed(checkpoint / OPTIMIZER_VALUES):
-        optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values["groups"]})
+    optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values.groups})
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Give at most one entry of `metadata`: safetensors writes several in a random order, so the hash would vary."""
     try:
-        # One entry only: safetensors writes several in a random order, and the file's hash would vary.
-        safetensors.torch.save_file(dict(tensors), path, metadata={"tokenloom": str(VERSION)})
+        safetensors.torch.save_file(dict(tensors), path, metadata or {"tokenloom": str(VERSION)})
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private to the user.
@@ -127,7 +133,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def _own_state(model: nn.Module) -> Tensors:
-    """Of a model with LoRA adapters, only those: the rest is its base's."""
+    """The tensors that a checkpoint stores. Under LoRA these are the adapters alone, as the rest is in the base."""
     state = unwrap(model).state_dict()
     adapted = any(isinstance(module, LoraLinear) for module in model.modules())
     return {name: tensor for name, tensor in state.items() if not adapted or name.endswith((".lora_A", ".lora_B"))}

@@ -1,4 +1,4 @@
-"""The settings of a run. A setting that is None is chosen from the data, stored, and reported."""
+"""The settings of a run as the user gives them. One that is None is chosen from the data, stored, and reported."""
 
 import json
 from collections.abc import Mapping

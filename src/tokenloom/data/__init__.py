@@ -1,1 +1,1 @@
-"""From documents to batches: the token store, examples, and the plan of their order."""
+"""From files to batches: the token stores, their data sets, the data order and the loader."""

@@ -1,4 +1,4 @@
-"""From a plan's indices to padded tensors, for one worker's share of each step."""
+"""Collating examples into a micro-batch of padded tensors."""
 
 import random
 import signal
@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, Dataset
 from tokenloom.core.errors import InputError
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.config import LoaderConfig
-from tokenloom.data.examples import Examples, Together, as_example
+from tokenloom.data.examples import Examples, ExampleGroup, as_example
 from tokenloom.data.order.plan import Indices
 
-IGNORED = -100  # A target that is not scored. It is what PyTorch's cross-entropy ignores.
+from tokenloom.models.losses import IGNORE_INDEX
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Batch:
     inputs: Tensor
     """(batch, time): each example's ids but the last."""
     targets: Tensor
-    """(batch, time): the next id at each position, or -100 where it is not scored."""
+    """(batch, time): the next id at each position, or -100 outside the loss mask."""
     features: dict[str, Tensor]
     """The examples' features, stacked."""
     indices: list[int]
@@ -46,13 +46,17 @@ class Batch:
 
 
 def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None = None) -> Batch:
-    items = [(index, examples[index]) for index in indices]
-    groups = [(index, item if isinstance(item, Together) else [as_example(item)]) for index, item in items]
-    indices, chosen = [index for index, group in groups for _ in group], [each for _, group in groups for each in group]
+    """Right-pad the examples, and shift their ids by one to make the targets. A group gives a row for each member."""
+    chosen, owners = [], []
+    for index in indices:
+        item = examples[index]
+        group = item if isinstance(item, ExampleGroup) else [as_example(item)]
+        chosen += group
+        owners += [index] * len(group)
     rows = [np.asarray(example.ids) for example in chosen]
     inputs = np.zeros((len(rows), max(2, *(ids.size for ids in rows)) - 1), dtype=np.int64)
-    targets = np.full_like(inputs, IGNORED)
-    for row, (index, example, ids) in enumerate(zip(indices, chosen, rows, strict=True)):
+    targets = np.full_like(inputs, IGNORE_INDEX)
+    for row, (index, example, ids) in enumerate(zip(owners, chosen, rows, strict=True)):
         scored = np.ones(ids.shape, bool) if example.scored is None else np.asarray(example.scored, bool)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or scored.shape != ids.shape:
             raise InputError(f"Example {index} must be a row of integer ids, with as many in `scored`.")
@@ -64,67 +68,6 @@ def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None =
         name: pad_sequence([torch.as_tensor(example.features[name]) for example in chosen], batch_first=True)
         for name in chosen[0].features
     }
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), features, list(indices))
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), features, owners)
 
 
-@dataclass(frozen=True)
-class RankBatches:
-    """One worker's micro-batches of a step, by their number among all `total` of that step."""
-
-    total: int
-    batches: dict[int, Batch]
-
-    def pin_memory(self) -> "RankBatches":
-        return RankBatches(self.total, {number: batch.pin_memory() for number, batch in self.batches.items()})
-
-
-@dataclass(frozen=True)
-class Batches(Dataset[RankBatches]):
-    """`batches[step]` is this worker's share of that step. Workers slice the step last."""
-
-    examples: Examples
-    micro_batches: Callable[[int], Sequence[Indices]]
-    seed: int
-    vocab_size: int | None
-    rank: int = 0
-    world_size: int = 1
-
-    def __getitem__(self, step: int) -> RankBatches:
-        parts, batches = self.micro_batches(step), {}
-        for number in range(self.rank, len(parts), self.world_size):
-            # A data set that augments at random then gives the same examples in whichever process.
-            seed_all(derive_seed(self.seed, "load", step, number))
-            batches[number] = collate(self.examples, parts[number].tolist(), self.vocab_size)
-        return RankBatches(len(parts), batches)
-
-    def load(self, steps: Iterable[int], config: LoaderConfig, device: torch.device) -> Generator[RankBatches]:
-        yield from DataLoader(
-            self,
-            batch_size=None,
-            sampler=steps,
-            collate_fn=_unchanged,
-            num_workers=config.workers,
-            prefetch_factor=config.prefetch if config.workers else None,
-            pin_memory=config.pin_memory and device.type == "cuda",
-            worker_init_fn=_ignore_stop_signals,
-        )
-
-
-def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Seed Python, numpy and PyTorch. (`torch.manual_seed` would visit every kind of device.)"""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if device is not None and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
-
-
-def _unchanged(share: Any) -> Any:
-    return share
-
-
-def _ignore_stop_signals(_: int) -> None:
-    """The trainer finishes its step after one of these, and needs its loaders until then."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tokenloom.core.errors import require, require_integer
+from tokenloom.core.registry import TaskKind
 from tokenloom.core.resume_rules import by_content, fixed, free
 from tokenloom.robot.config import RobotConfig
 
@@ -38,7 +39,7 @@ class DataConfig:
     path: str | None = by_content(None)
     """The training data: a file, folder or glob of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet, or of robot
     episodes."""
-    kind: Literal["text", "chat", "preference", "robot"] | None = fixed(None, automatic=True)
+    kind: TaskKind | None = fixed(None, automatic=True)
     """What the data holds, which decides the task: text for pretraining, chat for SFT, preference for DPO, or robot for
     imitation learning. Default: detected from the files."""
     column: str | None = by_content(None)

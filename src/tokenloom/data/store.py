@@ -1,161 +1,167 @@
 """The token store: a folder of memory-mapped token files, and the record that describes them.
 
-Each split of each source is one stream of tokens. It begins with an end-of-text token, and each
-document ends in one, so every token of text has something before it to be predicted from.
+Every source has a training and a validation split, each with its tokens in one file. What else a store holds is up
+to the `StoreWriter` of its task.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.core.errors import DamagedError, malformed
+from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import fingerprint
+from tokenloom.storage.atomic import atomic_write, discard
 from tokenloom.storage.integrity import checksums, confine, verify_checksums
-from tokenloom.storage.records import read_record, write_record
-from tokenloom.text.files import read_tokenizer
-from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, encode_batch, unknown_id
+from tokenloom.storage.records import parse_record, read_record, write_record
+from tokenloom.text.files import TokenizerRecord
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
+STORE_RECORD = "store.json"
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
 
-_BATCH_CHARACTERS = 1 << 22
-_BATCH_CHUNKS = 1 << 14
-_SHAPE = {"kind": str, "vocab_size": int, "files": {"*": str}, "sources": [{split: {"*": int} for split in SPLITS}]}
+
+@dataclass(frozen=True)
+class Counts:
+    """The size of one split of one source. Documents are also chats, preference pairs and episodes."""
+
+    tokens: int
+    documents: int
+    bytes: int = 0
+    unknown: int = 0
+    frames: int = 0
+
+
+@dataclass(frozen=True)
+class SourceCounts:
+    train: Counts
+    validation: Counts
 
 
 @dataclass(frozen=True)
 class Store:
     folder: Path
-    record: dict[str, Any]
+    kind: str
+    vocab_size: int
+    validation: float
+    """The share of the data that is held out."""
+    sources: list[SourceCounts] = field(hash=False)
+    files: dict[str, str] = field(hash=False)
+    record: dict[str, Any] = field(hash=False)
+    """All of store.json, for the entries that only the store's writer knows."""
+    tokenizer: TokenizerRecord | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        return cls(folder, read_record(folder / "store.json", "store", VERSION))
+        record = read_record(folder / STORE_RECORD, "store", VERSION)
+        return parse_record(record | {"folder": folder, "record": record}, cls, folder / STORE_RECORD)
 
-    def verify(self) -> None:
-        """Beyond the checksums, which anyone can compute: every id and position lies within its bounds."""
+    def verify(self, writer: "type[StoreWriter]") -> None:
+        """Check the checksums and, since anyone can compute those, that every id and offset is within its bounds."""
         confine(self.folder, self.folder.iterdir())
-        verify_checksums(self.folder, self.record["files"])
-        with malformed(self.folder):
-            sound = self.sources and all(self._is_sound(source, split) for source in self.sources for split in SPLITS)
-        if not sound:
+        verify_checksums(self.folder, self.files)
+        splits = [(source, split) for source in range(len(self.sources)) for split in SPLITS]
+        if not splits or not all(self._has_tokens(*each) and writer.is_sound(self, *each) for each in splits):
             raise DamagedError(f"{self.folder} is damaged: its files disagree with its record.")
-
-    def _is_sound(self, source: int, split: Split) -> bool:
-        def size(kind: str) -> int:
-            name = f"{source}.{split}.{kind}"
-            return (self.folder / name).stat().st_size if name in self.record["files"] else -1
-
-        if size("tokens") < 0 or (tokens := self.tokens(source, split)).max(initial=0) >= self.record["vocab_size"]:
-            return False
-        counts = self.record["sources"][source][split]
-        if self.kind == "robot":
-            return size("chunks") == 48 * counts["frames"] and size("starts") >= 0
-        ends = self.boundaries(source, split) if size("boundaries") > 0 else np.array([-1])
-        return (
-            self.kind in ("text", "chat", "preference")
-            and (self.kind == "text" or size("scored") == len(tokens))
-            and len(ends) - 1 == counts["documents"] * (2 if self.kind == "preference" else 1)
-            and (ends[0], ends[-1]) == (0, counts["tokens"])
-            and counts["tokens"] == len(tokens) - (self.kind == "text")
-            and bool((ends[1:] >= ends[:-1]).all())
-        )
-
-    @property
-    def kind(self) -> str:
-        return self.record["kind"]
-
-    @property
-    def sources(self) -> range:
-        return range(len(self.record["sources"]))
 
     @property
     def fingerprint(self) -> str:
-        """Changes when any token does."""
-        return fingerprint({name: value for name, value in self.record["files"].items() if "json" not in name})
+        """A hash that changes when any token does."""
+        return fingerprint({name: value for name, value in self.files.items() if "json" not in name})
+
+    def counts(self, source: int, split: Split) -> Counts:
+        return getattr(self.sources[source], split)
 
     def count(self, split: Split, what: Literal["tokens", "documents", "bytes", "unknown", "frames"]) -> int:
-        return sum(source[split][what] for source in self.record["sources"])
+        """The total over all sources."""
+        return sum(getattr(getattr(source, split), what) for source in self.sources)
+
+    def file_size(self, source: int, split: Split, suffix: str) -> int:
+        """The bytes in one of a split's files, or -1 if the record does not cover that file."""
+        path = split_file(self.folder, source, split, suffix)
+        return path.stat().st_size if path.name in self.files else -1
 
     def tokens(self, source: int, split: Split) -> NDArray[Any]:
-        return mapped(self.folder / f"{source}.{split}.tokens", token_dtype(self.record["vocab_size"]), 1)[:, 0]
+        return mapped(split_file(self.folder, source, split, "tokens"), token_dtype(self.vocab_size), 1)[:, 0]
 
     def boundaries(self, source: int, split: Split) -> NDArray[np.int64]:
-        """Where the end-of-text tokens are, the opening one included."""
-        return np.fromfile(self.folder / f"{source}.{split}.boundaries", "<i8")
+        """The offsets at which the sequences of a split begin and end."""
+        return np.fromfile(split_file(self.folder, source, split, "boundaries"), "<i8")
 
-    def tokenizer(self) -> JsonTokenizer | None:
-        """The tokenizer that wrote the store, unless that was a user's own object."""
-        return read_tokenizer(self.folder, self.record.get("tokenizer"))
-
-
-def write_split(
-    folder: Path, source: int, split: Split, chunks: Iterable[tuple[str, bool]], tokenizer: Tokenizer
-) -> dict[str, int]:
-    """Tokenize (text, ends its document) chunks into the split's two files. Returns its counts."""
-    dtype, eot = token_dtype(tokenizer.vocab_size), np.array([tokenizer.eot_id], np.uint32)
-    counts = {"tokens": 0, "documents": 0, "unknown": 0}  # The opening token is not counted.
-    with (
-        (folder / f"{source}.{split}.tokens").open("wb") as tokens,
-        (folder / f"{source}.{split}.boundaries").open("wb") as boundaries,
-    ):
-        tokens.write(eot.astype(dtype).tobytes())
-        boundaries.write(bytes(8))
-        for batch in _batched(chunks):
-            texts, ends = zip(*batch, strict=True)
-            encoded = encode_batch(tokenizer, texts)
-            stops = np.cumsum([len(ids) for ids in encoded])[list(ends)]
-            ids = np.concatenate(encoded)
-            counts["unknown"] += int(np.count_nonzero(ids == unknown_id(tokenizer)))
-            tokens.write(np.insert(ids, stops, eot).astype(dtype).tobytes())
-            boundaries.write((counts["tokens"] + stops + np.arange(1, len(stops) + 1)).astype("<i8").tobytes())
-            counts["tokens"] += len(ids) + len(stops)
-            counts["documents"] += len(stops)
-    return counts
+    def _has_tokens(self, source: int, split: Split) -> bool:
+        present = self.file_size(source, split, "tokens") >= 0
+        return present and int(self.tokens(source, split).max(initial=0)) < self.vocab_size
 
 
-def seal(folder: Path, record: dict[str, Any]) -> Store:
-    """Add the record, with a checksum of each file, to what has been written."""
-    write_record(folder / "store.json", "store", VERSION, record | {"files": checksums(folder)})
+class StoreWriter(ABC):
+    """Turns the data of one task into the files of a store."""
+
+    kind: str
+    """The task's `data.kind`."""
+
+    @abstractmethod
+    def is_current(self, store: Store) -> bool:
+        """Whether an intact store of this kind was written from the same data and settings."""
+
+    @abstractmethod
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Write the files. Returns the record, with `kind`, `vocab_size`, `validation` and `sources` of `Store`."""
+
+    @staticmethod
+    def is_sound(store: Store, source: int, split: Split) -> bool:
+        """Whether the writer's own files of a split agree with its tokens and its counts."""
+        return True
+
+
+def prepare_store(folder: Path, writer: StoreWriter, accept: Callable[[Store], object] | None = None) -> Store:
+    """Reuse the store in `folder` if it is intact and current, and otherwise replace it atomically.
+
+    `accept` sees a new store before that takes the place of an older one, and may raise to refuse it.
+    """
+    if (old := _intact_store(folder, writer)) and writer.is_current(old):
+        return old
+    with atomic_write(folder) as staging:
+        staging.mkdir()
+        record = writer.write(staging)
+        write_record(staging / STORE_RECORD, "store", VERSION, record | {"files": checksums(staging)})
+        if accept:
+            accept(Store.open(staging))
+        if folder.exists():
+            discard(folder)
     return Store.open(folder)
 
 
-def intact_store(folder: Path) -> Store | None:
-    if not folder.exists():
-        return None
+def _intact_store(folder: Path, writer: StoreWriter) -> Store | None:
     try:
-        store = Store.open(folder)
-        store.verify()
+        if folder.exists() and (store := Store.open(folder)).kind == writer.kind:
+            store.verify(type(writer))
+            return store
     except DamagedError as error:
         log.warning("%s The token store will be written again.", error)
-        return None
-    return store
+    return None
+
+
+def split_file(folder: Path, source: int, split: Split, suffix: str) -> Path:
+    return folder / f"{source}.{split}.{suffix}"
 
 
 def mapped(path: Path, dtype: str, width: int) -> NDArray[Any]:
-    """A file's rows, read as they are used."""
-    return np.asarray(np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)).reshape(-1, width)
+    """A file as a memory-mapped array of rows."""
+    size = path.stat().st_size if path.is_file() else -1
+    if size < 0 or width < 1 or size % (width * np.dtype(dtype).itemsize):
+        raise DamagedError(f"{path} is damaged: it is missing, or does not hold whole rows.")
+    return np.asarray(np.memmap(path, dtype, "r") if size else np.empty(0, dtype)).reshape(-1, width)
 
 
 def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 1 << 16 else "<u4"
 
 
-def _batched(chunks: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    batch, characters = [], 0
-    for chunk in chunks:
-        batch.append(chunk)
-        characters += len(chunk[0])
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_CHUNKS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch

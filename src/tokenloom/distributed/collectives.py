@@ -1,4 +1,4 @@
-"""The workers of a run, as one of them sees the others. Every collective is in this file."""
+"""Every collective operation of a run. All ranks must call each one together."""
 
 import contextlib
 import re
@@ -17,45 +17,48 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Collectives:
-    """A collectives of one needs no process group, and its collectives do nothing."""
+    """One rank's handle on the process group. A single worker needs no group, and its collectives do nothing."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
-    def combine(self, slots: Tensor) -> list[Any]:
-        """Merge a tensor in which each entry is non-zero on at most one worker.
+    def merge_disjoint(self, slots: Tensor) -> list[Any]:
+        """All-reduce a tensor in which each entry is non-zero on at most one rank, and copy it to the host.
 
         Adding zeros is exact, so every worker gets the same bits whatever the order of the sum.
         """
-        if self.size > 1:
-            with connected():
+        if self.world_size > 1:
+            with reporting_lost_workers():
                 dist.all_reduce(slots)
         return slots.tolist()
 
     def any(self, *flags: bool) -> list[bool]:
-        """Whether each flag is set on any worker. Clocks and signals differ; decisions must not."""
-        return [bool(flag) for flag in (self.combine(torch.tensor(flags).int()) if self.size > 1 else flags)]
+        """Whether each flag is set on any worker. Clocks and signals differ between them, but decisions must not."""
+        return [bool(flag) for flag in (self.merge_disjoint(torch.tensor(flags).int()) if self.world_size > 1 else flags)]
 
-    def sum_to_owners(self, shares: Sequence[Tensor]) -> None:
-        """Leave on worker i the sum over all workers of shares[i]. Its other shares are then scrap."""
-        self._for_each_owner(dist.reduce, shares)
+    def barrier(self) -> None:
+        self.any(False)
 
-    def send_from_owners(self, shares: Sequence[Tensor]) -> None:
-        """Overwrite shares[i] everywhere with worker i's."""
-        self._for_each_owner(dist.broadcast, shares)
+    def reduce_to_owners(self, shards: Sequence[Tensor]) -> None:
+        """Leave on rank i the sum of shards[i] over all ranks. Its other shards are then undefined."""
+        self._for_each_owner(dist.reduce, shards)
 
-    def exchange(self, value: T) -> list[T]:
-        """Each worker's small Python value, by rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            with connected():
+    def broadcast_from_owners(self, shards: Sequence[Tensor]) -> None:
+        """Overwrite shards[i] everywhere with that of rank i."""
+        self._for_each_owner(dist.broadcast, shards)
+
+    def all_gather(self, value: T) -> list[T]:
+        """A small Python value from each worker, by rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            with reporting_lost_workers():
                 dist.all_gather_object(values, value)
         return values
 
     def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """On worker 0, the CPU tensors of all workers. The others get their own back."""
-        layouts = self.exchange([(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()])
-        with connected():
+        """Gather the CPU tensors of all workers on rank 0. The other ranks get their own back."""
+        layouts = self.all_gather([(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()])
+        with reporting_lost_workers():
             if self.rank:
                 for tensor in tensors.values():
                     dist.send(tensor, 0)
@@ -67,15 +70,15 @@ class Collectives:
                     dist.recv(tensors[name], rank)
         return tensors
 
-    def _for_each_owner(self, collective: Any, shares: Sequence[Tensor]) -> None:
-        if self.size > 1:
-            with connected():
-                for work in [collective(s, owner, async_op=True) for owner, s in enumerate(shares) if s.numel()]:
+    def _for_each_owner(self, collective: Any, shards: Sequence[Tensor]) -> None:
+        if self.world_size > 1:
+            with reporting_lost_workers():
+                for work in [collective(s, owner, async_op=True) for owner, s in enumerate(shards) if s.numel()]:
                     work.wait()
 
 
 @contextlib.contextmanager
-def connected() -> Iterator[None]:
+def reporting_lost_workers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

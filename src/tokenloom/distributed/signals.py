@@ -1,4 +1,4 @@
-"""Asking a run to stop. A signal only sets a flag; the loop finishes its step, saves and ends."""
+"""Graceful stops, as on preemption. A signal only sets a flag, and the loop then finishes its step and saves."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
@@ -22,13 +22,13 @@ def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
                 raise KeyboardInterrupt
             pressed = True
         if not quiet and not requested.is_set():
-            # Not through logging, whose lock the interrupted code may hold.
+            # This avoids logging, whose lock the interrupted code may hold.
             os.write(2, b"\nFinishing this step and saving. A second Ctrl-C leaves at once.\n")
         requested.set()
 
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Only that one may handle signals.
-            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
+            for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
         yield requested
 

@@ -1,1 +1,1 @@
-"""The networks, and the seam that a user's own fits."""
+"""The model families, and what works on any of them: losses, LoRA and quantization. `family.py` is the seam."""

@@ -1,36 +1,39 @@
-"""From settings to a network."""
+"""Building a network from its settings, and choosing the device for it."""
+
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import nn
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.models.config import ModelConfig, resolve_model
-from tokenloom.models.gpt.network import GPT
-from tokenloom.models.lstm.network import LSTM
+from tokenloom.models.config import ModelConfig
+from tokenloom.models.family import get_family, resolve_model
+from tokenloom.models.network import Network
 from tokenloom.models.policy import PolicyNetwork
 
-MODELS = {"gpt": GPT, "lstm": LSTM}
+
+def build_model(config: ModelConfig, seed: int = 0) -> Network:
+    """A newly initialized network on the CPU. Its weights depend on `seed` alone, and no global random state moves."""
+    require(config.vocab_size, "model.vocab_size is needed to build a model without a tokenizer.")
+    with _seeded(seed):
+        return get_family(config.kind).network_class()(resolve_model(config))
 
 
 def build_policy(
     config: ModelConfig, seed: int, meanings: np.ndarray, motion: bool, widths: tuple[int, int]
 ) -> PolicyNetwork:
-    """As `build_model`, with what `PolicyNetwork` adds."""
+    """A network of any family as the trunk of a `PolicyNetwork`, which describes the other arguments."""
     trunk = build_model(config, seed)
-    assert isinstance(trunk, GPT | LSTM)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed + 1)
+    with _seeded(seed + 1):
         return PolicyNetwork(trunk, meanings, motion, widths)
 
 
-def build_model(config: ModelConfig, seed: int = 0) -> nn.Module:
-    """A new network on the CPU. Its weights depend on `seed` alone, and no random state moves."""
-    require(config.vocab_size, "model.vocab_size is needed to build a model without a tokenizer.")
-    config = resolve_model(config)
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return MODELS[config.kind or "gpt"](config)
+        yield
 
 
 def pick_device(name: str | None) -> torch.device:

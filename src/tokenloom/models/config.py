@@ -1,35 +1,14 @@
-"""Settings of the networks, and their named sizes."""
+"""The settings of a model and of its LoRA adapters."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.resume_rules import by_content, fixed, permanent
-from tokenloom.core.settings import fill
+from tokenloom.core.registry import ModelKind
 
 Size = Literal["1m", "5m", "15m", "50m", "125m", "350m", "1b"]
 
-# Layers, width and context.
-SIZES: dict[str, dict[Size, tuple[int, int, int]]] = {
-    "gpt": {
-        "1m": (4, 128, 128),
-        "5m": (6, 256, 256),
-        "15m": (8, 384, 512),
-        "50m": (12, 576, 1024),
-        "125m": (15, 768, 1024),
-        "350m": (26, 1024, 2048),
-        "1b": (20, 2048, 2048),
-    },
-    "lstm": {
-        "1m": (2, 224, 64),
-        "5m": (2, 512, 128),
-        "15m": (3, 768, 128),
-        "50m": (3, 1408, 256),
-        "125m": (4, 1920, 256),
-        "350m": (4, 3328, 256),
-        "1b": (4, 5632, 256),
-    },
-}
 MAX_PARAMETERS = 20_000_000_000
 MAX_POSITIONS = 1 << 21
 MAX_LAYERS = 1024
@@ -94,7 +73,7 @@ class LoraConfig:
 class ModelConfig:
     """The model's architecture. A dimension that is not set follows from the named size."""
 
-    kind: Literal["gpt", "lstm"] | None = permanent(None, automatic=True)
+    kind: ModelKind | None = permanent(None, automatic=True)
     """The model family. Default: gpt."""
     size: Size | None = by_content(None, automatic=True)
     """A named model size, in parameters. Default: chosen from the size of the data."""
@@ -149,70 +128,7 @@ class ModelConfig:
 
     @property
     def positions(self) -> int:
+        """The longest context, in training or at inference."""
         return max(self.context or 1, self.max_context or 1)
 
 
-def resolve_model(config: ModelConfig) -> ModelConfig:
-    """Fill in every width, and refuse a model that cannot be built."""
-    config = fill(config, kind="gpt", size="1m", tied=True, dropout=0.0)
-    assert config.kind and config.size
-    layers, width, context = SIZES[config.kind][config.size]
-    width = config.width or width
-    config = fill(config, layers=layers, width=width, context=context)
-    if config.kind == "lstm":
-        config = fill(config, embedding_width=max(1, width // 2))
-    else:
-        config = _resolve_attention(config, width)
-        config = fill(config, mlp_width=max(32, round(width * 8 / 3 / 32) * 32), rope_base=10_000.0)
-        config = fill(config, qk_norm=True, qkv_bias=False, norm_eps=1e-6)
-    count = count_parameters(config)
-    require(
-        count <= MAX_PARAMETERS,
-        f"This model would have {count:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
-        "Lower model.width or model.layers.",
-    )
-    require((config.layers or 0) <= MAX_LAYERS, f"model.layers may be at most {MAX_LAYERS:,}.")
-    return config
-
-
-def _resolve_attention(config: ModelConfig, width: int) -> ModelConfig:
-    require(width <= 1 << 20, f"model.width ({width:,}) is beyond the limit of {MAX_PARAMETERS:,} parameters.")
-    wanted = max(1, width // (config.head_width or (32 if width <= 256 else 64)))
-    heads = config.heads or next((n for n in range(wanted, 0, -1) if width % (2 * n) == 0), 1)
-    require(
-        config.head_width or width % heads == 0,
-        f"model.width ({width}) must be a multiple of model.heads ({heads}). Change one of them.",
-    )
-    head_width = config.head_width or width // heads
-    require(
-        head_width % 2 == 0,
-        f"Rotary embeddings need heads of even width, not {head_width}. "
-        f"Change model.width ({width}), model.heads ({heads}) or model.head_width.",
-    )
-    kv_heads = config.kv_heads or (heads // 4 if heads >= 16 and heads % 4 == 0 else heads)
-    require(heads % kv_heads == 0, f"model.kv_heads ({kv_heads}) must divide model.heads ({heads}).")
-    return fill(config, heads=heads, kv_heads=kv_heads, head_width=head_width)
-
-
-def count_parameters(config: ModelConfig) -> int:
-    """The size of a resolved model, without building it."""
-    assert config.layers and config.width
-    width, tables = config.width, (config.vocab_size or 0) * (1 if config.tied else 2)
-    if config.kind == "lstm":
-        assert config.embedding_width
-        inputs = config.embedding_width + (config.layers - 1) * width
-        cells = 4 * width * (inputs + config.layers * (width + 2))
-        return cells + (tables + width) * config.embedding_width + (config.vocab_size or 0)
-    assert config.heads and config.kv_heads and config.head_width and config.mlp_width
-    attention = 2 * config.head_width * (width * (config.heads + config.kv_heads) + bool(config.qk_norm))
-    attention += config.head_width * (config.heads + 2 * config.kv_heads) * bool(config.qkv_bias)
-    return config.layers * (attention + 3 * width * config.mlp_width + 2 * width) + (tables + 1) * width
-
-
-def activation_bytes(config: ModelConfig, recompute: bool) -> int:
-    """Roughly what training on one example of full length keeps in memory, in float32."""
-    layers = config.layers or 4
-    per_token = (config.width or 256) * (100 + 4 * layers if recompute else 100 * layers) + 12 * (
-        config.vocab_size or 0
-    )
-    return per_token * (config.context or 1)

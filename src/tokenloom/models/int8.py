@@ -1,12 +1,12 @@
-"""Weights rounded to 8 bits, which a CPU decodes from in a quarter of the memory traffic."""
+"""Weight-only int8 quantization, with which decoding on a CPU needs a quarter of the memory traffic."""
 
 import torch
 from torch import nn
 
 
 @torch.no_grad()
-def round_to_int8(model: nn.Module) -> None:
-    """Round each row of every matrix to 255 levels, in place, and keep the integers beside it for decoding.
+def quantize_int8(model: nn.Module) -> None:
+    """Quantize every matrix in place, symmetrically with a scale for each row, and keep the integers for decoding.
 
     The float weights take the same values, so prompts and `eval` see the model that decoding does.
     """

@@ -1,4 +1,4 @@
-"""LoRA: a frozen GPT, and a product of two thin matrices that is added to each of its projections."""
+"""LoRA (low-rank adaptation): a frozen linear layer plus the trainable product of two thin matrices, B @ A."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import LoraConfig
-from tokenloom.models.gpt.network import GPT
+from tokenloom.models.network import Network, find_linear_layers
 from tokenloom.models.layers import Linear, linear
 
 
@@ -28,8 +28,8 @@ class LoraLinear(nn.Module):
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, seed: int) -> None:
-    """Freeze the model, and give it adapters that change nothing yet."""
-    require(isinstance(model, GPT), "LoRA is for a GPT on text or chats.")
+    """Freeze the model, and give it adapters. B starts at zero, so they change nothing yet."""
+    require(isinstance(model, Network) and _targets(model, config), "LoRA is for a GPT on text or chats.")
     generator = torch.Generator().manual_seed(seed)
     for name, module in _targets(model.requires_grad_(False), config).items():
         model.set_submodule(name, LoraLinear(module, config, generator))
@@ -37,7 +37,7 @@ def add_adapters(model: nn.Module, config: LoraConfig, seed: int) -> None:
 
 @torch.no_grad()
 def merge_adapters(model: nn.Module, config: LoraConfig, adapters: Mapping[str, Tensor]) -> None:
-    """Add saved adapters into the weights of a plain model."""
+    """Merge saved adapters into the weights of a model that has none."""
     for name, module in _targets(model, config).items():
         a, b = (adapters.get(f"{name}.lora_{which}") for which in "AB")
         shapes = (config.rank, module.in_features), (module.out_features, config.rank)
@@ -46,6 +46,7 @@ def merge_adapters(model: nn.Module, config: LoraConfig, adapters: Mapping[str, 
         module.weight.addmm_(b, a, alpha=config.scale)
 
 
-def _targets(model: nn.Module, config: LoraConfig) -> dict[str, Linear]:
-    modules = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
-    return {name: module for name, module in modules.items() if name.rpartition(".")[2] in config.targets}
+def _targets(model: nn.Module, config: LoraConfig) -> dict[str, nn.Linear]:
+    if isinstance(model, Network):
+        return model.lora_layers(config.targets)
+    return find_linear_layers(model, config.targets)

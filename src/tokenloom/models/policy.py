@@ -1,4 +1,4 @@
-"""A GPT or an LSTM that also reads continuous observations, and writes only action tokens."""
+"""The network of a policy: a trunk of any family that also reads observations, and predicts only action tokens."""
 
 from typing import Any
 
@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenloom.models.gpt.network import GPT
 from tokenloom.models.layers import Linear, linear
-from tokenloom.models.lstm.network import LSTM
+from tokenloom.models.network import Network
 
 Tables = tuple[Tensor, Tensor]
 
@@ -20,11 +19,15 @@ def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class PolicyNetwork(nn.Module):
-    """`meanings` has a row for each action token. With `motion`, like motions share what is learned of them."""
+    """`meanings` has a row of features for each action token, which describe the motion that it stands for.
+
+    With `motion`, an MLP adds to each token's embeddings from that row, so similar motions share what is learned.
+    `widths` are those of the `observations` and `cursors` that `forward` takes.
+    """
 
     meanings: Tensor
 
-    def __init__(self, trunk: GPT | LSTM, meanings: np.ndarray, motion: bool, widths: tuple[int, int]) -> None:
+    def __init__(self, trunk: Network, meanings: np.ndarray, motion: bool, widths: tuple[int, int]) -> None:
         super().__init__()
         self.trunk, width = trunk, trunk.embed_tokens.embedding_dim
         self.register_buffer("meanings", torch.from_numpy(meanings), persistent=False)

@@ -1,4 +1,4 @@
-"""The thread that decodes for all requests, in one batch that they join and leave between steps."""
+"""The server's decoding thread. It does continuous batching: requests join and leave between decoding steps."""
 
 import asyncio
 import logging
@@ -7,8 +7,8 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
-from tokenloom.inference.text.batcher import Job, Writer
-from tokenloom.inference.text.model import TextModel
+from tokenloom.inference.text.batcher import Generation, ContinuousBatcher
+from tokenloom.inference.text.generator import TextGenerator
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import Refusal
 
@@ -17,65 +17,65 @@ log = logging.getLogger(__name__)
 _WAKE_SECONDS = 0.02  # A quick model's tokens are sent a few at a time, as each message costs more than a token.
 
 
-class Order:
-    """The jobs of one request. The engine's thread fills it, and the event loop reads it."""
+class Submission:
+    """The generations of one request. The engine's thread fills it, and the event loop reads it."""
 
-    def __init__(self, jobs: Sequence[Job], streaming: bool) -> None:
-        self.jobs, self._loop, self._news = jobs, asyncio.get_running_loop(), asyncio.Event()
-        self._pieces: deque[tuple[Job, str | None, bool]] = deque()
+    def __init__(self, generations: Sequence[Generation], streaming: bool) -> None:
+        self.generations, self._loop, self._news = generations, asyncio.get_running_loop(), asyncio.Event()
+        self._pieces: deque[tuple[Generation, str | None, bool]] = deque()
         self._due = 0.0 if streaming else float("inf")
 
-    def deliver(self, job: Job, piece: str | None, last: bool) -> None:
+    def deliver(self, generation: Generation, piece: str | None, last: bool) -> None:
         """A piece of None says that decoding has failed."""
-        self._pieces.append((job, piece, last))
+        self._pieces.append((generation, piece, last))
         if last or time.monotonic() >= self._due:
             self._due = max(self._due, time.monotonic() + _WAKE_SECONDS)
             self._loop.call_soon_threadsafe(self._news.set)
 
     def cancel(self) -> None:
-        for job in self.jobs:
-            job.cancelled = True
+        for generation in self.generations:
+            generation.cancelled = True
 
     async def updates(self) -> AsyncIterator[tuple[int, str, str | None]]:
-        """A job's number, its new text, and at the last why it has ended."""
-        left = len(self.jobs)
+        """Yields a generation's index and its new text, and with its last piece its finish reason."""
+        left = len(self.generations)
         while left:
             await self._news.wait()
             self._news.clear()
-            news: dict[Job, tuple[str, bool]] = {}
+            news: dict[Generation, tuple[str, bool]] = {}
             while self._pieces:
-                job, piece, last = self._pieces.popleft()
+                generation, piece, last = self._pieces.popleft()
                 if piece is None:
                     raise Refusal(500, "The model failed. The server's log says why.")
-                news[job] = news.get(job, ("",))[0] + piece, last
-            for job, (text, last) in news.items():
+                news[generation] = news.get(generation, ("",))[0] + piece, last
+            for generation, (text, last) in news.items():
                 left -= last
                 if text or last:
-                    yield self.jobs.index(job), text, job.ending if last else None
+                    yield self.generations.index(generation), text, generation.finish_reason if last else None
 
 
 class Engine:
-    def __init__(self, model: TextModel, config: ServeConfig) -> None:
-        self._model, self._config = model, config
-        self._orders: dict[Job, Order] = {}  # Of every job that waits or is being decoded.
-        self._waiting: deque[Job] = deque()
+    def __init__(self, generator: TextGenerator, config: ServeConfig) -> None:
+        self._generator, self._config = generator, config
+        self._submissions: dict[Generation, Submission] = {}  # It holds every generation that waits or is active.
+        self._waiting: deque[Generation] = deque()
         self._changed, self._stopping = threading.Condition(), False
-        self._thread = threading.Thread(target=self._run, args=(model._writer(),), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(generator.new_batcher(),), daemon=True)
         self._thread.start()
 
     @property
     def load(self) -> int:
-        return len(self._orders)
+        return len(self._submissions)
 
-    def submit(self, jobs: Sequence[Job], streaming: bool) -> Order:
-        order = Order(jobs, streaming)
+    def submit(self, generations: Sequence[Generation], streaming: bool) -> Submission:
+        submission = Submission(generations, streaming)
         with self._changed:
-            if self.load + len(jobs) > self._config.max_batch + self._config.max_queue:
+            if self.load + len(generations) > self._config.max_batch + self._config.max_queue:
                 raise Refusal(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
-            self._orders |= dict.fromkeys(jobs, order)
-            self._waiting += jobs
+            self._submissions |= dict.fromkeys(generations, submission)
+            self._waiting += generations
             self._changed.notify()
-        return order
+        return submission
 
     def stop(self) -> None:
         with self._changed:
@@ -83,27 +83,29 @@ class Engine:
             self._changed.notify()
         self._thread.join()
 
-    def _run(self, writer: Writer) -> None:
+    def _run(self, batcher: ContinuousBatcher) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._stopping or self._orders)
+                self._changed.wait_for(lambda: self._stopping or self._submissions)
                 if self._stopping:
                     return
-                for job in [job for job in self._waiting if job.cancelled]:
-                    self._waiting.remove(job)
-                    self._orders.pop(job).deliver(job, "", True)
-                room = min(len(self._waiting), self._config.max_batch - len(writer.jobs))
+                for generation in [generation for generation in self._waiting if generation.cancelled]:
+                    self._waiting.remove(generation)
+                    self._submissions.pop(generation).deliver(generation, "", True)
+                room = min(len(self._waiting), self._config.max_batch - len(batcher.active))
                 new = [self._waiting.popleft() for _ in range(room)]
-                taken = [*writer.jobs, *new]
+                taken = [*batcher.active, *new]
             try:
                 if new:
-                    writer.add(new)
-                for job, piece in writer.step() if taken else ():
-                    order = self._orders.pop(job) if job.ending else self._orders[job]
-                    order.deliver(job, piece, bool(job.ending))
+                    batcher.add(new)
+                if not taken:
+                    continue
+                for generation, piece in batcher.step():
+                    submission = self._submissions.pop(generation) if generation.finish_reason else self._submissions[generation]
+                    submission.deliver(generation, piece, bool(generation.finish_reason))
             except Exception:
                 log.exception("Decoding failed.")
-                writer = self._model._writer()  # The old one would reuse a cache that was left half written.
-                for job in taken:
-                    if job in self._orders:
-                        self._orders.pop(job).deliver(job, None, True)
+                batcher = self._generator.new_batcher()  # The old one would reuse a cache that was left half written.
+                for generation in taken:
+                    if generation in self._submissions:
+                        self._submissions.pop(generation).deliver(generation, None, True)

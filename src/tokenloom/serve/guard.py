@@ -1,4 +1,4 @@
-"""Who may ask: the key, and on a loopback address the Host and Origin, which keep web pages out."""
+"""Access control: the API key, and on a loopback address the Host and Origin checks that keep web pages out."""
 
 import secrets
 from urllib.parse import urlsplit

@@ -1,4 +1,4 @@
-"""Putting a model behind its routes and its guard, and running that until a signal."""
+"""The inference server: a model's routes behind the access guard, served until a stop signal."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from tokenloom.core.errors import InputError
-from tokenloom.inference.text.model import TextModel
+from tokenloom.inference.text.model import TextModel, generator_of
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.engine import Engine
 from tokenloom.serve.guard import HEALTH, Guard, Refusal
@@ -26,7 +26,7 @@ _GRACE_SECONDS = 10  # For answers that are under way at a shutdown.
 
 
 def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Server:
-    engine = Engine(model, config) if isinstance(model, TextModel) else None
+    engine = Engine(generator_of(model), config) if isinstance(model, TextModel) else None
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -41,7 +41,7 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
     if engine and isinstance(model, TextModel):
         # This compiles before the first client comes. The least likely token is seldom an end, so a step is taken.
         model.generate(max_tokens=2, sampler=lambda logits, _: int(logits.argmin()))
-        app.include_router(text_routes(model, name, engine, config))
+        app.include_router(text_routes(generator_of(model), name, engine, config))
     else:
         from tokenloom.serve.policy import policy_routes  # Only policies wait for the codec's compiler.
 

@@ -1,18 +1,19 @@
-"""The objective seam: what a micro-batch costs."""
+"""Objectives: the loss of a micro-batch, as a sum and a count."""
 
-from functools import partial
+import math
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from tokenloom.data.batches import IGNORED, Batch
-from tokenloom.models.gpt.network import GPT
-from tokenloom.models.lstm.network import LSTM
+from tokenloom.core.arithmetic import ceil_div
+from tokenloom.data.batches import Batch, collate
+from tokenloom.data.examples import Examples, lengths_of
+from tokenloom.data.order.micro_batches import in_chunks
+from tokenloom.models.losses import IGNORE_INDEX, token_losses
 
-_MOST_LOGITS = {False: 1 << 25, True: 1 << 29}  # At once: on a CPU, and on a GPU.
+_EVALUATION_BATCH_TOKENS = 4096
 
 
 class Objective(Protocol):
@@ -24,36 +25,21 @@ class Objective(Protocol):
         """
 
 
+def extra_sums(objective: Objective) -> tuple[str, ...]:
+    """The names of what an objective returns after its loss and its count."""
+    return tuple(getattr(objective, "sums", ()))
+
+
 def next_token(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Cross-entropy, summed over the scored tokens."""
-    return token_losses(model, batch).sum(), (batch.targets != IGNORED).sum()
+    """The cross-entropy, summed over the tokens inside the loss mask."""
+    losses = token_losses(model, batch.inputs, batch.targets, batch.features)
+    return losses.sum(), (batch.targets != IGNORE_INDEX).sum()
 
 
-def token_losses(model: Any, batch: Batch) -> Tensor:
-    """(batch, time): the cross-entropy of each scored token, and 0 elsewhere.
-
-    Logits can outweigh all other activations. So our own models compute a large vocabulary's in
-    chunks, and again for the gradient; and on a CPU, where asking costs no wait, only where they are scored.
-    """
-    targets = batch.targets.flatten()
-    if type(model) not in (GPT, LSTM) or batch.features:
-        return _cross_entropy(model(batch.inputs, **batch.features)[0].flatten(0, 1), targets).view_as(batch.targets)
-    hidden = model.transform(model.embed_tokens(batch.inputs))[0].flatten(0, 1)
-    scored = (targets != IGNORED).nonzero()[:, 0] if targets.is_cpu else None
-    if scored is not None and len(scored) == len(targets):
-        scored = None
-
-    def score(rows: Tensor, wanted: Tensor) -> Tensor:
-        return _cross_entropy(model.logits(rows), wanted)
-
-    rows, wanted = (hidden, targets) if scored is None else (hidden[scored], targets[scored])
-    size = max(1, _MOST_LOGITS[hidden.is_cuda] // model.config.vocab_size)
-    run = partial(checkpoint, score, use_reentrant=False) if len(rows) > size and rows.requires_grad else score
-    losses = torch.cat([run(*chunk) for chunk in zip(rows.split(size), wanted.split(size), strict=True)])
-    return (losses if scored is None else losses.new_zeros(len(targets)).index_copy(0, scored, losses)).view_as(
-        batch.targets
-    )
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+@torch.no_grad()
+def summed_loss(model: nn.Module, examples: Examples, longest: int, device: torch.device) -> float:
+    """The cross-entropy of a whole data set, whose longest example has this many tokens."""
+    lengths = lengths_of(examples)
+    order = np.arange(len(examples)) if lengths is None else np.argsort(lengths)
+    batches = (collate(examples, each.tolist()) for each in in_chunks(order, ceil_div(_EVALUATION_BATCH_TOKENS, longest)))
+    return math.fsum(float(next_token(model, batch.to(device))[0]) for batch in batches)

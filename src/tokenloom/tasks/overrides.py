@@ -1,4 +1,4 @@
-"""The objects that a user may pass from Python in place of the built-in ones."""
+"""The objects that a user may pass to `train` in place of the built-in ones."""
 
 from __future__ import annotations
 
@@ -6,26 +6,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tokenloom.data.examples import Datasets
+from tokenloom.data.text.writer import Documents
+from tokenloom.text.tokenizer import Tokenizer
+
 if TYPE_CHECKING:  # A run is prepared before PyTorch is imported.
     from torch import nn
 
     from tokenloom.checkpoint.tensors import Optimizer
-    from tokenloom.data.examples import Examples
     from tokenloom.tasks.objectives import Objective
-    from tokenloom.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """Each part that is None is built from the settings. `train` describes them."""
+    """Each that is None is built from the settings. `train` describes them."""
 
-    model: nn.Module | None = None
-    examples: Examples | None = None
-    validation_examples: Examples | None = None
+    documents: Documents | None = None
+    datasets: Datasets | None = None
     tokenizer: Tokenizer | None = None
+    model: nn.Module | None = None
     objective: Objective | None = None
     optimizer: Callable[[nn.Module], Optimizer] | None = None
 
     @property
-    def built_in(self) -> bool:
-        return all(part is None for part in vars(self).values())
+    def has_data(self) -> bool:
+        return self.documents is not None or self.datasets is not None

@@ -1,48 +1,46 @@
-"""Whether a run's files hold text, chats or episodes."""
+"""Choosing the task: for a run by its settings and its data, and for a stored model by its assets."""
 
+import pkgutil
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tokenloom.checkpoint.locate import Origin
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
-from tokenloom.data.config import DataConfig
-from tokenloom.data.text.writer import Documents
-from tokenloom.robot.config import PolicyConfig, RobotConfig
-from tokenloom.sources.robot.episodes import is_robot_data
-from tokenloom.sources.text.chats import chat_kind
-from tokenloom.sources.text.files import find_files
+from tokenloom.core.registry import DEFAULT_TASK, TASKS
+from tokenloom.tasks.base import Task
 from tokenloom.tasks.overrides import Overrides
-from tokenloom.text.config import TokenizerConfig
+from tokenloom.tasks.pretrain import OwnExamples
 
 
-def with_kind(config: TrainConfig, parts: Overrides, documents: Documents | None, origin: Origin | None) -> TrainConfig:
-    """Settle the kind, and refuse the settings and the weights of another."""
-    data = _detected(config) if config.data.kind is None and config.data.sources else config.data
-    if data.kind == "robot":
-        own = parts.model, parts.examples, parts.tokenizer, documents
-        require(all(part is None for part in own), "A policy takes its data from files, and builds its own network.")
-        require(
-            config.tokenizer == TokenizerConfig(),
-            "Robot data takes no tokenizer settings. Set data.kind if it is text.",
-        )
-    else:
-        unused = [
-            name for name in ("robot", "policy", "rollout") if getattr(config, name) != getattr(TrainConfig, name)
-        ]
-        require(not unused, f"The settings of {', '.join(unused)} are for robot data.")
-    was = "robot" if origin and "policy" in origin.record else "text"
-    require(not origin or (was == "robot") == (data.kind == "robot"), f"These weights were trained on {was} data.")
-    return replace(config, data=data)
+def get_task(kind: str | None) -> type[Task]:
+    return pkgutil.resolve_name(TASKS[kind or DEFAULT_TASK])
 
 
-def _detected(config: TrainConfig) -> DataConfig:
-    """Settings that only one kind has decide it. Otherwise the first files do."""
-    data, first = config.data, config.data.sources[0]
-    described = (config.robot, config.policy) != (RobotConfig(), PolicyConfig())
-    if described or any(source.actions or source.states or source.robot for source in data.sources):
-        return replace(data, kind="robot")
-    if any(source.column for source in data.sources):
-        return replace(data, kind="text")
-    if is_robot_data(first.path):
-        return replace(data, kind="robot")
-    return replace(data, kind=chat_kind(find_files(first.path), first.encoding) or "text")
+def task_of_run(config: TrainConfig, overrides: Overrides) -> type[Task]:
+    """A user's own examples can replace the data of a language model. The other tasks refuse them."""
+    task = get_task(config.data.kind)
+    return OwnExamples if overrides.datasets and task.asset is None else task
+
+
+def kind_of_model(model: Origin | None) -> str:
+    """Models without assets are plain language models, whichever task trained them."""
+    return next((kind for kind in TASKS if model and get_task(kind).asset in model.assets), DEFAULT_TASK)
+
+
+def detect_kind(config: TrainConfig, kinds: Iterable[str] = TASKS, default: str = DEFAULT_TASK) -> str:
+    return next((kind for kind in kinds if get_task(kind).recognizes(config)), default)
+
+
+def with_kind(config: TrainConfig, origin: Origin | None) -> TrainConfig:
+    """Fill in `data.kind`, and refuse the settings and the weights of another task."""
+    if config.data.kind is None and config.data.sources:
+        config = replace(config, data=replace(config.data, kind=detect_kind(config)))
+    task = get_task(config.data.kind)
+    for kind in TASKS:
+        foreign = [name for name in get_task(kind).sections if name not in task.sections]
+        given = [name for name in foreign if getattr(config, name) != getattr(TrainConfig, name)]
+        require(not given, f"The settings of {', '.join(given)} are for {kind} data.")
+    trained_on = kind_of_model(origin)
+    require(not origin or get_task(trained_on).asset == task.asset, f"These weights were trained on {trained_on} data.")
+    return config

@@ -1,1 +1,1 @@
-"""Text to token ids and back."""
+"""Tokenizers and chat templates. None of it needs PyTorch."""

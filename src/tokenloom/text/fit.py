@@ -1,11 +1,13 @@
 """Fitting a tokenizer to training text."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.tokenizer import (
     END_OF_TEXT,
     UNKNOWN,
@@ -15,8 +17,22 @@ from tokenloom.text.tokenizer import (
     code_points,
 )
 
+log = logging.getLogger(__name__)
+
+_FIT_BYTES = 32_000_000  # A BPE is fitted on an even sample of this size, which bounds its memory.
 # (bytes of text, vocabulary) pairs. A small corpus cannot teach a model many tokens.
 _VOCAB_SIZES = ((2e5, 512), (4e6, 1024), (3e7, 4096), (3e8, 8192), (3e9, 16384), (float("inf"), 32768))
+
+
+def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int) -> JsonTokenizer:
+    if config.kind == "byte":
+        return byte_tokenizer()
+    if config.kind == "char":
+        return fit_chars(texts)
+    sample = list(_sample(texts, _FIT_BYTES / max(1, text_bytes)))
+    vocab_size = config.vocab_size or default_vocab_size(text_bytes, sample)
+    log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")
+    return fit_bpe(sample, vocab_size)
 
 
 def default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
@@ -55,6 +71,15 @@ def fit_bpe(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
     )
     backend.train_from_iterator(texts, trainer)
     return JsonTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
+
+
+def _sample(texts: Iterable[str], share: float) -> Iterator[str]:
+    seen = kept = 0
+    for text in texts:
+        if kept <= share * seen:
+            kept += len(text)
+            yield text
+        seen += len(text)
 
 
 def _alphabet(texts: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The tokenizer seam, and the built-in tokenizers. Each of ours is a standard `tokenizer.json`."""
+"""The `Tokenizer` protocol, and the built-in tokenizers. Each of ours is a standard `tokenizer.json`."""
 
 import json
 import re
@@ -32,7 +32,7 @@ class Tokenizer(Protocol):
 
     @property
     def eot_id(self) -> int:
-        """The token that ends every document."""
+        """The end-of-text (EOS) token, which ends every document."""
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -41,7 +41,7 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a published model says beside its tokenizer.json."""
+    """What a pretrained model declares beside its tokenizer.json: its chat template, BOS token and EOS ids."""
 
     template: str | None = None
     bos_token: str | None = None
@@ -54,7 +54,7 @@ class JsonTokenizer:
     kind = "bpe"
 
     def __init__(self, backend: tokenizers.Tokenizer, eot_id: int, conventions: Conventions | None = None) -> None:
-        # A published tokenizer may be set to cut or pad its input, which would lose text silently.
+        # A published tokenizer may be set to truncate or pad its input, which would lose text silently.
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # Text that spells a special token stays text.
@@ -104,7 +104,7 @@ class JsonTokenizer:
 
     @cached_property
     def opening(self) -> list[int]:
-        """The ids that it puts before a text, such as Llama's beginning of text."""
+        """The special ids that the tokenizer puts before a text, such as Llama's BOS token."""
         marked = self.backend.encode("a")
         return marked.ids[: [*marked.special_tokens_mask, 0].index(0)]
 
@@ -116,7 +116,7 @@ class JsonTokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when the meaning of any id does."""
+        """A hash that changes when the meaning of any id does."""
         return fingerprint([sorted(self.backend.get_vocab().items()), self.eot_id])
 
 
@@ -173,7 +173,7 @@ def encode_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> list[NDArray[np.
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """The ids to continue from. An empty prompt is the start of a document."""
-    require(not re.search("[\ud800-\udfff]", prompt), "The prompt is not valid Unicode text.")
+    require(is_unicode(prompt), "The prompt is not valid Unicode text.")
     ids, unknown = tokenizer.encode(prompt), unknown_id(tokenizer)
     if unknown in ids:
         characters = ", ".join(repr(c) for c in dict.fromkeys(prompt) if unknown in tokenizer.encode(c))
@@ -182,6 +182,11 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
             "Leave them out, or train with --tokenizer.kind bpe, which reads any text."
         )
     return [*getattr(tokenizer, "opening", ()), *ids] or [tokenizer.eot_id]
+
+
+def is_unicode(text: str) -> bool:
+    """False if the text has a lone surrogate, which JSON can spell and no tokenizer can encode."""
+    return not re.search("[\ud800-\udfff]", text)
 
 
 def unknown_id(tokenizer: Tokenizer) -> int | None:

@@ -9,25 +9,27 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
 import torch
 
 from tokenloom.config.train import TrainConfig
+from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import InputError, TokenloomError
 from tokenloom.core.toml import to_toml
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.storage.run_folder import RunFolder
 from tokenloom.tasks.overrides import Overrides
-from tokenloom.trainer import precision as kernels
-from tokenloom.trainer.context import TrainContext, build_context
 from tokenloom.trainer.logging.console import describe
-from tokenloom.trainer.loop import add_gradient, begin_step, update
+from tokenloom.trainer.loop import begin_step, forward_backward, optimizer_step
+from tokenloom.trainer.precision import kernel_settings
 from tokenloom.trainer.setup.machine import choose_workers, worker_bytes
-from tokenloom.trainer.setup.resolve import settle_run
+from tokenloom.trainer.setup.prepare import resolve_run
+from tokenloom.trainer.state import WorkerState, build_state
 from tokenloom.trainer.worker import worker_device
 
 _STEPS = 6
-_SECONDS = 2  # For each. A longer step is cut short after a micro-batch, and the rest is inferred.
+_SECONDS = 2  # A longer step is cut short after a micro-batch, and the rest of its time is inferred.
 
 
 def dry_run(config: TrainConfig) -> str:
@@ -37,25 +39,25 @@ def dry_run(config: TrainConfig) -> str:
         twin = RunFolder(Path(scratch))
         rule = config.checkpoint.resume
         if out:
-            _mirror(RunFolder(out), twin)
+            _link_files(RunFolder(out), twin)
             rule = rule.replace(str(out), scratch)  # It may be a checkpoint's path.
         try:
-            start = settle_run(config.override({"checkpoint.resume": rule}), twin, Overrides(), None)
+            run = resolve_run(config.override({"checkpoint.resume": rule}), twin, Overrides())
         except InputError as error:
             raise InputError(str(error).replace(scratch, str(out or "the run"))) from None
         device = worker_device(config.device, 0)
-        with kernels.configured(start.config, device):
+        with kernel_settings(run.config, device):
             try:
-                context = build_context(start, Overrides(), Collectives(), device, dry=True)
-                lines = [*describe(context), _phases(context), *_estimates(context)]
+                state = build_state(run, Overrides(), Collectives(), device, Event(), dry=True)
+                lines = [*describe(state), _phases(state), *_estimates(state)]
             except torch.OutOfMemoryError as error:
                 raise TokenloomError(f"Out of memory on {device}. Lower --train.micro-batch-size.") from error
     comments = "\n".join(lines).replace("\n", "\n# ")
-    shown = replace(start.config, out=str(out) if out else None, checkpoint=config.checkpoint)
+    shown = replace(run.config, out=str(out) if out else None, checkpoint=config.checkpoint)
     return f"{to_toml(shown)}\n# {comments}"
 
 
-def _mirror(run: RunFolder, twin: RunFolder) -> None:
+def _link_files(run: RunFolder, twin: RunFolder) -> None:
     """Link each file that preparing reads. It may rename or replace a link, but never writes through one."""
     run.check()
     if run.config.exists():
@@ -70,20 +72,19 @@ def _mirror(run: RunFolder, twin: RunFolder) -> None:
                 shutil.copyfile(file, link)
 
 
-def _phases(context: TrainContext) -> str:
-    schedule, peak = context.schedule, context._peak_rates[0]
-    steps = schedule.total_steps or 0
-    edges = sorted({0, schedule.warmup, schedule.decay_start, schedule.decay_end, steps})
-    spans = [f"{schedule.phase(first)} {first + 1:,}-{last:,}" for first, last in itertools.pairwise(edges)]
+def _phases(state: WorkerState) -> str:
+    schedule, peak, steps = state.context.schedule, state.peak_lrs[0], state.resolved.steps
+    spans = [f"{phase} {first + 1:,}-{last:,}" for phase, first, last in schedule.phases()]
     return f"Rate:    {', '.join(spans)}; from {peak * schedule(0):.2g} to {peak * schedule(steps - 1):.2g} at the end"
 
 
-def _estimates(context: TrainContext) -> list[str]:
+def _estimates(state: WorkerState) -> list[str]:
+    context = state.context
     config, first = context.config, context.step
-    left = 0 if context.finished else (config.train.steps or 0) - first
-    workers = choose_workers(config, context._task.most_micro_batches)
+    left = 0 if context.finished else state.resolved.steps - first
+    workers = choose_workers(config)
     # The first step pays for allocating and compiling.
-    seconds = statistics.median([_time_step(context, workers) for _ in range(_STEPS)][1:])
+    seconds = statistics.median([_time_step(state, workers) for _ in range(_STEPS)][1:])
     on_gpu = context.device.type == "cuda"
     memory = torch.cuda.max_memory_allocated(context.device) if on_gpu else worker_bytes(config)
     return [
@@ -94,8 +95,9 @@ def _estimates(context: TrainContext) -> list[str]:
     ]
 
 
-def _time_step(context: TrainContext, workers: int) -> float:
-    """Take a step alone. Gives the seconds that `workers` would need, if talking to each other cost nothing."""
+def _time_step(state: WorkerState, workers: int) -> float:
+    """Take a step alone. Gives the seconds that `workers` would need, if communication cost nothing."""
+    context = state.context
 
     def now() -> float:
         if context.device.type == "cuda":
@@ -103,15 +105,15 @@ def _time_step(context: TrainContext, workers: int) -> float:
         return time.perf_counter()
 
     began = now()
-    share = context.batches[context.step]
-    begin_step(context, share)
+    batches = context.batches[context.step]
+    begin_step(state, batches)
     loaded, done = now(), 0
-    for number, batch in share.batches.items():
-        add_gradient(context, number, batch)
+    for number, batch in batches.batches.items():
+        forward_backward(state, number, batch)
         done += 1
         if now() - loaded > _SECONDS:
             break
     computed = now()
-    update(context)
-    turns = math.ceil(share.total / workers)
-    return (computed - loaded) / done * turns + (loaded - began + now() - computed) / workers
+    optimizer_step(state)
+    accumulation_steps = ceil_div(batches.total, workers)
+    return (computed - loaded) / done * accumulation_steps + (loaded - began + now() - computed) / workers

@@ -1,4 +1,4 @@
-"""The one training loop, for every model and task. Each worker runs it, and they move in step."""
+"""The one training loop, for every task and model family. Each worker runs it, in step with the others."""
 
 import contextlib
 import json
@@ -8,47 +8,40 @@ from typing import Any
 
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.seeds import derive_seed
-from tokenloom.data.batches import Batch, RankBatches, seed_all
-from tokenloom.tasks.samples import write_samples
-from tokenloom.trainer.checkpointer import Saver
-from tokenloom.trainer.context import Callback, TrainContext
+from tokenloom.data.batches import Batch
+from tokenloom.data.loader import RankBatches, seed_all
+from tokenloom.tasks.objectives import extra_sums
+from tokenloom.trainer.checkpointer import Checkpointer
+from tokenloom.trainer.context import Callback
 from tokenloom.trainer.logging.console import show_progress
 from tokenloom.trainer.logging.launches import record_launch
 from tokenloom.trainer.logging.trackers import Tracker, tracking
-from tokenloom.trainer.precision import autocast
+from tokenloom.trainer.state import WorkerState
 from tokenloom.trainer.validation import validate
 
 
 def run_loop(
-    context: TrainContext, callbacks: Sequence[Callback], trackers: Sequence[Tracker], interrupted: Callable[[], bool]
+    state: WorkerState, callbacks: Sequence[Callback], trackers: Sequence[Tracker], interrupted: Callable[[], bool]
 ) -> None:
     """Train until the run is finished or told to stop. Either way, the last step is saved."""
-    config, progress, leader = context.config, context._progress, context.rank == 0
-    steps = config.train.steps or 0
-    last = min(steps, config.stop_at or steps)
+    context, resolved, progress = state.context, state.resolved, state.progress
     with contextlib.ExitStack() as stack:
-        if leader:
-            record_launch(context._folder, context.step, context.world_size, context.device.type)
-        track = stack.enter_context(tracking(config, context.step, trackers)) if leader else None
-        metrics_file = stack.enter_context(context._folder.open_metrics(context.step)) if leader else None
-        saver = stack.enter_context(Saver(context))
-        show = stack.enter_context(show_progress(context)) if leader else None
-        shares = context.batches.load(range(context.step, last), config.loader, context.device)
-        try_out = _trial(context)
+        log_metrics = _start_logging(state, trackers, stack) if context.rank == 0 else None
+        checkpointer = stack.enter_context(Checkpointer(state))
+        loader = context.batches.load(range(context.step, resolved.last_step), resolved.loader, context.device)
+        state.task.check_validation(state.replica)
         clock = time.perf_counter()
-        for share in stack.enter_context(contextlib.closing(shares)):
+        for batches in stack.enter_context(contextlib.closing(loader)):
             before = progress.tokens
-            context.metrics = take_step(context, share)
+            context.metrics = train_step(state, batches)
             context.metrics["tokens_per_second"] = round((progress.tokens - before) / (time.perf_counter() - clock))
 
-            every = config.validation.every
-            if context.step == steps or (every and context.step % every == 0):
-                context.metrics |= validate(context) | try_out(context)
-            if metrics_file and track and show:
-                metrics_file.write(json.dumps(context.metrics).encode() + b"\n")
-                track(context.metrics)
-                show()
-            if progress.skipped >= config.train.max_skipped:
+            every = resolved.validation.every
+            if context.step == resolved.steps or (every and context.step % every == 0):
+                context.metrics |= validate(state)
+            if log_metrics:
+                log_metrics(context.metrics)
+            if progress.skipped >= resolved.max_skipped:
                 raise TokenloomError(
                     f"The gradient was not finite in {progress.skipped} steps in a row, up to step {context.step}. "
                     "The last good checkpoint is kept. Branch from it with --resume-from and a lower --optimizer.lr."
@@ -56,64 +49,77 @@ def run_loop(
             for callback in callbacks:
                 callback(context)
 
-            stop, overdue = context._collectives.any(context._stop or interrupted(), saver.overdue())
-            stop = stop or context.finished or context.step == last
-            if stop or saver.due(overdue):
-                saver.save()
+            # A collective: a signal or a clock on any one rank decides for all of them.
+            stop, overdue = state.replica.collectives.any(interrupted(), checkpointer.overdue())
+            stop = stop or context.finished or context.step == resolved.last_step
+            if stop or checkpointer.due(overdue):
+                checkpointer.save()
             if stop:
                 break
             clock = time.perf_counter()
 
 
-def take_step(context: TrainContext, share: RankBatches) -> dict[str, Any]:
-    """One update, from this worker's micro-batches and the other workers'. Returns its metrics."""
-    begin_step(context, share)
-    for number, batch in share.batches.items():
-        add_gradient(context, number, batch)
-    return update(context)
+def train_step(state: WorkerState, batches: RankBatches) -> dict[str, Any]:
+    """One optimizer step, with gradient accumulation over the micro-batches of all workers. Returns its metrics."""
+    begin_step(state, batches)
+    for number, batch in batches.batches.items():
+        forward_backward(state, number, batch)
+    return optimizer_step(state)
 
 
-def begin_step(context: TrainContext, share: RankBatches) -> None:
-    context._gradients.begin(share.total, len(getattr(context._objective, "sums", ())))
+def begin_step(state: WorkerState, batches: RankBatches) -> None:
+    state.gradients.begin(batches.total, len(extra_sums(state.training.objective)))
 
 
-def add_gradient(context: TrainContext, number: int, batch: Batch) -> None:
-    seed_all(derive_seed(context.config.train.seed, "step", context.step, number), context.device)
-    with autocast(context.config.train.precision, context.device):
-        outcome = context._objective(context.model, batch.to(context.device))
-    context._gradients.add(number, *outcome)
+def forward_backward(state: WorkerState, number: int, batch: Batch) -> None:
+    """Each micro-batch seeds its own dropout, so it does not matter which worker computes it."""
+    context = state.context
+    seed_all(derive_seed(state.resolved.seed, "step", context.step, number), context.device)
+    with state.replica.autocast():
+        outcome = state.training.objective(context.model, batch.to(context.device))
+    state.gradients.backward(number, *outcome)
 
 
-def update(context: TrainContext) -> dict[str, Any]:
-    config, gradients, progress = context.config, context._gradients, context._progress
-    totals = gradients.reduce()
+def optimizer_step(state: WorkerState) -> dict[str, Any]:
+    """Reduce and clip the gradient, and update the weights. A gradient that is not finite skips the update."""
+    context, progress = state.context, state.progress
+    totals = state.gradients.reduce()  # A collective, and the step's one host sync.
 
     factor = context.schedule(context.step)
-    rates = [peak * factor for peak in context._peak_rates]
+    lrs = [peak * factor for peak in state.peak_lrs]
     if totals.finite and totals.count:
-        for group, rate in zip(context.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-        clip = config.optimizer.clip
-        gradients.publish((clip / totals.norm if 0 < clip < totals.norm else 1.0) / totals.count)
-        if gradients.owned:
-            seed_all(derive_seed(config.train.seed, "update", context.step), context.device)
+        for group, lr in zip(context.optimizer.param_groups, lrs, strict=True):
+            group["lr"] = lr
+        clip = state.resolved.optimizer.clip
+        state.gradients.set_grads((clip / totals.grad_norm if 0 < clip < totals.grad_norm else 1.0) / totals.count)
+        if state.shards.owned:
+            seed_all(derive_seed(state.resolved.seed, "update", context.step), context.device)
             context.optimizer.step()
-        gradients.share_weights()
+        state.shards.broadcast_weights()  # A collective.
 
     context.step += 1
-    sums = dict(zip(getattr(context._objective, "sums", ()), totals.sums, strict=False))
+    sums = dict(zip(extra_sums(state.training.objective), totals.extra_sums, strict=False))
     progress.tokens += round(sums.pop("tokens", totals.count))
     progress.skipped = 0 if totals.finite else progress.skipped + 1
-    metrics: dict[str, Any] = {"step": context.step, "loss": totals.loss, "lr": rates[0], "grad_norm": totals.norm}
+    metrics: dict[str, Any] = {"step": context.step, "loss": totals.loss, "lr": lrs[0], "grad_norm": totals.grad_norm}
     if not totals.finite:
         metrics |= {"loss": None, "grad_norm": None, "skipped": True}
     return metrics | {name: value / (totals.count or 1) for name, value in sums.items()} | {"tokens": progress.tokens}
 
 
-def _trial(context: TrainContext) -> Callable[[TrainContext], dict[str, Any]]:
-    """What shows, at each validation, how the model does in use: samples, or a policy's errors and rollouts."""
-    if context._task.processor is None:
-        return write_samples
-    from tokenloom.tasks.policy_eval import start_judging  # Only policies wait for the codec's compiler.
+def _start_logging(
+    state: WorkerState, trackers: Sequence[Tracker], stack: contextlib.ExitStack
+) -> Callable[[dict[str, Any]], None]:
+    """Returns the function that sends a step's metrics to metrics.jsonl, the trackers and the console."""
+    context, folder = state.context, state.run.folder
+    record_launch(folder, context.step, context.world_size, context.device.type)
+    track = stack.enter_context(tracking(context.config, context.step, trackers))
+    file = stack.enter_context(folder.open_metrics(context.step))
+    show = stack.enter_context(show_progress(state))
 
-    return start_judging(context)
+    def log_metrics(metrics: dict[str, Any]) -> None:
+        file.write(json.dumps(metrics).encode() + b"\n")
+        track(metrics)
+        show(metrics)
+
+    return log_metrics

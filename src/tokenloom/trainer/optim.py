@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from tokenloom.config.train import OptimizerConfig
-from tokenloom.models.layers import product
+from tokenloom.config.resolved import ResolvedOptimizer
+from tokenloom.models.network import Network, find_hidden_matrices
+from tokenloom.models.layers import matmul
 
 _STACK = 4  # Matrices of one shape are orthogonalized this many at a time.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -26,11 +27,13 @@ class MuonAdamW:
     model and the settings, so whichever worker takes a unit computes the same bits for it.
     """
 
-    def __init__(self, model: nn.Module, config: OptimizerConfig, vocab_size: int | None) -> None:
+    def __init__(self, model: nn.Module, config: ResolvedOptimizer, vocab_size: int | None) -> None:
         self.config = config
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
-        hidden = _hidden_matrices(model, vocab_size) if config.kind == "muon" else set()
+        hidden: set[Tensor] = set()
+        if config.kind == "muon":
+            hidden = model.hidden_matrices() if isinstance(model, Network) else find_hidden_matrices(model, vocab_size)
         groups = {
             "muon": [p for p in trained if p in hidden],
             "adamw": [p for p in trained if p not in hidden and p.ndim >= 2],
@@ -65,7 +68,8 @@ class MuonAdamW:
         for p in stack:
             if not self.state[p]:
                 self.state[p]["momentum"] = torch.zeros_like(p)
-            directions.append(p.grad.lerp(self.state[p]["momentum"].lerp_(p.grad, 1 - beta), beta))  # Nesterov
+            momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - beta)
+            directions.append(p.grad.lerp(momentum, beta))  # This is Nesterov momentum.
         # An orthogonal update's entries have an RMS of 1 / sqrt(longer side), and AdamW's about 0.2.
         scale = 0.2 * math.sqrt(max(stack[0].shape))
         for p, update in zip(stack, orthogonalize(torch.stack(directions)), strict=True):
@@ -91,31 +95,23 @@ class MuonAdamW:
         )
 
 
-def _hidden_matrices(model: nn.Module, vocab_size: int | None) -> set[Tensor]:
-    """The weights of linear and recurrent layers, other than those that read or write tokens."""
-    modules = list(model.modules())
-    layers = [module for module in modules if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)]
-    matrices: set[Tensor] = {p for layer in layers for p in layer.parameters(recurse=False) if p.ndim == 2}
-    heads = [m for m in layers[-1:] if isinstance(m, nn.Linear) and vocab_size in (None, m.out_features)]
-    return matrices - {m.weight for m in modules if isinstance(m, nn.Embedding)} - {m.weight for m in heads}
-
-
-def _products(first: Tensor, second: Tensor) -> Tensor:
-    if first.is_cpu and first.shape[1] >= 96:  # Smaller ones are quicker as a batch.
-        return torch.stack([product(a, b) for a, b in zip(first, second, strict=True)])
+def _batched_matmul(first: Tensor, second: Tensor) -> Tensor:
+    """first @ second.mT, for two stacks of matrices."""
+    if first.is_cpu and first.shape[1] >= 96:  # Smaller ones are faster as a batch.
+        return torch.stack([matmul(a, b) for a, b in zip(first, second, strict=True)])
     return first @ second.mT
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Push the singular values of each of (count, rows, columns) close to 1, by Newton-Schulz."""
+    """Push the singular values of each of (count, rows, columns) close to 1, by Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices  # The products below are as large as the shorter side.
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     x = x.bfloat16() if x.is_cuda else x
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
-        gram = _products(x, x)  # It is symmetric, as are its powers.
-        mix = _products(gram, gram).mul_(c).add_(gram, alpha=b)
+        gram = _batched_matmul(x, x)  # It is symmetric, as are its powers.
+        mix = _batched_matmul(gram, gram).mul_(c).add_(gram, alpha=b)
         mix.diagonal(dim1=1, dim2=2).add_(a)
-        x = _products(mix, x.mT)
+        x = _batched_matmul(mix, x.mT)
     return x.mT if tall else x

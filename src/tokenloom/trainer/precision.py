@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches that decide which kernels run, and so the bits."""
+"""Mixed precision, determinism and compilation: the switches that decide which kernels run, and so the bits."""
 
 import contextlib
 import ctypes
@@ -16,18 +16,22 @@ from tokenloom.config.train import LoopConfig, TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.models.gpt.network import GPT
 
+from tokenloom.config.resolved import ResolvedConfig
+from tokenloom.models.network import Network
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`.
 
 
 @contextlib.contextmanager
-def configured(config: TrainConfig, device: torch.device) -> Iterator[None]:
-    """Set the threads and the determinism of a run. A caller gets its own back, and its random state."""
+def kernel_settings(config: TrainConfig, device: torch.device) -> Iterator[None]:
+    """Set a run's threads and deterministic algorithms. The caller gets its own back, and its random state."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(config.threads or 1)
+        assert config.threads
+        torch.set_num_threads(config.threads)
         stack.enter_context(_keeping_memory())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
@@ -40,15 +44,16 @@ def configured(config: TrainConfig, device: torch.device) -> Iterator[None]:
         yield
 
 
-def tune(model: nn.Module, config: LoopConfig) -> None:
-    """Compiling block by block takes the time of one, and leaves the names of the weights alone."""
-    networks = [module for module in model.modules() if isinstance(module, GPT)]
+def configure_blocks(model: nn.Module, config: ResolvedConfig) -> None:
+    """Turn on activation checkpointing and torch.compile. Compiling by block takes only the time of one block."""
+    networks = [module for module in model.modules() if isinstance(module, Network) and module.blocks]
     require(networks or not (config.compile or config.recompute), "train.compile and train.recompute are for a GPT.")
     for network in networks:
         network.recompute = config.recompute
-        for block in network.blocks if config.compile else ():
-            # Dynamic from the start, or the bits would depend on which shapes a worker had met.
-            block.compile(dynamic=config.exact or None, options={"deterministic": config.exact})
+        if config.compile:
+            for block in network.blocks:
+                # Shapes are dynamic from the start, or the bits would depend on which shapes a worker had met.
+                block.compile(dynamic=config.exact or None, options={"deterministic": config.exact})
 
 
 @contextlib.contextmanager
@@ -68,7 +73,7 @@ def _keeping_memory() -> Iterator[None]:
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """bfloat16 has the range of float32, so it needs no loss scaling, and no state for that."""
+    """Mixed precision. bfloat16 has the range of float32, so it needs no loss scaling and no state."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bfloat16" or (precision == "auto" and native):
         return torch.autocast(device.type, torch.bfloat16)

@@ -1,6 +1,7 @@
-"""The life of one worker: build the context, check that all agree, and run the loop."""
+"""The life of one data-parallel worker: build its state, check that all workers agree, and run the loop."""
 
 import logging
+import math
 import shlex
 import time
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ from tokenloom.core.errors import TokenloomError, require
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.models.build import pick_device
 from tokenloom.tasks.overrides import Overrides
-from tokenloom.trainer import precision as kernels
-from tokenloom.trainer.context import Callback, TrainContext, build_context
+from tokenloom.trainer.context import Callback, TrainContext
 from tokenloom.trainer.logging.console import announce
 from tokenloom.trainer.logging.trackers import Tracker
 from tokenloom.trainer.loop import run_loop
-from tokenloom.trainer.setup.resolve import Start
+from tokenloom.trainer.precision import kernel_settings
+from tokenloom.trainer.setup.prepare import PreparedRun
+from tokenloom.trainer.state import build_state
 
 log = logging.getLogger(__name__)
 
@@ -30,36 +32,34 @@ def worker_device(name: str | None, local_rank: int) -> torch.device:
 
 
 def work(
-    start: Start,
-    parts: Overrides,
+    run: PreparedRun,
+    overrides: Overrides,
     collectives: Collectives,
     device: torch.device,
     stop: Event,
     callbacks: Sequence[Callback] = (),
     trackers: Sequence[Tracker] = (),
-    deadline: float = float("inf"),
+    deadline: float = math.inf,
 ) -> TrainContext:
-    """Train until finished, `stop` is set, or `time.monotonic` passes `deadline`."""
-    config = start.config
-    with kernels.configured(config, device):
-        context = build_context(start, parts, collectives, device)
-        identities = collectives.exchange(context._identity)
-        for rank, identity in enumerate(identities):
-            require(identity["data"] == identities[0]["data"], f"Workers 0 and {rank} have different data.")
+    """Train until the run is finished, `stop` is set, or `time.monotonic` passes `deadline`."""
+    with kernel_settings(run.config, device):
+        state = build_state(run, overrides, collectives, device, stop)
+        context, everyone = state.context, collectives.all_gather((state.data, state.environment))
+        for rank, (data, _) in enumerate(everyone):
+            require(data == everyone[0][0], f"Workers 0 and {rank} have different data.")
         if collectives.rank == 0:
-            announce(context)
-            if any(identity != identities[0] for identity in identities):
+            announce(state)
+            if any(environment != state.environment for _, environment in everyone):
                 log.warning("The workers' devices or PyTorch versions differ, so the bits depend on their number.")
-        if not context.finished and context.step < (config.stop_at or float("inf")):
+        if not context.finished and context.step < state.resolved.last_step:
             try:
-                run_loop(context, callbacks, trackers, lambda: stop.is_set() or time.monotonic() > deadline)
+                run_loop(state, callbacks, trackers, lambda: stop.is_set() or time.monotonic() > deadline)
             except torch.OutOfMemoryError as error:
                 raise TokenloomError(
                     f"Out of memory on {device}. Lower --train.micro-batch-size, or choose a smaller model."
                 ) from error
-        collectives.any(False)  # Nobody leaves before the last checkpoint is written.
+        collectives.barrier()  # No rank leaves before the last checkpoint is written.
     if collectives.rank == 0 and not context.finished:
-        log.info(
-            f"Stopped at step {context.step:,}. To go on, run: tokenloom train --out {shlex.quote(config.out or '')}"
-        )
+        command = f"tokenloom train --out {shlex.quote(str(run.folder.path))}"
+        log.info(f"Stopped at step {context.step:,}. To go on, run: {command}")
     return context

@@ -22,7 +22,7 @@ class Arguments(Writing):
 
 def run(arguments: Sequence[str]) -> None:
     options = asdict(parse(Arguments, "chat", arguments))
-    from tokenloom.inference.load import load_text_model
+    from tokenloom.tasks.trained.load import load_text_model
     from tokenloom.inference.text.conversation import Conversation
 
     model = load_text_model(options.pop("model"), **{name: options.pop(name) for name in ("rule", "device", "int8")})

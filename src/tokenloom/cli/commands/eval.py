@@ -37,7 +37,7 @@ class Arguments:
 
 def run(arguments: Sequence[str]) -> None:
     given = parse(Arguments, "eval", arguments)
-    from tokenloom.tasks.evaluate import evaluate
+    from tokenloom.tasks.trained.evaluate import evaluate
 
     data = given.data
     result = evaluate(

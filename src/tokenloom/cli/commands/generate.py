@@ -43,7 +43,7 @@ class Arguments(Writing):
 
 def run(arguments: Sequence[str]) -> None:
     options = asdict(parse(Arguments, "generate", arguments))
-    from tokenloom.inference.load import load_text_model
+    from tokenloom.tasks.trained.load import load_text_model
 
     model = load_text_model(
         options.pop("model"), rule=options.pop("rule"), device=options.pop("device"), int8=options.pop("int8")

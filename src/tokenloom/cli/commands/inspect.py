@@ -22,6 +22,6 @@ class Arguments:
 
 def run(arguments: Sequence[str]) -> None:
     given = parse(Arguments, "inspect", arguments)
-    from tokenloom.checkpoint.summary import summarize
+    from tokenloom.tasks.trained.summary import summarize
 
     print_result(summarize(given.model, given.rule), given.json)

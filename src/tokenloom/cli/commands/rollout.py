@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
     given = parse(Arguments, "rollout", arguments)
     options = _options(given.options)
     require(0 <= (given.temperature or 0) < float("inf"), "--temperature must be a finite number of at least 0.")
-    from tokenloom.inference.load import load_policy
+    from tokenloom.tasks.trained.load import load_policy
     from tokenloom.inference.policy.rollout import rollout
 
     policy = load_policy(given.model, rule=given.rule, device=given.device)

@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> None:
     )
     for module in ("fastapi", "uvicorn", "websockets", "msgpack"):
         import_extra(module, "serve", "Serving")
-    from tokenloom.inference.load import load
+    from tokenloom.tasks.trained.load import load
     from tokenloom.serve import server
 
     model = load(given.model, rule=given.rule, device=given.device, int8=given.int8)

@@ -1,4 +1,4 @@
-"""Grouping examples of similar length. A bucket is a range of the examples sorted by length."""
+"""Length bucketing, which groups examples of similar length to save padding. A bucket is a range of sorted examples."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -37,7 +37,7 @@ def bucket_edges(lengths: NDArray[Any], buckets: Buckets, capacity: Callable[[in
 
 
 def _automatic(lengths: NDArray[Any], capacity: Callable[[int], int]) -> list[int]:
-    """From the longest down, in whole batches, so that an epoch has at most one short batch."""
+    """Cut buckets of whole batches from the longest example down, so that an epoch has at most one short batch."""
     edges: list[int] = []
     stop = len(lengths)
     while True:

@@ -78,14 +78,14 @@ class Plan:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two plans only if all their batches are."""
+        """A hash that is equal for two plans only if all their batches are."""
         digest = hashlib.sha256(f"{self.remainder} {self.shuffle} {self.seed}".encode())
         for array in (self._edges, self._sizes, () if self._order is None else self._order):
             digest.update(np.ascontiguousarray(array, dtype="<i8").data)
         return digest.hexdigest()
 
     def sizes(self) -> list[tuple[int, int]]:
-        """(size, how many) of an epoch's batches, padded repeats included."""
+        """The sizes of an epoch's batches, padded repeats included, as pairs of a size and a count."""
         whole, left = np.divmod(np.diff(self._edges), self._sizes)
         last = {"keep": left, "pad": self._sizes * (left > 0), "drop": 0 * left}[self.remainder]
         return [*zip(self._sizes.tolist(), whole.tolist(), strict=True), *((size, 1) for size in last.tolist() if size)]
@@ -118,7 +118,7 @@ class Plan:
 
 
 class Mixture:
-    """Several plans mixed by weight, each going through its own epochs at its own pace.
+    """A data mixture: several plans sampled by weight, each going through its own epochs at its own pace.
 
     Examples are numbered source after source. With `batch_size`, each batch has examples of every
     source, and the weights are shares of examples. Without it each batch comes whole from one

@@ -16,7 +16,8 @@ from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.seeds import permute
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig, SourceConfig
-from tokenloom.data.store import SPLITS, Split, Store, intact_store, mapped, seal, token_dtype
+from tokenloom.data.splits import held_out_episodes, validation_share
+from tokenloom.data.store import SPLITS, Split, Store, StoreWriter, mapped, split_file, token_dtype
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.fit import Fleet, all_chunks, check, fit_processor
 from tokenloom.robot.processor import Processor
@@ -26,62 +27,62 @@ from tokenloom.storage.atomic import atomic_write, discard
 log = logging.getLogger(__name__)
 
 
-def prepare_demonstrations(
-    folder: Path,
-    data: DataConfig,
-    robot: RobotConfig,
-    processor: Processor | PolicyConfig,
-    accept: Callable[[Store], object] | None = None,
-) -> Store:
-    """The store in `folder`, written anew unless it holds these very episodes.
+class EpisodeWriter(StoreWriter):
+    """`processor` is the one to use, or the settings of one to fit on the training split."""
 
-    `processor` is the one to use, or the settings of one to fit. `accept` is as in `prepare_store`.
-    """
-    share = 0.1 if data.validation is None else data.validation
-    asked = fingerprint([share, _binding(processor), [_binding(s.robot or robot) for s in data.sources]])
-    if old := intact_store(folder):
-        same = asked == old.record.get("asked") or (
-            isinstance(processor, Processor)
-            and _binding(processor) == old.record.get("translator")
-            and share == old.record["validation"]
+    kind = "robot"
+
+    def __init__(self, data: DataConfig, robot: RobotConfig, processor: Processor | PolicyConfig) -> None:
+        self._sources, self._processor = data.sources, processor
+        self._robots = [source.robot or robot for source in data.sources]
+        self._share = validation_share(data.validation)
+        self._asked = fingerprint([self._share, _binding(processor), list(map(_binding, self._robots))])
+
+    def is_current(self, store: Store) -> bool:
+        same_settings = self._asked == store.record.get("asked") or (
+            isinstance(self._processor, Processor)
+            and _binding(self._processor) == store.record.get("translator")
+            and self._share == store.validation
         )
-        if same and old.record["inputs"] == [_digest(_read(source)) for source in data.sources]:
-            return old
+        return same_settings and store.record.get("inputs") == [_digest(_read(source)) for source in self._sources]
 
-    with atomic_write(folder) as staging:
-        staging.mkdir()
+    def write(self, folder: Path) -> dict[str, Any]:
         log.info("Reading the episodes.")
-        sources = [_copy(staging, number, _read(source)) for number, source in enumerate(data.sources)]
-        splits = [_split(len(episodes), share) for episodes in sources]
-        names = _robot_names([s.robot or robot for s in data.sources], sources)
+        sources = [_copy(folder, number, _read(source)) for number, source in enumerate(self._sources)]
+        splits = [_split(len(episodes), self._share) for episodes in sources]
+        names, processor = _robot_names(self._robots, sources), self._processor
         if isinstance(processor, PolicyConfig):
             fleets = []
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
-                parts = ([sources[i][n] for i in own for n in splits[i][split]] for split in SPLITS)
-                fleets.append(Fleet(fill(data.sources[own[0]].robot or robot, name=name), *parts))
+                episodes = ([sources[i][n] for i in own for n in splits[i][split]] for split in SPLITS)
+                fleets.append(Fleet(fill(self._robots[own[0]], name=name), *episodes))
             processor = fit_processor(fleets, processor)
-        known = [each.name for each in processor.robots]
+        known = [robot.name for robot in processor.robots]
         for name in names:
             require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
-        described = [
-            _encode(staging, number, processor, known.index(names[number]), episodes, splits[number])
-            for number, episodes in enumerate(sources)
-        ]
-        record = {"kind": "robot", "asked": asked, "validation": share, "sources": described}
-        record |= {"inputs": list(map(_digest, sources)), "translator": _binding(processor)}
-        record |= {"cameras": sorted({camera for episodes in sources for camera in episodes[0].cameras})}
-        del sources  # Their files are mapped, and about to move.
-        new = seal(staging, record | {"vocab_size": processor.vocab_size, "policy": processor.write(staging)})
-        if accept:
-            accept(new)
-        if folder.exists():
-            discard(folder)
-    return Store.open(folder)
+        counts = [_encode(folder, n, processor, known.index(name), sources[n], splits[n]) for n, name in enumerate(names)]
+        return {
+            "kind": self.kind,
+            "asked": self._asked,
+            "validation": self._share,
+            "sources": counts,
+            "inputs": list(map(_digest, sources)),
+            "translator": _binding(processor),
+            "cameras": sorted({camera for episodes in sources for camera in episodes[0].cameras}),
+            "vocab_size": processor.vocab_size,
+            "policy": processor.write(folder),
+        }
+
+    @staticmethod
+    def is_sound(store: Store, source: int, split: Split) -> bool:
+        """The data set checks what the rows hold, since that takes the processor."""
+        whole = store.file_size(source, split, "chunks") == 48 * store.counts(source, split).frames
+        return whole and store.file_size(source, split, "starts") >= 0
 
 
 def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
-    """All of it that decides what is stored."""
+    """The part of a processor or of its settings that decides what the store holds."""
     if isinstance(given, Processor):
         return fingerprint([given.codec.fingerprint, to_dict(given.statistics), _binding(given.settings)])
     values = {name: value for name, value in to_dict(given).items() if not may_change(type(given), name)}
@@ -119,10 +120,8 @@ def _copy(folder: Path, source: int, episodes: Iterator[Episode]) -> list[Episod
 
 
 def _split(count: int, share: float) -> dict[Split, list[int]]:
-    """Whole episodes are held out: at least one, unless there is only one or the share is 0."""
-    order = permute(np.arange(count), count, seed=0).tolist()
-    held = min(count - 1, max(1, round(count * share))) if share > 0 else 0
-    return {"train": sorted(order[held:]), "validation": sorted(order[:held])}
+    held = held_out_episodes(count, share)
+    return {"train": np.flatnonzero(~held).tolist(), "validation": np.flatnonzero(held).tolist()}
 
 
 def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Episode]]) -> list[str]:
@@ -152,7 +151,7 @@ def _encode(
     about: dict[str, Any] = {"robot": number}
     (folder / f"{source}.tasks").write_text(json.dumps(list(tasks)), encoding="utf-8")
     for split, chosen in splits.items():
-        paths = [folder / f"{source}.{split}.{name}" for name in ("tokens", "chunks", "starts")]
+        paths = [split_file(folder, source, split, name) for name in ("tokens", "chunks", "starts")]
         count = 0
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:
             for place in chosen:

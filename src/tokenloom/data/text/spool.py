@@ -1,4 +1,4 @@
-"""Documents staged on disk as UTF-8, in an order that depends on their text alone.
+"""A temporary file of all documents as UTF-8, in an order that depends on their text alone.
 
 The spool lets the files be parsed once, however many passes follow, and it forgets their
 names, formats and encodings. A span is a row [start, stop) of byte offsets into it.
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.seeds import permute
+from tokenloom.data.splits import held_out_documents
 from tokenloom.sources.text.documents import Document
 
 Spans = NDArray[np.int64]
@@ -48,17 +49,11 @@ def size(spans: Spans) -> int:
 def split(spool: BinaryIO, spans: Spans, share: float) -> tuple[Spans, Spans]:
     """Training and validation spans, with about `share` of the bytes held out.
 
-    Whole documents are held out if some come within a factor of two of that share. Otherwise, as
-    for a single file, the tail of each is. In hash order, copies of a document fall on one side.
+    Whole documents are held out if they can make up that share. Otherwise, as for a single file,
+    the tail of each is. In hash order, copies of a document fall on one side.
     """
-    sizes, target = spans[:, 1] - spans[:, 0], share * size(spans)
-    candidates = np.flatnonzero(sizes <= 2 * target)[: len(spans) - 1]
-    totals = np.cumsum(sizes[candidates])
-    if share == 0:
-        train, validation = spans, spans[:0]
-    elif len(candidates) and totals[last := np.abs(totals - target).argmin()] >= target / 2:
-        held = candidates[: last + 1]
-        train, validation = np.delete(spans, held, axis=0), spans[held]
+    if (held := held_out_documents(spans[:, 1] - spans[:, 0], share)) is not None:
+        train, validation = spans[~held], spans[held]
     else:
         cuts = [_boundary(spool, start + int((stop - start) * (1 - share))) for start, stop in spans]
         train, validation = np.column_stack([spans[:, 0], cuts]), np.column_stack([cuts, spans[:, 1]])
@@ -85,6 +80,6 @@ def _boundary(spool: BinaryIO, offset: int) -> int:
 
 
 def _shuffled(spans: Spans) -> Spans:
-    """Overrides copies of a document, which sorting by hash put side by side."""
+    """Shuffle the spans, since sorting by hash has put the copies of a document side by side."""
     spans = spans[spans[:, 1] > spans[:, 0]]
     return spans[permute(np.arange(len(spans)), len(spans), seed=0)]

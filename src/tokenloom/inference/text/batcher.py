@@ -1,4 +1,4 @@
-"""Texts in the making, decoded as one batch that they may join and leave at any step."""
+"""Continuous batching: generations join and leave the batch between decoding steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,67 +9,69 @@ import torch
 from torch import nn
 
 from tokenloom.core.errors import InputError
-from tokenloom.inference.text.decoders import CachedDecoder, PlainDecoder, quick_step
-from tokenloom.inference.text.detokenize import TextStream
+from tokenloom.inference.text.decoders import CachedDecoder, PlainDecoder, decode_step
+from tokenloom.inference.text.detokenize import Detokenizer
 from tokenloom.inference.text.sampling import Sampler
-from tokenloom.models.base import StatefulModel
+from tokenloom.models.network import StatefulModel
 from tokenloom.text.tokenizer import Tokenizer, unknown_id
 
 
 @dataclass(eq=False)
-class Job:
+class Generation:
+    """One sequence to generate, and how far it has come."""
+
     prompt: list[int]
     max_tokens: int
     sampler: Sampler
     generator: torch.Generator
-    stream: TextStream
-    end_of_turn: int | None = None  # It ends a reply, as the tokenizer's own ends do any text.
-    written: int = 0
-    ending: Literal["stop", "length"] | None = None
-    cancelled: bool = False  # Another thread may set it, and the job ends at the next step.
+    detokenizer: Detokenizer
+    end_of_turn: int | None = None  # This token ends a chat reply, beside the tokenizer's EOS ids.
+    new_tokens: int = 0
+    finish_reason: Literal["stop", "length"] | None = None
+    cancelled: bool = False  # Another thread may set it, and the generation ends at the next step.
 
 
-class Writer:
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer, context: int | None, quick: bool) -> None:
+class ContinuousBatcher:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, context: int | None, fast: bool) -> None:
         device = next(model.parameters()).device
         self._decoder: CachedDecoder | PlainDecoder
         if isinstance(model, StatefulModel):
-            self._decoder = CachedDecoder(model, quick_step(model) if quick else model, device)
+            self._decoder = CachedDecoder(model, decode_step(model) if fast else model, device)
         else:
             self._decoder = PlainDecoder(model, context, device)
-        self._size, self._ends = tokenizer.vocab_size, getattr(tokenizer, "stop_ids", {tokenizer.eot_id})
-        self._unknown = None if unknown_id(tokenizer) in self._ends else unknown_id(tokenizer)
-        self.jobs: list[Job] = []
+        self._vocab_size, self._stop_ids = tokenizer.vocab_size, getattr(tokenizer, "stop_ids", {tokenizer.eot_id})
+        self._unknown = None if unknown_id(tokenizer) in self._stop_ids else unknown_id(tokenizer)
+        self.active: list[Generation] = []
 
     @torch.no_grad()
-    def add(self, jobs: Sequence[Job]) -> None:
-        self._decoder.add([job.prompt for job in jobs], max(job.max_tokens for job in jobs), keep=bool(self.jobs))
-        self.jobs += jobs
+    def add(self, generations: Sequence[Generation]) -> None:
+        self._decoder.add([generation.prompt for generation in generations], max(generation.max_tokens for generation in generations), keep=bool(self.active))
+        self.active += generations
 
     @torch.no_grad()
-    def step(self) -> list[tuple[Job, str]]:
-        """One more token for each job. Gives each with its new text, which may be none; those that end, leave."""
-        logits = self._decoder.logits[:, : self._size].float().cpu()
+    def step(self) -> list[tuple[Generation, str]]:
+        """Sample one token for each generation, and return each with its new text. Finished ones leave the batch."""
+        logits = self._decoder.logits[:, : self._vocab_size].float().cpu()
         if np.isnan(logits.numpy()).any():
             raise InputError("The model's logits are not numbers: its training diverged. Use an earlier checkpoint.")
-        if self._unknown is not None:  # It stands for no text.
+        if self._unknown is not None:  # The unknown token stands for no text.
             logits[:, self._unknown] = -torch.inf
         tokens, pieces = {}, []
-        for row, (job, own) in enumerate(zip(self.jobs, logits.unbind(), strict=True)):
+        for row, (generation, own) in enumerate(zip(self.active, logits.unbind(), strict=True)):
             piece = ""
-            if job.cancelled:
-                job.ending = "stop"
-            elif job.written < job.max_tokens:
-                token = tokens[row] = int(job.sampler(own, job.generator))
-                job.written += 1
-                ended = token in self._ends or token == job.end_of_turn
-                piece = "" if ended else job.stream.push(token)
-                job.ending = "stop" if ended or job.stream.stopped else None
-            if not job.ending and job.written == job.max_tokens:
-                job.ending = "length"
-            pieces.append((job, piece + job.stream.flush() if job.ending else piece))
-        tokens = {row: token for row, token in tokens.items() if not self.jobs[row].ending}
-        self.jobs = [self.jobs[row] for row in tokens]
+            if generation.cancelled:
+                generation.finish_reason = "stop"
+            elif generation.new_tokens < generation.max_tokens:
+                token = tokens[row] = int(generation.sampler(own, generation.generator))
+                generation.new_tokens += 1
+                ended = token in self._stop_ids or token == generation.end_of_turn
+                piece = "" if ended else generation.detokenizer.push(token)
+                generation.finish_reason = "stop" if ended or generation.detokenizer.stopped else None
+            if not generation.finish_reason and generation.new_tokens == generation.max_tokens:
+                generation.finish_reason = "length"
+            pieces.append((generation, piece + generation.detokenizer.flush() if generation.finish_reason else piece))
+        tokens = {row: token for row, token in tokens.items() if not self.active[row].finish_reason}
+        self.active = [self.active[row] for row in tokens]
         if tokens:
             self._decoder.advance(tokens)
         return pieces

@@ -1,4 +1,4 @@
-"""Running a model over several growing sequences: prefill each, then advance all together."""
+"""Incremental decoding of a batch of sequences: prefill each one, then decode all together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,39 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenloom.models.base import Model, StatefulModel
-from tokenloom.models.gpt.cuda_step import CudaStep
+from tokenloom.models.network import DecodeStep, Model, RewindableState, is_stock
+from tokenloom.models.network import StatefulModel
+from tokenloom.models.gpt.cuda_graph import CudaGraphStep
 from tokenloom.models.gpt.network import GPT, KVCache
 from tokenloom.models.layers import Linear
 from tokenloom.models.lstm.network import LSTM
-from tokenloom.text.chat import common_length
-
-Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
+from tokenloom.text.chat import common_prefix_length
 
 
-def quick_step(model: Any) -> Step:
-    """What takes one more token for each row soonest. Only a GPT as it was built has a shorter way."""
-    plain = type(model) is GPT and not model.training and model.norm.weight.dtype == torch.float32
-    modules: list[nn.Module] = list(model.modules()) if plain else []
-    projections = (m for name, m in model.named_modules() if name.endswith("_proj"))
-    if plain and all(type(m) is Linear for m in projections) and not any(m._forward_hooks for m in modules):
-        if model.norm.weight.is_cpu:
-            from tokenloom.models.gpt.cpu_step import CpuStep  # numba takes a while to import.
-
-            return CpuStep(model)
-        if model.norm.weight.is_cuda:
-            return CudaStep(model)
-    return model
+def decode_step(model: Any) -> DecodeStep:
+    """The fastest function that takes one more token for each row. It may be the model itself."""
+    return (model.fast_decode_step() if is_stock(model) else None) or model
 
 
 class CachedDecoder:
-    """Each prompt is read alone into its own row of the state, so no padding can change an answer.
+    """Decodes with a KV cache or a recurrent state. Each prompt is prefilled alone, so no padding can change a result.
 
     When a row's state is full, it starts again from the last half of its tokens. That costs one
     prefill every half a context, where a window that slid by one token would cost one a token.
     """
 
-    def __init__(self, model: StatefulModel, step: Step, device: torch.device) -> None:
+    def __init__(self, model: StatefulModel, step: DecodeStep, device: torch.device) -> None:
         self._model, self._step, self._device = model, step, device
         self._windows: list[list[int]] = []
         self._state: Any = None
@@ -46,7 +35,7 @@ class CachedDecoder:
         self.logits = torch.empty(0)
 
     def add(self, prompts: Sequence[list[int]], room: int, keep: bool) -> None:
-        """Begin new rows, after the present ones or in their place. A lone prompt reuses what was read of it."""
+        """Begin new rows, after the present ones or in their place. A lone prompt reuses its cached prefix."""
         old, windows, capacity = self._state, self._windows, self._capacity
         kept = len(windows) if keep else 0
         self._capacity = max(capacity if keep else 0, max(map(len, prompts)) + room)
@@ -63,7 +52,7 @@ class CachedDecoder:
         self.logits = torch.stack([*self.logits[:kept], *new])
 
     def advance(self, tokens: dict[int, int]) -> None:
-        """Append a token to each row named. The other rows end, and the rest close ranks."""
+        """Append a token to each row named. The other rows end, and are removed."""
         if len(tokens) < len(self._windows):
             self._state = self._state.select(list(tokens))
             self._windows = [self._windows[row] for row in tokens]
@@ -80,31 +69,31 @@ class CachedDecoder:
         window, known = self._windows[row], 0
         state, logits = self._model.new_state(1, len(window)), torch.empty(1, 1, 0)
         if past:
-            known = common_length(past[0], window[:-1])
-            if isinstance(past[1], KVCache):  # It can forget its last tokens. Other states cannot.
-                past[1].lengths = [known]
+            known = common_prefix_length(past[0], window[:-1])
+            if isinstance(past[1], RewindableState):
+                past[1].rewind_to(known)
             elif known < len(past[0]):
                 known = 0
             if known:
                 state.put(0, past[1])
         if window:  # With a context of one token, nothing is left after a restart.
             ids = torch.tensor([window[known:]], device=self._device)
-            short = ids.shape[1] <= getattr(self._step, "most_tokens", 0)
-            logits, state = self._step(ids, state) if short else _read(self._model, ids, state)
+            short = ids.shape[1] <= getattr(self._step, "max_prefill_tokens", 0)
+            logits, state = self._step(ids, state) if short else _prefill_forward(self._model, ids, state)
         self._state.put(row, state)
         return logits[0, -1]
 
 
-def _read(model: Any, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
-    """As calling the model, but where it can, with the logits of the last position alone."""
-    if type(model) not in (GPT, LSTM):
+def _prefill_forward(model: Any, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """A forward pass that computes the logits of the last position alone, where the model allows that."""
+    if not is_stock(model):
         return model(ids, state)
     hidden, state = model.transform(model.embed_tokens(ids), state)
     return model.logits(hidden[:, -1:]), state
 
 
 class PlainDecoder:
-    """For a model without a state: it reads the last `context` tokens of each row at every step."""
+    """Decodes a model without a state, which reads the last `context` tokens of each row at every step."""
 
     def __init__(self, model: Model, context: int | None, device: torch.device) -> None:
         self._model, self._context, self._device = model, context or 0, device

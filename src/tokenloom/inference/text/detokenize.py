@@ -1,11 +1,11 @@
-"""Tokens to text as they come: only whole characters, and nothing of a stop string."""
+"""Incremental detokenization for streaming: it releases only whole characters, and no part of a stop string."""
 
 from collections.abc import Sequence
 
 from tokenloom.text.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """The pieces that `push` and `flush` return join to the decoded tokens, up to the first stop."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:

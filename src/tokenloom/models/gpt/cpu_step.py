@@ -1,7 +1,7 @@
-"""One decoding step of a GPT on the CPU, compiled. It computes what `GPT.forward` does for a few tokens a row.
+"""One decoding step of a GPT on the CPU, compiled by numba. It equals `GPT.forward` on a few tokens a row.
 
-PyTorch spends most of such a step between operations, and its matrix-vector products fall far short of
-the memory's speed. A matrix is a pair: its weights, float32 or int8, and a scale for each row.
+In PyTorch, dispatch overhead takes most of such a step, and matrix-vector products fall far short of the memory
+bandwidth. A matrix is a pair: its weights, float32 or int8, and a scale for each row.
 """
 
 import math
@@ -20,8 +20,8 @@ Array = np.ndarray
 Matrix = tuple[Array, Array]
 
 _BLOCK = 32  # Rows of a matrix that a thread takes at a time.
-_SHARED = 1 << 17  # Threads share a matrix from this many weights on.
-_ONE_AT_A_TIME = threading.Lock()  # Without OpenMP, numba's pool of threads aborts on two callers.
+_PARALLEL_WEIGHTS = 1 << 17  # Threads share a matrix from this many weights on.
+_LOCK = threading.Lock()  # Without OpenMP, numba's pool of threads aborts on two callers.
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 jit: Any = njit(**_OPTIONS)
 threaded: Any = njit(**_OPTIONS, parallel=True)
@@ -47,16 +47,16 @@ def _add_rows(weights: Array, scales: Array, x: Array, out: Array, first: int, s
 
 
 @threaded
-def _add_shared(weights: Array, scales: Array, x: Array, out: Array) -> None:
-    for block in prange(-(-len(weights) // _BLOCK)):
+def _add_rows_in_parallel(weights: Array, scales: Array, x: Array, out: Array) -> None:
+    for block in prange((len(weights) + _BLOCK - 1) // _BLOCK):
         first = np.int64(block) * _BLOCK
         _add_rows(weights, scales, x, out, first, min(first + _BLOCK, len(weights)))
 
 
 @jit
 def _add_product(matrix: Matrix, x: Array, out: Array) -> Array:
-    if matrix[0].size >= _SHARED:
-        _add_shared(matrix[0], matrix[1], x, out)
+    if matrix[0].size >= _PARALLEL_WEIGHTS:
+        _add_rows_in_parallel(matrix[0], matrix[1], x, out)
     else:
         _add_rows(matrix[0], matrix[1], x, out, 0, len(matrix[0]))
     return out
@@ -69,7 +69,7 @@ def _product(matrix: Matrix, x: Array) -> Array:
 
 @jit
 def _exp(x: float) -> np.float32:
-    """To float32's precision, in arithmetic that the compiler can vectorize: a series for x / 256, squared 8 times."""
+    """exp(x) to float32's precision, in a form that vectorizes: a series for x / 256, squared 8 times."""
     r = min(max(np.float64(x), -80.0), 80.0) / 256
     y = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
     for _ in range(8):
@@ -78,7 +78,7 @@ def _exp(x: float) -> np.float32:
 
 
 @jit
-def _normalized(x: Array, weight: Array, eps: float) -> Array:
+def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
     out = np.empty_like(x)
     for row in range(len(x)):
         total = np.float32(0)
@@ -91,12 +91,12 @@ def _normalized(x: Array, weight: Array, eps: float) -> Array:
 
 
 @jit
-def _heads(x: Array, bias: Array, norm: Array, eps: float, cos: Array, sin: Array) -> Array:
+def _rotated_heads(x: Array, bias: Array, norm: Array, eps: float, cos: Array, sin: Array) -> Array:
     """One row's queries or keys as (heads, D), rotated. The bias and the norm are empty where there is none."""
     for j in range(len(bias)):
         x[j] += bias[j]
     heads, half = x.reshape(-1, len(cos)), len(cos) // 2
-    heads = _normalized(heads, norm, eps) if len(norm) else heads
+    heads = _rms_norm(heads, norm, eps) if len(norm) else heads
     for head in range(len(heads)):
         for j in range(half):
             a, b = heads[head, j], heads[head, j + half]
@@ -137,16 +137,16 @@ def _block(
 ) -> None:
     """Add one layer to x (rows, width). `cache` is its part of `KVCache.entries`.
 
-    `places` has each row's row in the cache, and its position. Rows are taken in order, so they may be one sequence.
+    `places` has each token's row in the KV cache, and its position. Tokens go in order, so they may be one sequence.
     """
     to_q, to_k, to_v, to_out, gate, up, down = matrices
     first_norm, second_norm, q_norm, k_norm, q_bias, k_bias, v_bias = vectors
-    h = _normalized(x, first_norm, eps)
+    h = _rms_norm(x, first_norm, eps)
     q, k, v = _product(to_q, h), _product(to_k, h), _product(to_v, h)
     mixed, width = np.zeros_like(q), cache.shape[-1]
     for row, (slot, at) in enumerate(places):
-        queries = _heads(q[row], q_bias, q_norm, eps, cos[at], sin[at])
-        keys = _heads(k[row], k_bias, k_norm, eps, cos[at], sin[at])
+        queries = _rotated_heads(q[row], q_bias, q_norm, eps, cos[at], sin[at])
+        keys = _rotated_heads(k[row], k_bias, k_norm, eps, cos[at], sin[at])
         for j in range(len(v_bias)):
             v[row, j] += v_bias[j]
         for head in range(len(keys)):
@@ -155,7 +155,7 @@ def _block(
         for head in range(len(queries)):
             shared, out = head * len(keys) // len(queries), mixed[row, head * width : (head + 1) * width]
             _attend(queries[head], cache[0, slot, shared], cache[1, slot, shared], at + 1, out)
-    h = _normalized(_add_product(to_out, mixed, x), second_norm, eps)
+    h = _rms_norm(_add_product(to_out, mixed, x), second_norm, eps)
     gates, hidden = _product(gate, h), _product(up, h)
     for row in range(len(x)):
         for j in range(hidden.shape[1]):
@@ -164,9 +164,9 @@ def _block(
 
 
 class CpuStep:
-    """It reads the model's own tensors, and so follows changes that are made in place."""
+    """The step reads the model's own tensors, and so follows changes that are made to them in place."""
 
-    most_tokens = 24  # Of a prompt. PyTorch's matrix products read a longer one sooner.
+    max_prefill_tokens = 24  # PyTorch's matmuls are faster on a longer prompt.
 
     def __init__(self, model: GPT) -> None:
         self._layers = []
@@ -178,9 +178,9 @@ class CpuStep:
             vectors = *(getattr(norm, "weight", None) for norm in norms), *(each.bias for each in reading)
             self._layers.append((tuple(map(_matrix, matrices)), tuple(map(_array, vectors))))
         self._embeddings, self._head = _array(model.embed_tokens.weight), _matrix(model.lm_head or model.embed_tokens)
-        self._norm, self._eps = _array(model.norm.weight), float(model.norm.eps or 0)
+        self._norm, self._eps = _array(model.norm.weight), float(model.shape.norm_eps)
         self._cos, self._sin = _array(model.cos[:, 0]), _array(model.sin[:, 0])
-        self._shared = any(weights.size >= _SHARED for weights, _ in (self._head, *self._layers[0][0]))
+        self._parallel = any(weights.size >= _PARALLEL_WEIGHTS for weights, _ in (self._head, *self._layers[0][0]))
 
     def __call__(self, ids: Tensor, state: KVCache) -> tuple[Tensor, KVCache]:
         """The logits after the last of ids (rows, time)."""
@@ -190,12 +190,12 @@ class CpuStep:
             [(row, at) for row, length in enumerate(state.lengths) for at in range(length, length + time)]
         )
         x = self._embeddings[ids.numpy().ravel()]
-        with _ONE_AT_A_TIME:
-            if self._shared:
+        with _LOCK:
+            if self._parallel:
                 numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
             for arrays, cache in zip(self._layers, entries, strict=True):
                 _block(x, *arrays, self._eps, cache, places, self._cos, self._sin)
-            logits = _product(self._head, _normalized(x[time - 1 :: time].copy(), self._norm, self._eps))
+            logits = _product(self._head, _rms_norm(x[time - 1 :: time].copy(), self._norm, self._eps))
         state.lengths = [length + time for length in state.lengths]
         return torch.from_numpy(logits[:, None]), state
 

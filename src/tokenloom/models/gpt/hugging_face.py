@@ -1,11 +1,18 @@
-"""Between a GPT's settings and the config.json of the Llama, Qwen2 and Qwen3 families."""
+"""Converting a GPT to and from the Llama, Qwen2 and Qwen3 models of transformers. It is a `HuggingFaceFormat`."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
 
 from tokenloom.core.errors import require
 from tokenloom.core.settings import from_dict
-from tokenloom.models.config import ModelConfig, RopeScaling, resolve_model
+from tokenloom.models.config import ModelConfig, RopeScaling
+from tokenloom.models.family import resolve_model
+from tokenloom.storage.records import parse_record
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _NAMES = {
@@ -32,42 +39,56 @@ _ONLY = {
 }
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
 _ORIGINAL = "original_max_position_embeddings"  # transformers prefers one at the top level to that of the scaling.
-_USUAL_CONTEXT = 1024  # Of training and evaluation, unless the user asks for more.
+_USUAL_CONTEXT = 1024  # The context in training and evaluation, unless the user asks for more.
+
+
+class _Rope(msgspec.Struct):
+    rope_type: str | None = None
+    type: str = "default"  # An older name of rope_type.
+    factor: Annotated[float, msgspec.Meta(lt=1e30)] = 0
+
+
+class _Config(msgspec.Struct):
+    """The keys that are computed with here. The others are checked when they become a `ModelConfig`."""
+
+    model_type: str
+    architectures: list[str] | None = None
+    layer_types: list[str] | None = None
+    max_position_embeddings: int | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
 
 
 def read_config(config: dict[str, Any]) -> ModelConfig:
     """Absent keys take the defaults that transformers gives them. Nothing is approximated."""
-    family = config.get("model_type")
-    require(
-        family in ARCHITECTURES, f"the architecture {family!r} is not supported. These are: {', '.join(ARCHITECTURES)}"
-    )
-    for name in config.get("architectures") or ():
-        require(name == ARCHITECTURES[str(family)], f"the architecture {name} is not supported")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    typed = parse_record(config, _Config, "its config.json")
+    model_type, rope = typed.model_type, typed.rope_scaling or typed.rope_parameters or {}
+    for name in typed.architectures or ():
+        require(name == ARCHITECTURES[model_type], f"the architecture {name} is not supported")
     for key, value in _ONLY.items():
         found = rope.get(key, config.get(key))
         require(found in (None, value), f"{key} = {found!r:.60} is not supported")
-    require(
-        set(config.get("layer_types") or ()) <= {"full_attention"},
-        "layer_types other than full_attention are not supported",
-    )
-    defaults: dict[str, Any] = {"tied": False, "norm_eps": 1e-6, "max_context": 2048 if family == "llama" else 32768}
-    as_queries = family == "llama" or "num_key_value_heads" in config  # For Qwen, absent is not the same as null.
-    defaults["kv_heads"] = config.get("num_attention_heads") if as_queries else 32
-    if family == "qwen3":
-        defaults["head_width"] = 128
-    values = defaults | {ours: config[theirs] for ours, theirs in _NAMES.items() if config.get(theirs) is not None}
+    full_attention = set(typed.layer_types or ()) <= {"full_attention"}
+    require(full_attention, "layer_types other than full_attention are not supported")
+
+    values: dict[str, Any] = {"tied": False, "norm_eps": 1e-6, "max_context": 2048 if model_type == "llama" else 32768}
+    as_queries = model_type == "llama" or "num_key_value_heads" in config  # For Qwen, absent is not the same as null.
+    values["kv_heads"] = config.get("num_attention_heads") if as_queries else 32
+    if model_type == "qwen3":
+        values["head_width"] = 128
+    values |= {ours: config[theirs] for ours, theirs in _NAMES.items() if config.get(theirs) is not None}
     for ours, theirs in _NAMES.items():
         require(ours in values or ours == "head_width", f"{theirs} is missing")
-    values |= {"kind": "gpt", "qk_norm": family == "qwen3", "qkv_bias": family == "qwen2"}
-    values |= {"rope_base": rope.get("rope_theta", config.get("rope_theta", 10_000))}
-    values |= {"rope_scaling": _read_scaling(rope, config.get(_ORIGINAL) or rope.get(_ORIGINAL, values["max_context"]))}
-    values |= {"context": min(values["max_context"], _USUAL_CONTEXT)}
+    values |= {"kind": "gpt", "qk_norm": model_type == "qwen3", "qkv_bias": model_type == "qwen2"}
+    values["rope_base"] = rope.get("rope_theta", config.get("rope_theta", 10_000))
+    values["rope_scaling"] = _read_scaling(rope, config.get(_ORIGINAL) or rope.get(_ORIGINAL, values["max_context"]))
+    values["context"] = min(values["max_context"], _USUAL_CONTEXT)
     return resolve_model(from_dict(ModelConfig, values))
 
 
 def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any] | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    typed = parse_record(rope, _Rope, "its config.json")
+    kind = typed.rope_type or typed.type
     if kind == "default":
         return None
     require(kind in ("linear", *_TURNS), f"RoPE scaling of the type {kind!r} is not supported")
@@ -75,20 +96,20 @@ def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any]
     if not rope.get("truncate", True):
         unknown.append("truncate")
     require(not unknown, f"the RoPE setting {', '.join(unknown)} is not supported")
-    scaling = {"kind": kind, "factor": rope["factor"], "original_context": original_context}
+    scaling = {"kind": kind, "factor": typed.factor, "original_context": original_context}
     for ours, theirs in zip(("low_turns", "high_turns"), _TURNS.get(kind, ()), strict=False):
         if rope.get(theirs):
             scaling[ours] = rope[theirs]
     if kind == "yarn":
-        scaling["attention_factor"] = rope.get("attention_factor") or 1 + 0.1 * math.log(max(1, rope["factor"]))
+        scaling["attention_factor"] = rope.get("attention_factor") or 1 + 0.1 * math.log(max(1, typed.factor))
     return scaling
 
 
 def write_config(settings: ModelConfig) -> dict[str, Any]:
-    """In the keys that transformers 4 and 5 both read."""
+    """A config.json, in the keys that transformers 4 and 5 both read."""
     require(not (settings.qk_norm and settings.qkv_bias), "No Hugging Face family has both qk_norm and qkv_bias.")
-    family = "qwen3" if settings.qk_norm else "qwen2" if settings.qkv_bias else "llama"
-    config = {"architectures": [ARCHITECTURES[family]], "model_type": family, "hidden_act": "silu"}
+    model_type = "qwen3" if settings.qk_norm else "qwen2" if settings.qkv_bias else "llama"
+    config = {"architectures": [ARCHITECTURES[model_type]], "model_type": model_type, "hidden_act": "silu"}
     config |= {theirs: getattr(settings, ours) for ours, theirs in _NAMES.items()}
     more = {"max_position_embeddings": settings.positions, "rope_theta": settings.rope_base, "torch_dtype": "float32"}
     return config | more | ({"rope_scaling": _write_scaling(settings.rope_scaling)} if settings.rope_scaling else {})
@@ -102,6 +123,15 @@ def _write_scaling(scaling: RopeScaling) -> dict[str, Any]:
     return rope | ({"attention_factor": scaling.attention_factor} if scaling.kind == "yarn" else {})
 
 
-def their_name(name: str) -> str:
-    """Of one of our tensors."""
+def import_tensors(tensors: dict[str, "Tensor"], settings: ModelConfig) -> dict[str, "Tensor"]:
+    """The tensors under our names, without the RoPE frequencies and the second copy of tied embeddings."""
+    ours = {name.removeprefix("model."): t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    if settings.tied and (head := ours.pop("lm_head.weight", None)) is not None:
+        same = head.equal(ours.setdefault("embed_tokens.weight", head))
+        require(same, "The model's config.json says that its embeddings are tied, but it holds two that differ.")
+    return ours
+
+
+def export_name(name: str) -> str:
+    """The name that transformers gives one of our tensors."""
     return name if name.startswith("lm_head.") else f"model.{name}"

@@ -16,12 +16,14 @@ from torch.utils.checkpoint import checkpoint
 from tokenloom.core.errors import require
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.gpt.rope import rope_tables
+from tokenloom.models.gpt.family import GPTShape
+from tokenloom.models.network import DecodeStep, Network
 from tokenloom.models.layers import Linear, RMSNorm, linear
 
 
 @dataclass
 class KVCache:
-    """Preallocated keys and values. Each row has its own length, so nothing is ever padded."""
+    """The KV cache: preallocated keys and values. Each row has its own length, so no prompt is ever padded."""
 
     entries: Tensor  # (layers, 2, B, key-value heads, capacity, D)
     lengths: list[int]
@@ -33,6 +35,9 @@ class KVCache:
     def put(self, row: int, other: "KVCache") -> None:
         length = self.lengths[row] = other.lengths[0]
         self.entries[:, :, row, :, :length] = other.entries[:, :, 0, :, :length]
+
+    def rewind_to(self, length: int) -> None:
+        self.lengths = [length] * len(self.lengths)
 
 
 class Attend(Protocol):
@@ -57,16 +62,15 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, shape: GPTShape) -> None:
         super().__init__()
-        assert config.width and config.heads and config.kv_heads and config.head_width
-        width, self.head_width, bias = config.width, config.head_width, bool(config.qkv_bias)
-        self.q_proj = Linear(width, config.heads * self.head_width, bias)
-        self.k_proj = Linear(width, config.kv_heads * self.head_width, bias)
-        self.v_proj = Linear(width, config.kv_heads * self.head_width, bias)
-        self.o_proj = Linear(config.heads * self.head_width, width, bias=False)
-        self.q_norm = RMSNorm(self.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(self.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
+        width, self.head_width, bias = shape.width, shape.head_width, shape.qkv_bias
+        self.q_proj = Linear(width, shape.heads * self.head_width, bias)
+        self.k_proj = Linear(width, shape.kv_heads * self.head_width, bias)
+        self.v_proj = Linear(width, shape.kv_heads * self.head_width, bias)
+        self.o_proj = Linear(shape.heads * self.head_width, width, bias=False)
+        self.q_norm = RMSNorm(self.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, D)
@@ -90,15 +94,14 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, shape: GPTShape) -> None:
         super().__init__()
-        assert config.width and config.mlp_width
-        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
-        self.self_attn = Attention(config)
-        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
-        self.mlp = SwiGLU(config.width, config.mlp_width)
-        self.dropout = nn.Dropout(config.dropout or 0.0)
-        # Each block starts as the identity, so depth needs no long warm-up.
+        self.input_layernorm = RMSNorm(shape.width, shape.norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps)
+        self.mlp = SwiGLU(shape.width, shape.mlp_width)
+        self.dropout = nn.Dropout(shape.dropout)
+        # Each block starts as the identity, so a deep model needs no long warmup.
         nn.init.zeros_(self.self_attn.o_proj.weight)
         nn.init.zeros_(self.mlp.down_proj.weight)
 
@@ -107,50 +110,37 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
-class GPT(nn.Module):
-    """RMSNorm, RoPE, QK-norm, grouped-query attention and SwiGLU."""
+class GPT(Network):
+    """A pre-norm transformer with RMSNorm, RoPE, QK-norm, grouped-query attention and SwiGLU."""
 
     cos: Tensor
     sin: Tensor
-    recompute = False
-    """Keep only each block's input, and run the block again for its gradient."""
+    max_positions: int
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        assert config.vocab_size and config.width and config.layers and config.context
-        assert config.head_width and config.rope_base
-        self.config = config
+        super().__init__(config)
+        self.shape = shape = GPTShape.of(config)
         self.max_positions = config.positions
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
+        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.width)
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = RMSNorm(config.width, config.norm_eps)
-        # A tied model has no second tensor, so no copy or load can untie it.
-        self.lm_head = None if config.tied else Linear(config.width, config.vocab_size, bias=False)
+        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.norm = RMSNorm(shape.width, shape.norm_eps)
+        self.lm_head = None if shape.tied else Linear(shape.width, shape.vocab_size, bias=False)
 
-        cos, sin = rope_tables(config.head_width, config.rope_base, config.rope_scaling, config.positions)
+        cos, sin = rope_tables(shape.head_width, shape.rope_base, config.rope_scaling, config.positions)
         self.register_buffer("cos", cos, persistent=False)
         self.register_buffer("sin", sin, persistent=False)
-
-    def new_state(self, rows: int, capacity: int) -> KVCache:
-        assert self.config.kv_heads and self.config.head_width
-        shape = (len(self.layers), 2, rows, self.config.kv_heads, capacity, self.config.head_width)
-        return KVCache(self.norm.weight.new_zeros(shape), [0] * rows)
 
     @property
     def blocks(self) -> list[Block]:
         return cast(list[Block], list(self.layers))
 
-    def forward(self, ids: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
-        """Logits (B, T, vocabulary). A cache from `new_state` is continued, and updated in place."""
-        hidden, state = self.transform(self.embed_tokens(ids), state)
-        return self.logits(hidden), state
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, (self.lm_head or self.embed_tokens).weight)
+    def new_state(self, rows: int, capacity: int) -> KVCache:
+        size = (len(self.layers), 2, rows, self.shape.kv_heads, capacity, self.shape.head_width)
+        return KVCache(self.norm.weight.new_zeros(size), [0] * rows)
 
     def transform(self, x: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
-        """All that lies between the input and the output embeddings: (B, T, W) to (B, T, W)."""
+        """A KV cache from `new_state` is continued, and updated in place."""
         time = x.shape[1]
         end = time + (max(state.lengths) if state else 0)
         require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
@@ -158,20 +148,34 @@ class GPT(nn.Module):
             positions = torch.tensor(state.lengths, device=x.device)[:, None] + torch.arange(time, device=x.device)
             state.lengths = [length + time for length in state.lengths]
             return self.transform_at(x, positions, state.entries, end), state
+        cos, sin = self.cos[:time], self.sin[:time]
         for block in self.layers:
-            arguments = x, self.cos[:time], self.sin[:time], attend_causally
-            x = (
-                checkpoint(block, *arguments, use_reentrant=False)
-                if self.recompute and self.training
-                else block(*arguments)
-            )
+            if self.recompute and self.training:
+                x = checkpoint(block, x, cos, sin, attend_causally, use_reentrant=False)
+            else:
+                x = block(x, cos, sin, attend_causally)
         return self.norm(x), None
 
     def transform_at(self, x: Tensor, positions: Tensor, entries: Tensor, end: int) -> Tensor:
-        """With tokens at `positions` (B, T), which attend to the first `end` places of a cache."""
+        """The trunk for tokens at `positions` (B, T), which attend to the first `end` slots of a KV cache."""
         cos, sin = self.cos[positions], self.sin[positions]
         mask = torch.arange(end, device=x.device) <= positions[:, None, :, None]  # (B, 1, T, end)
-        for block, own in zip(self.layers, entries, strict=True):
-            # `forward` itself, since a block that was compiled for training would compile again for each length.
-            x = block.forward(x, cos, sin, partial(attend_cached, entries=own, positions=positions, mask=mask))
+        for block, cache in zip(self.layers, entries, strict=True):
+            # Call `forward` itself: a block that was compiled for training would recompile for each length.
+            x = block.forward(x, cos, sin, partial(attend_cached, entries=cache, positions=positions, mask=mask))
         return self.norm(x)
+
+    def fast_decode_step(self) -> DecodeStep | None:
+        """Compiled kernels on a CPU, and a CUDA graph on a GPU. Both would bypass hooks and replaced layers."""
+        projections = [module for name, module in self.named_modules() if name.endswith("_proj")]
+        hooked = any(module._forward_hooks for module in self.modules())  # noqa: SLF001 (PyTorch has no getter.)
+        unchanged = all(type(module) is Linear for module in projections) and not hooked
+        if not unchanged or self.training or self.norm.weight.dtype != torch.float32:
+            return None
+        from tokenloom.models.gpt.cuda_graph import CudaGraphStep
+
+        if self.norm.weight.is_cpu:
+            from tokenloom.models.gpt.cpu_step import CpuStep  # numba takes a while to import.
+
+            return CpuStep(self)
+        return CudaGraphStep(self) if self.norm.weight.is_cuda else None

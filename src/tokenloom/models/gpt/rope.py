@@ -1,4 +1,4 @@
-"""The angles of rotary position embeddings, and the ways of stretching them to a longer context."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for a longer context."""
 
 import math
 
@@ -19,7 +19,7 @@ def rope_tables(width: int, base: float, scaling: RopeScaling | None, positions:
 
 
 def _kept(scaling: RopeScaling, frequencies: Tensor, base: float) -> Tensor:
-    """How far each frequency stays as it was. Those that turn often within the original context do."""
+    """The share of each frequency that stays unscaled. High frequencies, which turn often in the context, stay."""
     if scaling.kind == "linear":
         return torch.zeros_like(frequencies)
     if scaling.kind == "llama3":

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tokenloom.models.config import ModelConfig
+from tokenloom.core.errors import require
+from tokenloom.models.lstm.family import LSTMShape
+from tokenloom.models.network import Network
 from tokenloom.models.layers import Linear, linear
 
 
@@ -23,40 +26,32 @@ class LSTMState(NamedTuple):
         self.hidden[:, row], self.cell[:, row] = other.hidden[:, 0], other.cell[:, 0]
 
 
-class LSTM(nn.Module):
+class LSTM(Network):
     """Embeddings, LSTM layers, and a projection back to the width of the embeddings."""
 
-    max_positions = None
-
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        assert config.vocab_size and config.width and config.layers and config.embedding_width
-        self.config = config
-        narrow, wide = config.embedding_width, config.width
-        self.embed_tokens = nn.Embedding(config.vocab_size, narrow)
+        super().__init__(config)
+        shape = LSTMShape.of(config)
+        narrow, wide = shape.embedding_width, shape.width
+        self.embed_tokens = nn.Embedding(shape.vocab_size, narrow)
         nn.init.normal_(self.embed_tokens.weight, std=0.1)
         # One module a layer: the dropout inside cuDNN's stacked LSTM keeps a random state of its own.
-        inputs = [narrow] + [wide] * (config.layers - 1)
+        inputs = [narrow] + [wide] * (shape.layers - 1)
         self.layers = nn.ModuleList(nn.LSTM(width, wide, batch_first=True) for width in inputs)
-        self.dropout = nn.Dropout(config.dropout or 0.0)
+        self.dropout = nn.Dropout(shape.dropout)
         self.projection = Linear(wide, narrow, bias=False)
-        self.lm_head = None if config.tied else Linear(narrow, config.vocab_size, bias=False)
-        self.bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.lm_head = None if shape.tied else Linear(narrow, shape.vocab_size, bias=False)
+        self.bias = nn.Parameter(torch.zeros(shape.vocab_size))
 
     def new_state(self, rows: int, capacity: int = 0) -> LSTMState:
-        shape = (len(self.layers), rows, self.projection.in_features)
-        return LSTMState(self.bias.new_zeros(shape), self.bias.new_zeros(shape))
-
-    def forward(self, ids: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, LSTMState]:
-        """Logits (batch, time, vocabulary), and the state after the last id. None is a zero state."""
-        x, after = self.transform(self.embed_tokens(ids), state)
-        return self.logits(x), after
+        size = (len(self.layers), rows, self.projection.in_features)
+        return LSTMState(self.bias.new_zeros(size), self.bias.new_zeros(size))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, (self.lm_head or self.embed_tokens).weight, self.bias)
 
     def transform(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, LSTMState]:
-        """All that lies between the input and the output embeddings."""
+        """A state of None is all zeros."""
         hidden, cell = state or self.new_state(len(x))
         after = []
         for layer, h, c in zip(self.layers, hidden.split(1), cell.split(1), strict=True):
@@ -64,3 +59,27 @@ class LSTM(nn.Module):
             after.append(last)
         x = self.projection(self.dropout(x))
         return x, LSTMState(torch.cat([h for h, _ in after]), torch.cat([c for _, c in after]))
+
+    def for_inference(self) -> nn.Module:
+        return Stepper(self)
+
+
+class Stepper(nn.Module):
+    """The inference form of an LSTM: (ids, hidden, cell) to (last logits, hidden, cell).
+
+    ids are (batch,) or (batch, time), logits (batch, vocabulary), and both states
+    (layers, batch, width). States that are not given start at zero.
+    """
+
+    def __init__(self, network: LSTM) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(
+        self, ids: Tensor, hidden: Tensor | None = None, cell: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        require((hidden is None) == (cell is None), "Give both the hidden and the cell state, or neither.")
+        logits, state = self.network(ids.reshape(len(ids), -1), None if hidden is None else (hidden, cell))
+        return logits[:, -1], state.hidden, state.cell
+
+

@@ -1,4 +1,4 @@
-"""The tracker seam: who else gets the metrics. Nothing that a tracker does can stop a run."""
+"""Experiment trackers, which also get the metrics. Nothing that a tracker does can stop a run."""
 
 import contextlib
 import copy
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
-    """Receives a run's metrics, on worker 0. An error in it is a warning, given once, and training goes on."""
+    """Receives a run's metrics, on rank 0. An error in it is a warning, given once, and training goes on."""
 
     def start(self, config: TrainConfig, step: int) -> None:
         """A launch goes on after `step`, with these resolved settings. What was logged for later steps is void."""

@@ -1,54 +1,47 @@
-"""What a run takes over from the weights that it starts or goes on from. Settings that deny it are refused."""
-
-from __future__ import annotations
+"""What a run takes over from the model that it starts or goes on from. Settings that contradict it are refused."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from tokenloom.checkpoint.locate import Located, Origin, locate_base
+from tokenloom.checkpoint.model_folder import LoraRecord
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
-from tokenloom.core.settings import fill, from_dict, to_dict
-from tokenloom.models.config import LoraConfig
-from tokenloom.robot.config import may_change
-from tokenloom.tasks.overrides import Overrides
-from tokenloom.text.files import open_tokenizer
-from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot
-
-if TYPE_CHECKING:
-    from tokenloom.robot.processor import Processor
+from tokenloom.core.resume_rules import OnResume, on_resume
+from tokenloom.core.settings import fill, to_dict
+from tokenloom.models.config import ModelConfig
+from tokenloom.models.family import get_family
 
 log = logging.getLogger(__name__)
 
 
-def with_shape(initial: Located, config: TrainConfig) -> TrainConfig:
-    """The model that `--init` loads into. Its context and dropout may differ from the original's."""
+def with_architecture(initial: Located, config: TrainConfig) -> TrainConfig:
+    """Fill in the model that `--init` loads into. Its context and its dropout may differ from the original's."""
     if initial.folder is None:
         log.warning("%s holds weights alone. They are only of use with the tokenizer that trained them.", config.init)
         return config
+    original = initial.folder.settings
     if initial.lora:
-        initial.check_size(initial.folder.settings)
-    shape = {name: value for name, value in vars(initial.folder.settings).items() if value is not None}
-    if initial.folder.settings.kind == "gpt":  # It goes on attending as far as it could, however short the examples.
-        shape["max_context"] = initial.folder.settings.positions
+        initial.check_size(original)
+    inherited = {name: value for name, value in vars(original).items() if value is not None and name != "context"}
+    if original.kind and get_family(original.kind).has_position_limit:
+        inherited["max_context"] = original.positions  # The limit stays, however short the new examples are.
     for name, value in vars(config.model).items():
-        free = value is None or name in ("context", "max_context", "dropout") or shape.get(name, value) == value
-        require(free, f"model.{name} is {value}, but {config.init} has {shape.get(name)}. Leave it out.")
-    shape.pop("context", None)
-    return replace(config, model=fill(config.model, **shape))
+        agrees = value in (None, inherited.get(name, value)) or on_resume(ModelConfig, name) is OnResume.FIXED
+        require(agrees, f"model.{name} is {value}, but {config.init} has {inherited.get(name)}. Leave it out.")
+    return replace(config, model=fill(config.model, **inherited))
 
 
-def lora_record(config: TrainConfig, initial: Located | None, origin: Origin | None) -> dict[str, Any] | None:
-    """The adapters' settings, and their base by its name and fingerprint."""
-    if initial or origin is None:
-        require(initial or not config.lora.rank, "LoRA adapts a trained model. Give that as --init.")
-        if not (initial and config.lora.rank):
-            return None
-        return {"base": initial.address, "fingerprint": initial.fingerprint, "settings": to_dict(config.lora)}
-    stored = origin.record.get("lora")
-    same = from_dict(LoraConfig, stored["settings"]) == config.lora if stored else not config.lora.rank
+def lora_record(config: TrainConfig, initial: Located | None, origin: Origin | None) -> LoraRecord | None:
+    """The run's LoRA: a new one on the model of `--init`, or that of the checkpoint which it goes on from."""
+    if initial:
+        return LoraRecord(initial.address, initial.fingerprint, to_dict(config.lora)) if config.lora.rank else None
+    if origin is None:
+        require(not config.lora.rank, "LoRA adapts a trained model. Give that as --init.")
+        return None
+    stored = origin.lora
+    same = stored.config == config.lora if stored else not config.lora.rank
     require(same, f"{origin.path} was trained with other lora settings. Undo that, or start from it with --init.")
     if not stored:
         return None
@@ -58,49 +51,4 @@ def lora_record(config: TrainConfig, initial: Located | None, origin: Origin | N
         if not config.init or not Path(config.init).expanduser().exists():
             raise
         base = locate_base(stored, config.init)
-    return stored | {"base": base.address}
-
-
-def inherited_tokenizer(config: TrainConfig, parts: Overrides, origin: Origin | None) -> Tokenizer | None:
-    """The tokenizer to use, or None if one is to be fitted. Weights keep the one they were trained with."""
-    stored, path = origin.tokenizer() if origin else None, config.tokenizer.path
-    tokenizer = parts.tokenizer
-    if tokenizer is not None:
-        check_eot(tokenizer)
-    elif path and (stored is None or Path(path).expanduser().exists()):
-        tokenizer = open_tokenizer(path, config.tokenizer.eot_token)
-    if stored is None or origin is None:
-        return tokenizer
-    kind = config.tokenizer.kind or stored.kind
-    other = isinstance(tokenizer, JsonTokenizer) and tokenizer.fingerprint != stored.fingerprint
-    require(
-        kind == stored.kind and not other,
-        f"The tokenizer differs from the {stored.kind} tokenizer in {origin.path}, so its ids would mean "
-        "other text to those weights. Use that one, or start afresh in a new --out.",
-    )
-    return tokenizer or stored
-
-
-def inherited_processor(config: TrainConfig, origin: Origin | None) -> Processor | None:
-    """Weights keep the codec and the normalisation that they were trained with."""
-    if origin is None or config.data.kind != "robot":
-        return None
-    from tokenloom.robot.fit import disagreements
-    from tokenloom.robot.processor import Processor
-
-    processor = Processor.read(origin.path, origin.record["policy"])
-    stored, given = to_dict(processor.settings), to_dict(config.policy)
-    changes = [
-        f"policy.{k}: {stored[k]} -> {value}"
-        for k, value in given.items()
-        if not may_change(type(config.policy), k) and stored[k] != value
-    ]
-    for source in config.data.sources:
-        nearest = min((disagreements(robot, source.robot or config.robot) for robot in processor.robots), key=len)
-        changes.extend(nearest)
-    require(
-        not changes,
-        f"These settings would give other meanings to the inputs and ids of {origin.path}: {'; '.join(changes)}. "
-        "Undo that, or start afresh in a new --out.",
-    )
-    return processor
+    return replace(stored, base=base.address)

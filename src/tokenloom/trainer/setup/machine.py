@@ -5,12 +5,16 @@ import sys
 from pathlib import Path
 
 from tokenloom.config.train import TrainConfig
+from tokenloom.config.resolved import resolve_batching
+from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
-from tokenloom.models.config import activation_bytes, count_parameters
+from tokenloom.models.family import activation_bytes
+from tokenloom.models.family import count_parameters
 
 _GPU_DRIVERS = ("nvidiactl", "dxg", "kfd")  # NVIDIA, WSL and ROCm.
 _PROCESS_BYTES = 400e6
 _BYTES_PER_PARAMETER = 24  # Weight, gradient, integer sum, and a share of the optimizer's state.
+_BYTES_PER_FROZEN_PARAMETER = 6
 
 
 def check_machine(config: TrainConfig) -> None:
@@ -21,7 +25,7 @@ def check_machine(config: TrainConfig) -> None:
         pick_device(config.device)
     if devices := _count_accelerators(config.device):
         require(
-            (config.workers or 1) <= devices,
+            config.workers is None or config.workers <= devices,
             f"--workers {config.workers} needs a device for each, and there are {devices}. Or use --device cpu.",
         )
     else:
@@ -33,18 +37,18 @@ def check_machine(config: TrainConfig) -> None:
         )
 
 
-def choose_workers(config: TrainConfig, micro_batches: int) -> int:
+def choose_workers(config: TrainConfig) -> int:
     """As many as asked for, or as the cores or GPUs, the memory and the micro-batches allow."""
-    room = _count_accelerators(config.device) or min(
-        _cores() // (config.threads or 1), 0.8 * _memory() / worker_bytes(config)
-    )
-    # The fewest that take as few turns: 3 workers finish 4 micro-batches no sooner than 2.
-    turns = -(-micro_batches // max(1, int(room)))
-    return config.workers or -(-micro_batches // turns)
+    assert config.threads
+    micro_batches = resolve_batching(config).max_micro_batches
+    room = _count_accelerators(config.device) or min(_cores() // config.threads, 0.8 * _memory() / worker_bytes(config))
+    # Take the fewest workers that need as few accumulation steps: 3 finish 4 micro-batches no sooner than 2.
+    accumulation_steps = ceil_div(micro_batches, max(1, int(room)))
+    return config.workers or ceil_div(micro_batches, accumulation_steps)
 
 
 def _count_accelerators(device: str | None) -> int:
-    """The devices that the setting allows. It spares the wait for PyTorch where there is no GPU driver."""
+    """The number of devices that the setting allows. Where there is no GPU driver, PyTorch is not imported."""
     if device not in (None, "cuda"):
         return int(device != "cpu")
     driver = sys.platform == "win32" or any(Path("/dev", name).exists() for name in _GPU_DRIVERS)
@@ -56,21 +60,20 @@ def _count_accelerators(device: str | None) -> int:
 
 
 def worker_bytes(config: TrainConfig) -> float:
-    model = config.model
+    """An estimate of one worker's peak memory. The size of a user's own network is not known."""
+    model, batching = config.model, resolve_batching(config)
     if model.kind is None:
         return _PROCESS_BYTES
-    examples = min(config.train.micro_batch_size or 1, config.train.batch_size or 1 << 62)
-    return (
-        _PROCESS_BYTES
-        + (6 if config.lora.rank else _BYTES_PER_PARAMETER) * count_parameters(model)
-        + examples * activation_bytes(model, config.train.recompute)
-    )
+    examples = batching.micro_batch_size if batching.batch_tokens else min(batching.micro_batch_size, batching.batch_size)
+    per_parameter = _BYTES_PER_FROZEN_PARAMETER if config.lora.rank else _BYTES_PER_PARAMETER
+    activations = examples * activation_bytes(model, config.train.recompute)
+    return _PROCESS_BYTES + per_parameter * count_parameters(model) + activations
 
 
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _cgroup("cpu.max")
-    return min(cores, -(-quota[0] // quota[1])) if len(quota) == 2 else cores
+    return min(cores, ceil_div(*quota)) if len(quota) == 2 else cores
 
 
 def _memory() -> float:

@@ -6,8 +6,8 @@ from torch import Tensor
 from tokenloom.models.gpt.network import GPT, KVCache
 
 
-class CudaStep:
-    """A graph has fixed addresses and shapes. So each cache gets its own, which attends to all of it under a mask."""
+class CudaGraphStep:
+    """A graph has fixed addresses and shapes, so each KV cache gets its own, which attends to all slots under a mask."""
 
     def __init__(self, model: GPT) -> None:
         self._model = model
@@ -16,17 +16,17 @@ class CudaStep:
     def __call__(self, ids: Tensor, state: KVCache) -> tuple[Tensor, KVCache]:
         positions = torch.tensor(state.lengths)[:, None]
         if state.entries is not self._entries:
-            self._record(ids.clone(), positions.to(ids.device), state.entries)
+            self._capture(ids.clone(), positions.to(ids.device), state.entries)
         self._ids.copy_(ids)
         self._positions.copy_(positions)
         self._graph.replay()
         state.lengths = [length + 1 for length in state.lengths]
         return self._logits.clone(), state
 
-    def _record(self, ids: Tensor, positions: Tensor, entries: Tensor) -> None:
+    def _capture(self, ids: Tensor, positions: Tensor, entries: Tensor) -> None:
         self._ids, self._positions, self._entries, self._graph = ids, positions, entries, torch.cuda.CUDAGraph()
         with torch.cuda.device(ids.device):
-            # Libraries set themselves up in a first run, which must not be recorded. It writes what the replay will.
+            # Warm up before the capture, since libraries allocate on first use. This writes what the replay will.
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):

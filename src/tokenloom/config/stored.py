@@ -1,0 +1,63 @@
+"""Storing a run's settings, and comparing them with those of a later launch by each field's resume rule."""
+
+from typing import Any, NamedTuple
+
+from tokenloom.checkpoint.format import Checkpoint
+from tokenloom.checkpoint.trainer_state import trainer_state
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.errors import InputError
+from tokenloom.core.resume_rules import OnResume, is_automatic, on_resume
+from tokenloom.core.settings import flatten, from_dict, to_dict
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def rule(self) -> OnResume:
+        return on_resume(TrainConfig, self.key)
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old} -> {self.new}"
+
+
+def storable(config: TrainConfig) -> TrainConfig:
+    """The settings without those that belong to one launch."""
+    keys = [key for key in flatten(to_dict(config)) if on_resume(TrainConfig, key) is OnResume.PER_LAUNCH]
+    return config.override(dict.fromkeys(keys))
+
+
+def stored_config(checkpoint: Checkpoint) -> TrainConfig:
+    if (state := trainer_state(checkpoint)) is None:
+        raise InputError(f"{checkpoint.path} was not saved by a tokenloom run. Try --init.")
+    return from_dict(TrainConfig, state.config)
+
+
+def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
+    """`given`, with the stored value of each automatic setting that it leaves out."""
+    automatic = {key: value for key, value in flatten(to_dict(stored)).items() if is_automatic(TrainConfig, key)}
+    if given.optimizer.kind != stored.optimizer.kind:
+        del automatic["optimizer.lr"]
+    if given.tokenizer.path or given.tokenizer.kind not in (None, stored.tokenizer.kind):
+        automatic = {key: value for key, value in automatic.items() if not key.startswith("tokenizer.")}
+    return TrainConfig().override(automatic).override(to_dict(given))
+
+
+def changes(old: TrainConfig, new: TrainConfig) -> list[Change]:
+    """Each setting that differs, other than where the run and its data lie."""
+    before, after = _without_paths(old), _without_paths(new)
+    keys = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+    return [Change(key, before.get(key, "unset"), after.get(key, "unset")) for key in keys]
+
+
+def breaking_changes(old: TrainConfig, new: TrainConfig) -> list[Change]:
+    """The changes that a resume refuses, because they would change the weights."""
+    return [change for change in changes(old, new) if change.rule in (OnResume.FIXED, OnResume.PERMANENT)]
+
+
+def _without_paths(config: TrainConfig) -> dict[str, Any]:
+    """Of a mixture only the weights count. What its sources hold is compared by fingerprint."""
+    weights = [f"weight {source.weight}" for source in config.data.mix]
+    return flatten(to_dict(config)) | {"out": None, "data.path": None, "data.mix": weights}

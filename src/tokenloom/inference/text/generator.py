@@ -1,0 +1,115 @@
+"""The generation API that `TextModel`, conversations, training samples and the server share. It works on token ids."""
+
+import datetime
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypedDict, Unpack
+
+import torch
+from torch import nn
+
+from tokenloom.core.errors import InputError, require, require_integer
+from tokenloom.core.seeds import derive_seed
+from tokenloom.inference.text.batcher import ContinuousBatcher, Generation
+from tokenloom.inference.text.detokenize import Detokenizer
+from tokenloom.inference.text.sampling import Sampler, Sampling
+from tokenloom.sources.text.chats import Chat, as_messages
+from tokenloom.text.chat import ChatFormat
+from tokenloom.text.tokenizer import Tokenizer, unknown_id
+
+
+class Options(TypedDict, total=False):
+    """The options of `generate`, `stream` and `chat`."""
+
+    max_tokens: int
+    """The most new tokens. Default: 200."""
+    temperature: float
+    """The sampling temperature. 0 is greedy decoding. Default: 0.8."""
+    top_k: int | None
+    """Sample among this many of the likeliest tokens."""
+    top_p: float | None
+    """Nucleus sampling: sample among the likeliest tokens that together have this probability."""
+    stop: str | Sequence[str]
+    """End before the first of these strings."""
+    seed: int | None
+    """The random seed. Default: a new one for each call."""
+    sampler: Sampler | None
+    """A function (logits, generator) -> id, in place of temperature, top_k and top_p."""
+
+
+@dataclass(frozen=True)
+class TextGenerator:
+    model: nn.Module
+    tokenizer: Tokenizer
+    context: int | None
+    """The window that a model without a state reads at each step. None is the whole sequence."""
+    fast: bool = True
+    """Whether to use the family's fast decoding step. A few short samples are not worth its start-up time."""
+
+    def generations(
+        self,
+        prompts: Sequence[list[int]],
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+        sampler: Sampler | None = None,
+    ) -> list[Generation]:
+        """A generation for each prompt, which is not started yet. The arguments are those of `Options`."""
+        require_integer("max_tokens", max_tokens, 0)
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        require(all(stops), "A stop string cannot be empty.")
+        sampler = sampler or Sampling(temperature, top_k, top_p)
+        # A prompt draws the same numbers alone and in any batch, and its repeats draw others.
+        seed = secrets.randbits(63) if seed is None else seed
+        seeds = (derive_seed(seed, str(ids), prompts[:index].count(ids)) for index, ids in enumerate(prompts))
+        generators = (torch.Generator().manual_seed(each) for each in seeds)
+        return [
+            Generation(ids, max_tokens, sampler, generator, Detokenizer(self.tokenizer, ids, stops))
+            for ids, generator in zip(prompts, generators, strict=True)
+        ]
+
+    def replies(self, prompts: Sequence[list[int]], **options: Unpack[Options]) -> list[Generation]:
+        """Generations that also end at the chat template's end-of-turn token."""
+        generations = self.generations(prompts, **options)
+        for generation in generations:
+            generation.end_of_turn = self._chat_format.end_of_turn
+        return generations
+
+    def new_batcher(self) -> ContinuousBatcher:
+        return ContinuousBatcher(self.model, self.tokenizer, self.context, self.fast)
+
+    def stream(self, generations: Sequence[Generation]) -> Iterator[tuple[Generation, str]]:
+        """Decode the generations as one batch, and yield each new piece of text with its generation."""
+        batcher = self.new_batcher()
+        if generations:
+            batcher.add(generations)
+        while batcher.active:
+            yield from batcher.step()
+
+    def complete(self, generations: Sequence[Generation]) -> list[str]:
+        """The whole text of each generation."""
+        texts = dict.fromkeys(generations, "")
+        for generation, piece in self.stream(generations):
+            texts[generation] += piece
+        return list(texts.values())
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of the messages in the chat template, with its generation prompt."""
+        try:
+            ids = self._chat_format.prompt(Chat(as_messages(messages)))
+        except InputError as error:
+            raise InputError(f"Cannot use this conversation: {error}") from None
+        require(
+            ids and unknown_id(self.tokenizer) not in set(ids) - {self.tokenizer.eot_id},
+            "The conversation has characters that this model's tokenizer does not know.",
+        )
+        return ids
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, datetime.date.today())

@@ -1,0 +1,128 @@
+"""The `ModelFamily` seam: all that the rest of tokenloom needs to know about an architecture.
+
+A family has two halves. `ModelFamily` works on settings alone and imports no PyTorch, so a run is sized and
+checked before PyTorch has loaded. The `Network` that it builds holds the tensors.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+from tokenloom.core.errors import require
+from tokenloom.core.registry import DEFAULT_MODEL_FAMILY, MODEL_FAMILIES
+from tokenloom.core.resolved import narrow
+from tokenloom.core.settings import fill
+from tokenloom.models.config import MAX_LAYERS, MAX_PARAMETERS, ModelConfig, Size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tokenloom.models.network import Network
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions of a resolved model, none of which is None. A family adds its own in a subclass."""
+
+    layers: int
+    width: int
+    vocab_size: int
+    tied: bool
+    dropout: float
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        """A model whose tokenizer is not known yet has a vocabulary of 0."""
+        return narrow(cls, config, vocab_size=config.vocab_size or 0)
+
+    @property
+    def embedding_rows(self) -> int:
+        """The rows of the token embeddings and of the output layer, if that has weights of its own."""
+        return self.vocab_size if self.tied else 2 * self.vocab_size
+
+
+class HuggingFaceFormat(Protocol):
+    """The conversion of a family's settings and tensors to and from those of transformers."""
+
+    ARCHITECTURES: dict[str, str]
+    """The name of the transformers class for each `model_type` that the family loads."""
+
+    def read_config(self, config: dict[str, Any]) -> ModelConfig: ...
+
+    def write_config(self, settings: ModelConfig) -> dict[str, Any]: ...
+
+    def import_tensors(self, tensors: dict[str, Tensor], settings: ModelConfig) -> dict[str, Tensor]: ...
+
+    def export_name(self, name: str) -> str: ...
+
+
+class ModelFamily(ABC):
+    """An architecture. Register a subclass in `core.registry.MODEL_FAMILIES`."""
+
+    sizes: ClassVar[Mapping[Size, tuple[int, int, int]]]
+    """The layers, the width and the context length of each named size."""
+    lr_factor: ClassVar[float] = 1
+    """A factor on the default learning rate for pretraining."""
+    has_position_limit: ClassVar[bool] = False
+    """Whether the network can read at most `ModelConfig.positions` tokens, as one with a KV cache can."""
+    hugging_face: ClassVar[HuggingFaceFormat | None] = None
+    """None if transformers has no such architecture."""
+
+    @abstractmethod
+    def network_class(self) -> type[Network]:
+        """The module to build from a resolved `ModelConfig`, on the default device and in the default dtype."""
+
+    @abstractmethod
+    def count_parameters(self, config: ModelConfig) -> int:
+        """The parameters of a resolved model, counted without building it."""
+
+    def resolve(self, config: ModelConfig) -> ModelConfig:
+        """Fill in and check the family's own dimensions. Those of `Shape` are set already."""
+        return config
+
+    def embedding_width(self, config: ModelConfig) -> int:
+        return Shape.of(config).width
+
+    def buffer_size(self, config: ModelConfig) -> int:
+        """The elements of the largest tensor that is computed when the model is built, and not stored."""
+        return 0
+
+
+def get_family(kind: str | None) -> ModelFamily:
+    return pkgutil.resolve_name(MODEL_FAMILIES[kind or DEFAULT_MODEL_FAMILY])()
+
+
+def resolve_model(config: ModelConfig) -> ModelConfig:
+    """Fill in every dimension, and refuse a model that cannot be built."""
+    family, size = get_family(config.kind), config.size or "1m"
+    layers, width, context = family.sizes[size]
+    config = fill(config, kind=DEFAULT_MODEL_FAMILY, size=size, tied=True, dropout=0.0)
+    config = family.resolve(fill(config, layers=layers, width=width, context=context))
+    count = family.count_parameters(config)
+    require(
+        count <= MAX_PARAMETERS,
+        f"This model would have {count:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+        "Lower model.width or model.layers.",
+    )
+    require(Shape.of(config).layers <= MAX_LAYERS, f"model.layers may be at most {MAX_LAYERS:,}.")
+    return config
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return get_family(config.kind).count_parameters(config)
+
+
+def activation_bytes(config: ModelConfig, recompute: bool) -> int:
+    """Roughly the float32 activations and logits that training keeps for one example of full length."""
+    # A user's own network does not give its dimensions, so it counts as a small one.
+    layers, width = config.layers or 4, config.width or 256
+    per_token = width * (100 + 4 * layers if recompute else 100 * layers) + 12 * (config.vocab_size or 0)
+    return per_token * (config.context or 1)
+
+
+def describe_architecture(config: ModelConfig) -> str:
+    return f"{config.kind}, {config.layers} layers of width {config.width}" if config.kind else "your own"

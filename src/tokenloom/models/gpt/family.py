@@ -1,0 +1,84 @@
+"""The dimensions, named sizes and parameter count of a GPT."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenloom.core.errors import require
+from tokenloom.core.settings import fill
+from tokenloom.models.config import MAX_PARAMETERS, ModelConfig
+from tokenloom.models.family import ModelFamily, Shape
+from tokenloom.models.gpt import hugging_face
+
+if TYPE_CHECKING:
+    from tokenloom.models.network import Network
+
+
+@dataclass(frozen=True)
+class GPTShape(Shape):
+    heads: int
+    kv_heads: int
+    head_width: int
+    mlp_width: int
+    rope_base: float
+    qk_norm: bool
+    qkv_bias: bool
+    norm_eps: float
+
+
+class GPTFamily(ModelFamily):
+    sizes = {
+        "1m": (4, 128, 128),
+        "5m": (6, 256, 256),
+        "15m": (8, 384, 512),
+        "50m": (12, 576, 1024),
+        "125m": (15, 768, 1024),
+        "350m": (26, 1024, 2048),
+        "1b": (20, 2048, 2048),
+    }
+    has_position_limit = True
+    hugging_face = hugging_face
+
+    def network_class(self) -> type[Network]:
+        from tokenloom.models.gpt.network import GPT
+
+        return GPT
+
+    def resolve(self, config: ModelConfig) -> ModelConfig:
+        width = Shape.of(config).width
+        mlp_width = max(32, round(width * 8 / 3 / 32) * 32)
+        config = _resolve_attention(config, width)
+        return fill(config, mlp_width=mlp_width, rope_base=10_000.0, qk_norm=True, qkv_bias=False, norm_eps=1e-6)
+
+    def count_parameters(self, config: ModelConfig) -> int:
+        shape = GPTShape.of(config)
+        attention = 2 * shape.head_width * (shape.width * (shape.heads + shape.kv_heads) + shape.qk_norm)
+        biases = shape.head_width * (shape.heads + 2 * shape.kv_heads) * shape.qkv_bias
+        block = attention + biases + 3 * shape.width * shape.mlp_width + 2 * shape.width
+        return shape.layers * block + (shape.embedding_rows + 1) * shape.width
+
+    def buffer_size(self, config: ModelConfig) -> int:
+        """The size of a RoPE table."""
+        return config.positions * GPTShape.of(config).head_width
+
+
+def _resolve_attention(config: ModelConfig, width: int) -> ModelConfig:
+    require(width <= 1 << 20, f"model.width ({width:,}) is beyond the limit of {MAX_PARAMETERS:,} parameters.")
+    wanted = max(1, width // (config.head_width or (32 if width <= 256 else 64)))
+    heads = config.heads or next((n for n in range(wanted, 0, -1) if width % (2 * n) == 0), 1)
+    require(
+        config.head_width or width % heads == 0,
+        f"model.width ({width}) must be a multiple of model.heads ({heads}). Change one of them.",
+    )
+    head_width = config.head_width or width // heads
+    require(
+        head_width % 2 == 0,
+        f"Rotary embeddings need heads of even width, not {head_width}. "
+        f"Change model.width ({width}), model.heads ({heads}) or model.head_width.",
+    )
+    kv_heads = config.kv_heads or (heads // 4 if heads >= 16 and heads % 4 == 0 else heads)
+    require(heads % kv_heads == 0, f"model.kv_heads ({kv_heads}) must divide model.heads ({heads}).")
+    return fill(config, heads=heads, kv_heads=kv_heads, head_width=head_width)
+
+

@@ -1,0 +1,233 @@
+"""The `Task` seam: all that differs between pretraining, SFT, DPO and imitation learning.
+
+A task's module imports PyTorch only inside the methods that need it. A run is thus checked, and its store written,
+while nothing heavy has loaded.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.checkpoint.format import Checkpoint
+from tokenloom.checkpoint.locate import Located, Origin
+from tokenloom.checkpoint.trainer_state import DataIdentity
+from tokenloom.config.resolved import ResolvedConfig
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.settings import fill
+from tokenloom.data.examples import Datasets
+from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
+from tokenloom.tasks.overrides import Overrides
+from tokenloom.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from tokenloom.checkpoint.tensors import Tensors
+    from tokenloom.distributed.collectives import Collectives
+    from tokenloom.tasks.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """How a task bends the automatic settings."""
+
+    min_tokens: int = 800_000
+    """A small data set is repeated until the budget has this many tokens, but for at most `max_epochs`."""
+    max_epochs: int = 8
+    fine_tunes: bool = True
+    """Whether --init calls for a fine-tuning recipe: small batches, a low rate, and `fine_tuning_epochs`."""
+    fine_tuning_epochs: int = 1
+    lr_divisor: int = 1
+
+
+@dataclass(frozen=True)
+class ExampleLengths:
+    """What examples that vary in length call for."""
+
+    context: int
+    mean: int
+
+    @classmethod
+    def of(cls, train: NDArray[np.int64], validation: NDArray[np.int64]) -> Self:
+        return cls(int(max(train.max(), validation.max(initial=0))), round(train.mean()))
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One data-parallel worker's copy of the model, and what a task needs in order to compute with it."""
+
+    model: nn.Module
+    device: torch.device
+    collectives: Collectives
+    resolved: ResolvedConfig
+    autocast: Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a task gives the loop."""
+
+    datasets: Datasets
+    objective: Objective
+    state: Mapping[str, Tensors] = field(default_factory=dict)
+    """Tensors that a resume needs. Each checkpoint holds each group as state/NAME.safetensors."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    """The mean cross-entropy of a token, in nats."""
+    perplexity: float
+    bits_per_byte: float | None
+    """The bits for each byte of the text in UTF-8. None for a policy."""
+    tokens: int
+    """How many tokens were scored: every token of text, and each document's end."""
+    unknown: int
+    """How many of them stand for text outside the vocabulary."""
+    errors: dict[str, float] | None = None
+    """For a policy: the RMS error of its chunks as error/COMPONENT, and of holding still as still/COMPONENT."""
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """One run's task. Register a subclass in `core.registry.TASKS`.
+
+    The methods stand in the order in which a run calls them. A task never changes: each stage returns a new one.
+    """
+
+    config: TrainConfig
+    overrides: Overrides
+    folder: Path
+    """Where its token store is, or will be."""
+    tokenizer: Tokenizer | None = None
+
+    sections: ClassVar[tuple[str, ...]] = ()
+    """The sections of the settings that only this task reads. The other tasks refuse them."""
+    asset: ClassVar[str | None] = None
+    """The entry of model.json that `save_assets` writes. It marks a stored model as this task's."""
+    defaults: ClassVar[Defaults] = Defaults()
+    scores: ClassVar[tuple[str, ...]] = ()
+    """Validation metrics that are better when higher. The best checkpoint by each is saved and kept."""
+    metric_formats: ClassVar[Mapping[str, str]] = {
+        "val_loss": "validation loss {:.4f}",
+        "val_perplexity": "perplexity {:.5g}",
+    }
+
+    # Preparing the run, once.
+
+    @classmethod
+    def recognizes(cls, config: TrainConfig) -> bool:
+        """Whether the settings, or the first files of the data, are this task's."""
+        return False
+
+    def inherit(self, origin: Origin | None) -> Self:
+        """Take over what the weights in `origin` depend on, and refuse settings and overrides that do not fit."""
+        return self
+
+    @abstractmethod
+    def store_writer(self, origin: Origin | None) -> StoreWriter: ...
+
+    def write_store(self, origin: Origin | None, accept: Callable[[Store], object] | None = None) -> None:
+        prepare_store(self.folder, self.store_writer(origin), accept)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store.open(self.folder)
+
+    def with_store_choices(self) -> Self:
+        """Record in the settings what was chosen in writing the store."""
+        data = fill(self.config.data, validation=self.store.validation)
+        return replace(self, config=replace(self.config, data=data))
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.store.vocab_size
+
+    @property
+    def training_tokens(self) -> int:
+        """The size of the data, from which that of the model is chosen. 0 means unknown."""
+        return self.store.count("train", "tokens")
+
+    def data_identity(self) -> DataIdentity:
+        return DataIdentity(self.store.fingerprint, f"{self.training_tokens:,} training tokens")
+
+    def example_lengths(self) -> ExampleLengths | None:
+        """None if the data is cut into examples of whatever context the model has."""
+        return None
+
+    @abstractmethod
+    def datasets(self, context_length: int) -> Datasets: ...
+
+    # Training, on every worker.
+
+    def build_network(self, seed: int) -> nn.Module:
+        from tokenloom.models.build import build_model
+
+        return build_model(self.config.model, seed)
+
+    def start(self, replica: Replica, datasets: Datasets, checkpoint: Checkpoint | None, dry: bool) -> Training:
+        """Called once the weights are loaded. A `dry` run only times some steps, and may skip costly work."""
+        from tokenloom.tasks.objectives import next_token
+
+        return Training(datasets, next_token)
+
+    @abstractmethod
+    def describe(self, datasets: Datasets) -> Iterator[str]:
+        """The lines on the data that a launch prints. What is amiss in the data is logged as a warning."""
+
+    def check_validation(self, replica: Replica) -> None:  # noqa: B027 (It is optional.)
+        """Raise before the first step if `validation_extras` is going to fail."""
+
+    def derived_metrics(self, val_loss: float) -> dict[str, float]:
+        return {}
+
+    def validation_extras(self, replica: Replica, datasets: Datasets) -> dict[str, Any]:
+        """Metrics that show how the model does in use. Every worker calls this, and rank 0's result is logged."""
+        return {}
+
+    def describe_validation(self, metrics: Mapping[str, Any]) -> Iterator[str]:
+        """The console's lines for the validation metrics of a step, if it has any."""
+        if metrics.get("val_loss") is not None:
+            yield "  ".join(text.format(metrics[name]) for name, text in self.metric_formats.items() if name in metrics)
+
+    def save_assets(self, folder: Path) -> dict[str, Any]:
+        """Write what the model needs beside its weights and tokenizer. Returns the entries for model.json."""
+        return {}
+
+    # Using a trained model.
+
+    @classmethod
+    @abstractmethod
+    def load(cls, found: Located, device: torch.device, **options: Any) -> Any:
+        """The object that `tokenloom.load` returns. `options` are the rest of its arguments."""
+
+    @abstractmethod
+    def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
+        """Score a split of the store that `open_for_evaluation` makes ready."""
+
+    def open_for_evaluation(self, origin: Origin | None) -> None:
+        """Write the store of the data to score. If the settings name no data, check the store that is there."""
+        if self.config.data.sources:
+            self.write_store(origin)
+        else:
+            self.store.verify(type(self.store_writer(origin)))
+
+    @classmethod
+    def summarize_assets(cls, model: Origin) -> dict[str, Any]:
+        """What `tokenloom inspect` shows of the assets."""
+        return {}
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # Any more would overflow.

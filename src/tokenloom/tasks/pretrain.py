@@ -1,0 +1,123 @@
+"""Pretraining: next-token prediction on plain text."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from tokenloom.checkpoint.locate import Origin
+from tokenloom.checkpoint.trainer_state import DataIdentity
+from tokenloom.core.errors import require
+from tokenloom.data.examples import Datasets, Example, examples_fingerprint
+from tokenloom.data.store import SPLITS, Split
+from tokenloom.data.text.dataset import TextDataset
+from tokenloom.data.text.writer import TextWriter
+from tokenloom.tasks.base import Evaluation, perplexity
+from tokenloom.tasks.language_model import LanguageModelTask
+from tokenloom.text.tokenizer import Tokenizer, encode_prompt, unknown_id
+
+if TYPE_CHECKING:
+    import torch
+
+    from tokenloom.inference.load import Artifact
+    from tokenloom.inference.text.generator import TextGenerator
+
+log = logging.getLogger(__name__)
+
+_PROMPT_TOKENS = 8
+
+
+class Pretraining(LanguageModelTask):
+    """The default task: it takes the data that no other task recognizes."""
+
+    metric_formats = {**LanguageModelTask.metric_formats, "val_bits_per_byte": "{:.3f} bits per byte"}
+
+    def store_writer(self, origin: Origin | None) -> TextWriter:
+        return TextWriter(self.config.data, self.tokenizer or self.config.tokenizer, self.overrides.documents)
+
+    def datasets(self, context_length: int) -> Datasets:
+        require(
+            self.training_tokens > context_length,
+            f"There is too little text: {self.training_tokens:,} training tokens, for a context of "
+            f"{context_length:,}. Add text, or lower --model.context.",
+        )
+        return Datasets(*(TextDataset(self.store, split, context_length, self.config.data.packing) for split in SPLITS))
+
+    def describe(self, datasets: Datasets) -> Iterator[str]:
+        store, tokenizer = self.store, self.config.tokenizer.path or self.config.tokenizer.kind or "your own"
+        yield (
+            f"Data:    {self.training_tokens:,} training tokens in {store.count('train', 'documents'):,} "
+            f"document(s), {store.count('validation', 'tokens'):,} held out; "
+            f"{tokenizer} tokenizer of {store.vocab_size:,} tokens"
+        )
+        if unknown := sum(store.count(split, "unknown") for split in SPLITS):
+            log.warning(f"{unknown:,} characters are outside the tokenizer's vocabulary, and count as unknown.")
+
+    def derived_metrics(self, val_loss: float) -> dict[str, float]:
+        return {"val_bits_per_byte": self._bits_per_byte(val_loss, "validation")}
+
+    def generate_samples(self, generator: TextGenerator, datasets: Datasets) -> list[dict[str, str]]:
+        config, tokenizer = self.config.samples, generator.tokenizer
+        prompts = config.prompts or [_opening_text(example, tokenizer) for example in self.draw_examples(datasets)]
+        ids = [encode_prompt(tokenizer, prompt) for prompt in prompts]
+        texts = generator.complete(generator.generations(ids, config.tokens, config.temperature, seed=0))
+        return [{"prompt": prompt, "text": text} for prompt, text in zip(prompts, texts, strict=True)]
+
+    def score(self, loaded: Artifact, tokenizer: Tokenizer, device: torch.device, split: Split) -> Evaluation:
+        from tokenloom.tasks.objectives import summed_loss
+
+        context_length, tokens = loaded.settings.context, self.store.count(split, "tokens")
+        assert context_length
+        examples = TextDataset(self.store, split, context_length, self.config.data.packing)
+        loss = summed_loss(loaded.model, examples, context_length, device) / tokens
+        unknown = self.store.count(split, "unknown")
+        return Evaluation(loss, perplexity(loss), self._bits_per_byte(loss, split), tokens, unknown)
+
+    def _bits_per_byte(self, loss: float, split: Split) -> float:
+        """Unlike the loss of a token, the bits of a UTF-8 byte can be compared across tokenizers."""
+        return loss / math.log(2) * self.store.count(split, "tokens") / self.store.count(split, "bytes")
+
+
+class OwnExamples(Pretraining):
+    """Next-token prediction on the data sets that the user passed to `train`. There is no token store."""
+
+    def write_store(self, origin: Origin | None, accept: object = None) -> None:
+        pass
+
+    def with_store_choices(self) -> Self:
+        return self
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.tokenizer.vocab_size if self.tokenizer else None
+
+    @property
+    def training_tokens(self) -> int:
+        return 0
+
+    def data_identity(self) -> DataIdentity:
+        examples = self.datasets().train
+        return DataIdentity(examples_fingerprint(examples), f"{len(examples):,} examples")
+
+    def datasets(self, context_length: int = 0) -> Datasets:
+        assert self.overrides.datasets
+        return self.overrides.datasets
+
+    def describe(self, datasets: Datasets) -> Iterator[str]:
+        yield f"Data:    {len(datasets.train):,} examples, {len(datasets.validation):,} held out"
+
+    def derived_metrics(self, val_loss: float) -> dict[str, float]:
+        return {}
+
+
+def _opening_text(example: Example, tokenizer: Tokenizer) -> str:
+    """The first few tokens of an example, or of a document if one begins in it."""
+    ids = np.asarray(example.ids).tolist()
+    if tokenizer.eot_id in ids[:-1]:
+        ids = ids[ids.index(tokenizer.eot_id) + 1 :]
+    text = [token for token in ids[:_PROMPT_TOKENS] if token not in (tokenizer.eot_id, unknown_id(tokenizer))]
+    return tokenizer.decode(text).strip("\N{REPLACEMENT CHARACTER}")

@@ -1,0 +1,59 @@
+"""`load`: a stored model as the object that its task uses, such as a `TextModel` or a `Policy`."""
+
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from tokenloom.checkpoint.locate import locate
+from tokenloom.checkpoint.rules import StrPath
+from tokenloom.core.errors import InputError
+from tokenloom.inference.text.model import TextModel
+from tokenloom.models.build import pick_device
+from tokenloom.models.config import ModelConfig
+from tokenloom.tasks.select import get_task, kind_of_model
+from tokenloom.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.inference.policy.policy import Policy
+
+
+def load(
+    path: StrPath,
+    *,
+    rule: str | None = None,
+    device: str | None = None,
+    settings: ModelConfig | StrPath | None = None,
+    tokenizer: Tokenizer | StrPath | None = None,
+    model: nn.Module | None = None,
+    base: str | None = None,
+    int8: bool = False,
+) -> "TextModel | Policy":
+    """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
+
+    `rule` picks among a run's checkpoints; by default its `checkpoint.deploy` does. Weights alone
+    need `settings`: a run's config.toml, or a `ModelConfig` and a `tokenizer` (an object or a path).
+    A network or tokenizer of your own is not stored as code, so pass it again. `path` may also be a Hugging Face
+    name or folder. A LoRA is merged into its base, which `base` finds if it has moved. `int8` quantizes a
+    GPT's weights, for faster decoding on a CPU.
+    """
+    found = locate(path, rule)
+    task = get_task(kind_of_model(found.folder))
+    return task.load(found, pick_device(device), settings=settings, tokenizer=tokenizer, model=model, base=base, int8=int8)
+
+
+def load_text_model(
+    path: StrPath, *, rule: str | None = None, device: str | None = None, int8: bool = False
+) -> TextModel:
+    loaded = load(path, rule=rule, device=device, int8=int8)
+    if not isinstance(loaded, TextModel):
+        raise InputError(f"{path} is a robot policy, and writes no text. Try: tokenloom rollout")
+    return loaded
+
+
+def load_policy(path: StrPath, *, rule: str | None = None, device: str | None = None) -> "Policy":
+    loaded = load(path, rule=rule, device=device)
+    if isinstance(loaded, TextModel):
+        raise InputError(f"{path} is a text model, not a robot policy. Try: tokenloom generate")
+    return loaded
+
+

@@ -31,15 +31,15 @@ def microseconds(action, count=1):
 
 
 def time_chunks(name, episodes, space):
-    def context(anchors):
+    def boundary(anchors):
         return {"current_state": anchors} if space.needs_state else {}
 
-    codec = ActionCodec.fit(({"actions": e} | context(e[0]) for e in episodes), space=space, horizon=HORIZON)
+    codec = ActionCodec.fit(({"actions": e} | boundary(e[0]) for e in episodes), space=space, horizon=HORIZON)
     windows = np.array([e[s : s + HORIZON + 1] for e in episodes for s in range(0, len(e) - HORIZON, 97)][:BATCH])
-    chunks, batch = windows[:, 1:], context(windows[:, 0])
+    chunks, batch = windows[:, 1:], boundary(windows[:, 0])
     ids = codec.encode(chunks, **batch)
     typical = int(np.argsort([len(row) for row in ids])[BATCH // 2])
-    one = context(windows[typical, 0])
+    one = boundary(windows[typical, 0])
     grammars = [codec.grammar(size, max_tokens=60, max_step=0.1) for size in (1, BATCH)]
     figures = [
         microseconds(lambda: codec.encode(chunks[typical], **one)),

@@ -71,22 +71,22 @@ def row(data, method, tokens, errors, whole_episode):
 
 
 def ours(data, order):
-    def context(anchors):
+    def boundary(anchors):
         rest = {"previous_first_order": np.zeros(len(data.units))} if order == 2 else {}
         return rest if data.deltas else rest | {"current_state": anchors}
 
     def stream(chunks, anchors):
-        encoder, decoder, decoded = codec.encoder(**context(anchors[0])), codec.decoder(**context(anchors[0])), []
+        encoder, decoder, decoded = codec.encoder(**boundary(anchors[0])), codec.decoder(**boundary(anchors[0])), []
         for chunk in chunks:
             decoded.append(np.vstack([decoder.push(token) for token in encoder.encode(chunk)]))
             decoder.next_chunk()
         return decoded
 
-    records = ({"actions": e} | context(e[0]) for number, e in enumerate(data.episodes) if number % 5)
+    records = ({"actions": e} | boundary(e[0]) for number, e in enumerate(data.episodes) if number % 5)
     codec = ActionCodec.fit(records, space=data.space.with_order(order), horizon=data.horizon, vocab_size=VOCAB_SIZE)
     chunks, anchors = data.chunks(True, data.horizon // 2)
-    ids = codec.encode(chunks, **context(anchors))
-    errors = data.errors(chunks, np.array(codec.decode(ids, **context(anchors))))
+    ids = codec.encode(chunks, **boundary(anchors))
+    errors = data.errors(chunks, np.array(codec.decode(ids, **boundary(anchors))))
     row(data, f"tokenloom, order {order}", np.mean([len(each) for each in ids]), errors, stream)
     return errors
 
@@ -103,7 +103,7 @@ def transformed(data, step, chunks, anchors):
 def dct_tokens(data, step):
     train, test = (data.chunks(*each) for each in ((False, 3), (True, data.horizon // 2)))
     bpe = baselines.fit_bpe(baselines.coefficients(data.to_paths(*train), step), VOCAB_SIZE)
-    texts = baselines.spell(baselines.coefficients(data.to_paths(*test), step))
+    texts = baselines.to_text(baselines.coefficients(data.to_paths(*test), step))
     return np.mean([len(each) for each in bpe.encode_batch(texts)])
 
 

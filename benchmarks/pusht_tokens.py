@@ -1,4 +1,4 @@
-"""PushT with other tokens, and with each embedding idea off, at an equal number of steps and examples.
+"""PushT with other action tokenizers, and with each embedding ablated, at an equal number of steps and examples.
 
 python benchmarks/pusht_tokens.py [STEPS [VARIANT ...]]
 """
@@ -17,6 +17,7 @@ from tokenloom import Example, TrainConfig, load, rollout, train
 from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
 from tokenloom.models.build import build_policy
+from tokenloom.robot.observation import Observation
 
 HORIZON, EXECUTE, TOLERANCE, IDS = 16, 8, 3.0, 1024
 OURS = {
@@ -42,41 +43,40 @@ class Binning:
         return numbers.reshape(HORIZON, 2) * 2 * TOLERANCE
 
 
-class Transform:
+class DctBpe:
     """DCT + BPE of the same offsets. A step of two tolerances gives the codec's RMS error."""
 
     def __init__(self, chunks):
         self.bpe = baselines.fit_bpe(baselines.coefficients(chunks, 2 * TOLERANCE), IDS)
 
     def encode(self, chunks):
-        texts = baselines.spell(baselines.coefficients(chunks, 2 * TOLERANCE))
+        texts = baselines.to_text(baselines.coefficients(chunks, 2 * TOLERANCE))
         return [np.array(each.ids) for each in self.bpe.encode_batch(texts)]
 
     def numbers(self, ids):
-        return baselines.unspell("".join(self.bpe.id_to_token(token) or "" for token in ids))
+        return baselines.from_text("".join(self.bpe.id_to_token(token) or "" for token in ids))
 
     def decode(self, numbers):
         return baselines.from_coefficients(numbers.reshape(1, HORIZON, 2), 2 * TOLERANCE)[0]
 
 
 class Baseline:
-    """The same network and observations with other tokens: its own data set, and its own actor.
+    """The same network and observations with another action tokenizer. It is both a data set and a policy.
 
-    Every position sees the observation. These tokens tell no place reached, so there is no more of a cursor.
+    Every position sees the observation. These tokens give no running position, so the cursor holds nothing else.
     Sampling goes on until there are enough numbers, and any beyond are dropped, so no decode fails.
     """
 
     def __init__(self, examples, method, settings):
         self.examples, self.processor = examples, examples.processor
-        moments = map(examples.moment, range(len(examples)))
-        chunks = np.array(
-            [m.actions[np.arange(HORIZON).clip(max=len(m.actions) - 1)] - m.history[-1, :2] for m in moments]
-        )
+        samples = map(examples.sample, range(len(examples)))
+        frames = np.arange(HORIZON)
+        chunks = np.array([s.actions.take(frames, 0, mode="clip") - s.observation.states[-1, :2] for s in samples])
         self.method = method(chunks)
         self.tokens = self.method.encode(chunks)
         self.lengths = [len(tokens) + 1 for tokens in self.tokens]
         self.settings = replace(settings, context=2 * HORIZON + 2)
-        width = self.processor.widths[0]
+        width = self.processor.columns["observations"][-1]
         self.network = build_policy(self.settings, 0, np.zeros((IDS, 1), np.float32), False, (width, width))
 
     def __len__(self):
@@ -101,7 +101,10 @@ class Baseline:
     def act(self, states):
         self.history = [*self.history[-1:], states]
         if not self.queue:
-            seen = self.processor.observations(0, self.processor.features[0].observe(np.stack(self.history, axis=1)))
+            observations = [Observation(0, history, None) for history in np.stack(self.history, axis=1)]
+            coder = self.processor.coders[0]
+            start = coder.at_origin(len(states), None)
+            seen = self.processor.encode(observations, start).features(coder.cursors(start)[:, None])["observations"]
             rows = [self.features(each, len(each)) for each in seen]
             features = {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
             ids, written = torch.full(seen.shape[:2], IDS), [[] for _ in states]
@@ -126,7 +129,7 @@ def run(variant, steps, out):
     else:
         config = train(config.override({"stop_at": 1})).config
         examples = RobotExamples(Store.open(out / "codec/data"), "train", config.policy.noise)
-        policy = Baseline(examples, {"binning": Binning, "dct-bpe": Transform}[variant], config.model)
+        policy = Baseline(examples, {"binning": Binning, "dct-bpe": DctBpe}[variant], config.model)
         own = TrainConfig(str(out / variant), model=policy.settings, train=config.train, optimizer=config.optimizer)
         own = replace(own, schedule=config.schedule)
         tokens = train(own, examples=policy, model=policy.network).metrics["tokens"]

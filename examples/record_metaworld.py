@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from metaworld.policies import SawyerPickPlaceV3Policy
 
-from tokenloom.inference.policy.rollout import make_env
+from tokenloom.inference.policy.environments import make_env
 from tokenloom.storage.atomic import atomic_write
 
 ENV = "Meta-World/MT1"

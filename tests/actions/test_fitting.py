@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from actions.oracle import DELTA, HORIZON, SPACES, VECTOR, at_rest, errors, fit, fitted, records, round_trip, walk
 
-from tokenloom.actions import ActionCodec, ActionSpace, staging
+from tokenloom.actions import ActionCodec, ActionSpace
+from tokenloom.actions.fit import cache as staging
 from tokenloom.core.errors import InputError
 
 JOINTS, LIBERO = ActionSpace.preset("joints7_absolute_gripper"), SPACES["libero"]
@@ -75,7 +76,7 @@ def test_chunks_do_not_cross_episodes():
         ({"lengths": [1, 2]}, "one integer for each"),
     ],
 )
-def test_a_bad_record_is_named_and_the_spool_removed(change, message, tmp_path):
+def test_a_bad_record_is_named_and_the_cache_removed(change, message, tmp_path):
     good = {"actions": STILL, "current_state": ORIGIN}
     with pytest.raises(InputError, match=f"^Episode 2.*{message}"):
         fit([good, good, good | change, good], work_dir=tmp_path)
@@ -123,7 +124,7 @@ def test_bootstrap_uses_up_two_frames_of_every_component(name):
     assert fit(episodes, space, bootstrap_context=True).fingerprint == fit(by_hand, space).fingerprint
 
 
-def test_the_spool_is_a_file_a_profile_and_goes_whatever_happens(tmp_path, monkeypatch):
+def test_the_cache_is_a_file_a_profile_and_goes_whatever_happens(tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "_BLOCK_NUMBERS", 1)
     space, starts = SPACES["two profiles"], []
 
@@ -142,7 +143,7 @@ def test_the_spool_is_a_file_a_profile_and_goes_whatever_happens(tmp_path, monke
 
 def test_memory_does_not_grow_with_the_source(monkeypatch):
     monkeypatch.setattr(staging, "_BLOCK_NUMBERS", 3000)
-    monkeypatch.setattr("tokenloom.actions.profile_fit._ROUND_CELLS", 10_000)
+    monkeypatch.setattr("tokenloom.actions.fit.profiles._ROUND_CELLS", 10_000)
     fitted(DELTA)  # Loads the compiled code.
     tracemalloc.start()
     try:

@@ -113,7 +113,7 @@ def test_a_newer_version_is_refused(folder):
         (lambda record, arrays: record.update(horizon=0), "horizon"),
         (lambda record, arrays: record.update(rate=-1.0), "rate"),
         (lambda record, arrays: record.update(profiles=[]), "ids"),
-        (lambda record, arrays: record.update(code="import os"), "Unknown"),
+        (lambda record, arrays: record.update(code="import os"), "unknown field `code`"),
         (lambda record, arrays: record["profiles"][0].update(name="arm"), "name of its own"),
         (lambda record, arrays: record["profiles"][0].update(budget=21), "budget"),
         (lambda record, arrays: record["profiles"][0].update(budget=10**12), "budget"),
@@ -124,6 +124,8 @@ def test_a_newer_version_is_refused(folder):
         (lambda record, arrays: arrays["0.offsets"].fill(0), "malformed"),
         (lambda record, arrays: arrays["0.offsets"].put(1, 10**6), "overlap"),
         (lambda record, arrays: arrays.update({"0.values": arrays["0.values"] / 2}), "integer"),
+        (lambda record, arrays: record.update(horizon="12"), "horizon"),
+        (lambda record, arrays: arrays.update({"0.offsets": arrays["0.offsets"][:0]}), "overlap"),
         (lambda record, arrays: arrays.pop("1.offsets"), "1.offsets"),
     ],
 )

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from helpers import public_data
 
-from tokenloom.actions import ActionCodec, tolerances
+from tokenloom.actions import ActionCodec
+from tokenloom.actions.fit import tolerances
 
 
 @pytest.fixture

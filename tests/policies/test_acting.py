@@ -9,7 +9,7 @@ from tokenloom import InputError, load, train
 from tokenloom.data.batches import collate
 from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
-from tokenloom.inference.policy.action_sampler import Planner, Request
+from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
 
 STATES = demonstration(np.random.default_rng(5))[0]
 
@@ -23,10 +23,10 @@ def policy(policy_run):
 
 
 @pytest.fixture
-def requests(monkeypatch):
-    """Every request that is made of a planner."""
-    seen, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda self, new, heat: seen.extend(new) or plan(self, new, heat))
+def queries(monkeypatch):
+    """Every query that an action sampler is given."""
+    seen, sample = [], ActionSampler.sample
+    monkeypatch.setattr(ActionSampler, "sample", lambda self, new, heat: seen.extend(new) or sample(self, new, heat))
     return seen
 
 
@@ -35,20 +35,25 @@ def requests(monkeypatch):
     [{}, {"model.kind": "lstm"}, {"policy.cursor": False, "policy.motion_embeddings": False, "robot.order": 2}],
     ids=str,
 )
-def test_acting_gives_the_network_what_training_did(changes, episodes, tmp_path, monkeypatch):
+def test_acting_gives_the_network_what_training_did(changes, episodes, tmp_path):
     train(tiny_policy(tmp_path, episodes, changes))
-    planner, examples = load(tmp_path)._planner, RobotExamples(Store.open(tmp_path / "data"), "train")
+    sampler, examples = load(tmp_path)._sampler, RobotExamples(Store.open(tmp_path / "data"), "train")
     for index in (0, 1, 7):
-        moment, batch, seen = examples.moment(index), collate(examples, [index]), []
-        expected = planner.network(batch.inputs, **batch.features)[0][0, -len(moment.tokens) :]
+        sample, batch, logits, given = examples.sample(index), collate(examples, [index]), [], []
+        expected = sampler.network(batch.inputs, **batch.features)[0][0, -len(sample.tokens) :]
 
-        def force(module, inputs, output, seen=seen, tokens=moment.tokens):
-            seen.append(output[0][0, -1].clone())
-            output[0][0, -1, tokens[len(seen) - 1]] = 1e9
+        def force(module, arguments, features, output, logits=logits, given=given, tokens=sample.tokens):
+            given.append(features | {"ids": arguments[0]})
+            logits.append(output[0][0, -1].clone())
+            output[0][0, -1, tokens[len(logits) - 1]] = 1e9
 
-        with planner.network.register_forward_hook(force):
-            planner.plan([Request(0, None, moment.history, moment.start, None)], 0)[0].frames(6)
-        torch.testing.assert_close(torch.stack(seen), expected, atol=1e-4, rtol=0)
+        with sampler.network.register_forward_hook(force, with_kwargs=True):
+            sampler.sample([ChunkQuery(sample.observation, sample.start, None)], 0)[0].frames(6)
+        torch.testing.assert_close(torch.stack(logits), expected, atol=1e-4, rtol=0)
+        assert torch.equal(torch.cat([call["ids"] for call in given], dim=1), batch.inputs)
+        for name, trained in batch.features.items():  # A feature that a decoding step leaves out counts as zeros.
+            acted = [call.get(name, torch.zeros_like(trained[:, :1])) for call in given]
+            assert torch.equal(torch.cat(acted, dim=1), trained)
 
 
 def test_act_plan_and_stream_agree(policy):
@@ -61,10 +66,12 @@ def test_act_plan_and_stream_agree(policy):
         assert np.array_equal(frames, acted)
 
 
-def test_each_plan_sees_the_latest_frames_and_draws_anew(policy, requests):
+def test_each_plan_sees_the_latest_frames_and_draws_anew(policy, queries):
     for state in STATES[:7]:
         policy.act(state)
-    assert [r.history.tolist() for r in requests] == [STATES[a:b].tolist() for a, b in ((0, 1), (2, 4), (5, 7))]
+    assert [q.observation.states.tolist() for q in queries] == [
+        STATES[a:b].tolist() for a, b in ((0, 1), (2, 4), (5, 7))
+    ]
     policy.reset(seed=0)
     assert len({policy.plan(STATES[0], executed=0).tobytes() for _ in range(4)}) == 4
 
@@ -73,7 +80,7 @@ def test_the_temperature_divides_the_logits(policy):
     def chunks(temperature, factor):
         policy.temperature = temperature
         policy.reset(seed=0)
-        with policy._planner.network.register_forward_hook(lambda _, __, out: (factor * out[0], out[1])):
+        with policy._sampler.network.register_forward_hook(lambda _, __, out: (factor * out[0], out[1])):
             return policy.plan(STATES)
 
     assert np.array_equal(chunks(0.25, 1), chunks(1, 4)) and not np.array_equal(chunks(0.25, 1), chunks(1, 1))
@@ -81,7 +88,7 @@ def test_the_temperature_divides_the_logits(policy):
 
 def test_it_decodes_no_further_than_it_is_asked(policy):
     calls = []
-    policy._planner.network.register_forward_hook(lambda *_: calls.append(1))
+    policy._sampler.network.register_forward_hook(lambda *_: calls.append(1))
     policy.reset(seed=0)
     stream = policy.stream(STATES)
     next(stream)
@@ -89,21 +96,21 @@ def test_it_decodes_no_further_than_it_is_asked(policy):
     assert len(list(stream)) == 5 and 0 < first < len(calls)
 
 
-def test_the_boundary_is_that_of_the_executed_prefix(episodes, tmp_path, requests):
+def test_the_boundary_is_that_of_the_executed_prefix(episodes, tmp_path, queries):
     train(tiny_policy(tmp_path, episodes, {"robot.order": 2, "policy.temperature": 2.0}))
     policy = load(tmp_path)
     policy.reset(seed=1)
     chunk = policy.plan(STATES[0])
-    assert requests[-1].start.points.tolist() == [STATES[0, :2].tolist()] and not requests[-1].start.steps.any()
+    assert queries[-1].start.points.tolist() == [STATES[0, :2].tolist()] and not queries[-1].start.steps.any()
     policy.plan(STATES[1], executed=4)
-    assert requests[-1].start.points[0] == pytest.approx(chunk[3])
-    assert requests[-1].start.steps.any() and requests[-1].start.steps[0] * 0.02 == pytest.approx(
+    assert queries[-1].start.points[0] == pytest.approx(chunk[3])
+    assert queries[-1].start.steps.any() and queries[-1].start.steps[0] * 0.02 == pytest.approx(
         chunk[3] - chunk[2], rel=0.01
     )
-    assert len(requests[-1].history) == 1  # The frames between were not shown.
+    assert len(queries[-1].observation.states) == 1  # The frames between were not shown.
 
 
-def test_without_matching_states_it_needs_a_command(tmp_path, requests):
+def test_without_matching_states_it_needs_a_command(tmp_path, queries):
     rng = np.random.default_rng(0)
     episodes = [(states[:, 2:], actions) for states, actions in (demonstration(rng) for _ in range(5))]
     train(tiny_policy(tmp_path / "run", write_episodes(tmp_path / "a.jsonl", episodes)))
@@ -112,7 +119,7 @@ def test_without_matching_states_it_needs_a_command(tmp_path, requests):
         policy.act([0, 0])
     policy.reset(command=[0.5, -0.5])
     policy.act([0, 0])
-    assert requests[-1].start.points.tolist() == [[0.5, -0.5]]
+    assert queries[-1].start.points.tolist() == [[0.5, -0.5]]
 
 
 def test_a_batch_acts_as_its_rows_do_alone_and_can_reset_one(policy):
@@ -146,6 +153,8 @@ def test_even_wild_samples_keep_to_the_steps_of_the_data_and_the_limits(episodes
         [0, 0, np.nan, 0],
         [[0, 0, np.inf, 0]],
         "text",
+        1.0,
+        {"observation": [[0, 0]], "desired_goal": [0, 0]},
         np.zeros((0, 4)),
         np.zeros((1, 1, 4)),
     ],
@@ -158,3 +167,20 @@ def test_a_bad_observation_raises_and_changes_nothing(observation, policy):
         with pytest.raises(InputError, match="observation"):
             policy.act(observation)
         assert np.array_equal(policy.act(torch.tensor(state)), action)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: {"observation/state": state, 3: None},
+        lambda state: {"state": state, "observation": state[:1], "desired_goal": state[:1]},
+        lambda state: {"desired_goal": state[..., 2:], "observation": state[..., :2]},
+        lambda state: {"obs/ee_states": state[..., :3], "obs/gripper_states": state[..., 3:], 3: None},
+    ],
+)
+@pytest.mark.parametrize("state", [STATES[0], STATES[:2]], ids=["one", "batch"])
+def test_the_state_is_found_under_the_keys_of_clients_environments_and_recordings(policy, wrap, state):
+    policy.reset(seed=0)
+    expected = policy.plan(state)
+    policy.reset(seed=0)
+    assert np.array_equal(policy.plan(wrap(state)), expected)

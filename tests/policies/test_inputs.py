@@ -13,7 +13,7 @@ from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
 from tokenloom.robot.config import RobotConfig
 from tokenloom.robot.embodiment import Robot
-from tokenloom.robot.features import readings
+from tokenloom.robot.modalities.state import state_readings
 
 PLAIN = ActionSpace.vector(2, mode="absolute", tolerance=0.01)
 
@@ -36,22 +36,23 @@ def test_past_an_episodes_end_deltas_stop_and_the_gripper_stays():
 
 def test_a_chunk_starts_from_its_anchor_column_or_else_the_previous_command():
     actions, states = np.array([[1.0, 2], [3, 4], [5, 6]]), np.array([[10.0, 20, 30], [11, 21, 31], [12, 22, 32]])
-    _, context = robot(anchor=(2, -1)).chunks(actions, states, np.arange(3), 2)
-    assert context["current_state"].tolist() == [[30, 20], [31, 2], [32, 4]]
+    _, boundary = robot(anchor=(2, -1)).chunks(actions, states, np.arange(3), 2)
+    assert boundary["current_state"].tolist() == [[30, 20], [31, 2], [32, 4]]
 
 
 def test_angles_are_read_as_sine_and_cosine_and_offsets_as_differences():
     states = np.array([[5, np.pi / 6, 2], [5, np.pi / 6 - 2 * np.pi, 2]])
-    seen = readings(robot(angles=(1,), offsets=((0, 2),)), states)
+    seen = state_readings(robot(angles=(1,), offsets=((0, 2),)), states)
     assert seen == pytest.approx(np.array([[5, 0.5, 2, 0.75**0.5, 3]] * 2))
 
 
 def test_an_observation_holds_its_change_since_the_frame_before(examples):
-    features, states = examples.processor.features[0], np.array([[0.1, 0.2, 0.5, 0.5], [0.15, 0.1, 0.5, 0.5]])
-    before, now = features.statistics.readings(states)
-    change = features.statistics.changes(now - before)
+    statistics, encode = examples.processor.statistics[0], examples.processor.state_encoders[0]
+    states = np.array([[0.1, 0.2, 0.5, 0.5], [0.15, 0.1, 0.5, 0.5]])
+    before, now = statistics.readings(states)
+    change = statistics.changes(now - before)
     assert change[0] > 0.1 and change[1] < -0.1
-    assert features.observe(states) == pytest.approx(np.array([[*before, 0, 0, 0, 0, 0], [*now, *change, 1]]))
+    assert encode(states) == pytest.approx(np.array([[*before, 0, 0, 0, 0, 0], [*now, *change, 1]]))
 
 
 def test_noise_is_a_share_of_half_the_range_and_some_examples_lose_their_history(examples):

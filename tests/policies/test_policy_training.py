@@ -12,7 +12,7 @@ from tokenloom.actions import ActionCodec
 from tokenloom.core.toml import to_toml
 from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
-from tokenloom.robot.features import Scaling
+from tokenloom.robot.normalize import Normalizer
 
 LEARNING = {
     "model": {"layers": 1, "width": 32, "dropout": 0.0},
@@ -54,11 +54,11 @@ def test_chunks_stay_in_their_episode_and_only_they_are_scored(policy_run, episo
     for split in ("train", "validation"):
         examples = stored(policy_run, split)
         for index in range(len(examples)):
-            moment, example = examples.moment(index), examples[index]
-            number, frame = where[tuple(moment.history[-1])]
+            sample, example = examples.sample(index), examples[index]
+            number, frame = where[tuple(sample.observation.states[-1])]
             actions, states = recorded[number]["action"], recorded[number]["state"]
             assert seen.setdefault(number, split) == split
-            assert moment.history.tolist() == states[max(0, frame - 1) : frame + 1]
+            assert sample.observation.states.tolist() == states[max(0, frame - 1) : frame + 1]
             anchor = actions[frame - 1] if frame else states[0][:2]
             decoded = examples.processor.codec.decode(example.ids[example.scored], current_state=anchor)
             assert np.abs(decoded - (actions + actions[-1:] * 6)[frame : frame + 6]).max() <= 0.01
@@ -67,7 +67,7 @@ def test_chunks_stay_in_their_episode_and_only_they_are_scored(policy_run, episo
 
 
 def test_held_out_episodes_shape_neither_the_normalisation_nor_the_codec(policy_run, episodes, tmp_path):
-    first = stored(policy_run, "validation").moment(0).history[0].tolist()
+    first = stored(policy_run, "validation").sample(0).observation.states[0].tolist()
     recorded = [json.loads(line) for line in episodes.read_text().splitlines()]
     scales = [50 if each["state"][0] == first else 1 for each in recorded]
     changed = [(np.array(e["state"]) * s, np.array(e["action"]) * s) for e, s in zip(recorded, scales, strict=True)]
@@ -79,7 +79,7 @@ def test_held_out_episodes_shape_neither_the_normalisation_nor_the_codec(policy_
 def test_scaling_is_safe_for_constant_columns_and_outliers():
     usual = np.random.default_rng(0).uniform(-1, 1, 1000)
     rows = np.column_stack([np.full(1000, 3.0), 3 + 1e-7 * usual, np.append(usual[1:], 1000)])
-    scaling = Scaling.of(rows)
+    scaling = Normalizer.fit(rows)
     assert np.abs(scaling(rows + 1e-4)[:, :2]).max() < 0.1
     assert scaling(rows)[:-1, 2].std() > 0.5 and np.abs(scaling(rows)).max() <= 4
 

@@ -9,7 +9,7 @@ from robots import reaching, tiny_policy
 
 from tokenloom import InputError, TextModel, load, train
 from tokenloom.inference.text.decoders import CachedDecoder
-from tokenloom.serve.policy import _answer
+from tokenloom.serve.policy import Connection
 from tokenloom.text.fit import byte_tokenizer
 
 STATE = [0.1, 0.2, 0.7, -0.5]
@@ -37,9 +37,10 @@ def run(tmp_path_factory):
 def test_a_command_may_follow_the_refusal_that_asks_for_it(run):
     policy = load(run)
     object.__setattr__(policy._processor.robots[0], "matching", (-1, -1))
-    assert "command" in _answer(policy, msgpack.packb({"state": STATE}), False)
-    assert isinstance(_answer(policy, msgpack.packb({"state": STATE, "command": [0, 0]}), False), bytes)
-    assert "true or false" in _answer(policy, msgpack.packb({"state": STATE, "reset": [True]}), False)
+    answer = Connection(policy, stepwise=False).answer
+    assert "command" in answer(msgpack.packb({"state": STATE}))
+    assert isinstance(answer(msgpack.packb({"state": STATE, "command": [0, 0]})), bytes)
+    assert "true or false" in answer(msgpack.packb({"state": STATE, "reset": [True]}))
 
 
 def test_frames_beyond_a_chunk_are_refused(run):

@@ -1,4 +1,7 @@
-"""Robot motion to tokens and back, with a guaranteed bound. It needs neither PyTorch nor transformers."""
+"""An action tokenizer with a guaranteed error bound: action chunks to tokens and back.
+
+It needs neither PyTorch nor transformers. Names are imported on first use, because numba is slow to import.
+"""
 
 import lazy_loader
 

@@ -1,8 +1,8 @@
 from .codec import ActionCodec as ActionCodec
+from .fit.episodes import Episode as Episode
+from .fit.episodes import read_episodes as read_episodes
 from .grammar import Grammar as Grammar
 from .grammar import LogitsProcessor as LogitsProcessor
-from .records import Episode as Episode
-from .records import read_episodes as read_episodes
 from .report import Report as Report
 from .space import ActionSpace as ActionSpace
 from .space import Component as Component

@@ -1,23 +1,28 @@
-"""What callers pass: arrays, tensors or lists, for one chunk or a batch, with the context before each."""
+"""Validation of what callers pass: arrays, tensors or lists, for one action chunk or a batch of them.
+
+A chunk's *boundary* is what the codec must know of the motion before it: `current_state` for absolute components,
+and `previous_first_order` for second-order ones.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tokenloom.actions import motion
-from tokenloom.actions.geometry import BadValue, Geometry, State, offsets_of
-from tokenloom.actions.motion import Floats, Integers
+from tokenloom.actions.geometry.paths import BadValue, CodecState, Geometry, offsets_of
+from tokenloom.actions.kernels import motion
+from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.space import ActionSpace
 from tokenloom.core.errors import InputError, require
 
-Context = dict[str, Floats]  # current_state and previous_first_order, where needed, with a row for each chunk.
+Boundary = dict[str, Floats]  # Those of the two arguments that the space needs, each (chunks, D).
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
-    """Real numbers, without a copy where none is needed. A tensor may be on any device, and of any type."""
+    """An array of real numbers, copied only if need be. A tensor may be on any device, and of any dtype."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
+        # numpy has no bfloat16, so 16-bit floats are widened first.
         value = (value.double() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
     try:
         array = np.asarray(value)
@@ -38,7 +43,7 @@ def as_chunk(value: Any, width: int, name: str) -> np.ndarray:
 
 
 def depth(value: Any) -> int:
-    """The number of axes, by the first item of each list, as a batch may be ragged."""
+    """The number of axes. Only the first item of each list counts, since a batch may be ragged."""
     if isinstance(value, list | tuple):
         return 1 + (depth(value[0]) if value else 0)
     return getattr(value, "ndim", 0)
@@ -49,10 +54,10 @@ def as_batch(actions: Any, width: int) -> tuple[Floats, Integers, bool]:
     batched = depth(actions) == 3
     if batched and hasattr(actions, "ndim"):
         actions = as_array(actions, "actions")
-    chunks = [
-        as_chunk(c, width, f"Chunk {i}" if batched else "The chunk")
-        for i, c in enumerate(actions if batched else [actions])
-    ]
+    if batched:
+        chunks = [as_chunk(chunk, width, f"Chunk {i}") for i, chunk in enumerate(actions)]
+    else:
+        chunks = [as_chunk(actions, width, "The chunk")]
     require(chunks, "The batch is empty.")
     return np.concatenate(chunks, dtype=np.float64), offsets_of([len(chunk) for chunk in chunks]), batched
 
@@ -63,9 +68,9 @@ def as_ids(tokens: Any) -> Integers:
     return ids.astype(np.int64)
 
 
-def as_context(space: ActionSpace, count: int, current_state: Any, previous_first_order: Any) -> Context:
-    """Require what the space needs, and refuse the rest. One row may stand for all `count` chunks."""
-    context = {}
+def as_boundary(space: ActionSpace, count: int, current_state: Any, previous_first_order: Any) -> Boundary:
+    """Require the arguments that the space needs, and refuse the others. One row may serve all `count` chunks."""
+    boundary, width = {}, space.width
     for name, value, needed, why in (
         ("current_state", current_state, space.needs_state, "absolute"),
         ("previous_first_order", previous_first_order, space.needs_previous, "second-order"),
@@ -75,47 +80,47 @@ def as_context(space: ActionSpace, count: int, current_state: Any, previous_firs
             raise InputError(f"The space {space.name!r} {verdict} {name}.")
         if needed:
             rows = as_array(value, name)
-            if rows.shape not in ((space.width,), (count, space.width)):
-                raise InputError(
-                    f"{name} has the shape {rows.shape}, but must be laid out as an action: ({space.width},)."
-                )
-            context[name] = np.empty((count, space.width))
-            context[name][:] = rows
-    return context
+            if rows.shape not in ((width,), (count, width)):
+                raise InputError(f"{name} has the shape {rows.shape}, but must be laid out as an action: ({width},).")
+            boundary[name] = np.full((count, width), rows, np.float64)
+    return boundary
 
 
-def starting_points(geometry: Geometry, count: int, context: Context) -> tuple[Floats, Floats | None]:
-    """The point before each chunk, and for second order the delta that led to it."""
+def initial_state(
+    geometry: Geometry, count: int, boundary: Boundary, row_name: Callable[[int], str] = "Chunk {}".format
+) -> CodecState:
+    """The decoder's state before each of `count` chunks. `row_name` names a chunk in an error message."""
     anchored = [c for c in geometry.components if c.mode == "absolute" and c.kind != "level"]
-    second = [c for c in geometry.components if c.order == 2]
+    second_order = [c for c in geometry.components if c.order == 2]
     name = "current_state"
     try:
-        points = geometry.to_points(context.get(name, np.empty((count, 0))), anchored)
+        points = geometry.to_points(boundary.get(name, np.empty((count, 0))), anchored)
         name = "previous_first_order"
-        return points, geometry.to_points(context[name], second, still=True) if second else None
+        deltas = geometry.to_points(boundary[name], second_order, zeros_are_rest=True) if second_order else None
     except BadValue as error:
-        raise BadValue(error.row, f"{name}, {error}") from None
+        raise InputError(f"{row_name(error.row)}: {name}, {error}.") from None
+    return geometry.state(points, deltas)
 
 
-def start(geometry: Geometry, count: int, context: Context, name: Callable[[int], str] = "Chunk {}".format) -> State:
-    """The decoder's state before each chunk."""
-    try:
-        return geometry.state(*starting_points(geometry, count, context))
-    except BadValue as error:
-        raise InputError(f"{name(error.row)}: {error}.") from None
+def boundary_at_rest(space: ActionSpace, action: Floats) -> Boundary:
+    """The boundary of a robot that stands still where `action` puts it."""
+    boundary = {"current_state": action} if space.needs_state else {}
+    return boundary | ({"previous_first_order": np.zeros(space.width)} if space.needs_previous else {})
 
 
-def context_after(space: ActionSpace, geometry: Geometry, before: Floats, last: Floats) -> Context:
-    """The context that follows the points `last`, each of which came after its row of `before`."""
-    context = {}
+def boundary_after(space: ActionSpace, geometry: Geometry, before: Floats, last: Floats) -> Boundary:
+    """The boundary of the chunks that follow the points `last`, each of which came after its row of `before`."""
+    boundary = {}
     if space.needs_state:
-        context["current_state"] = geometry.from_points(last, space.width)
+        boundary["current_state"] = geometry.from_points(last, space.width)
     if space.needs_previous:
-        context["previous_first_order"] = geometry.from_points(motion.changes(geometry.axes, before, last), space.width)
-    return context
+        boundary["previous_first_order"] = geometry.from_points(
+            motion.changes(geometry.axes, before, last), space.width
+        )
+    return boundary
 
 
-def located(error: BadValue, offsets: Integers, names: Sequence[tuple[str, int]] | None = None) -> InputError:
+def locate_error(error: BadValue, offsets: Integers, names: Sequence[tuple[str, int]] | None = None) -> InputError:
     """The error with its chunk and frame. `names` gives each chunk's name, and the number of its first frame."""
     chunk = int(np.searchsorted(offsets, error.row, side="right")) - 1
     name, first = names[chunk] if names else (f"Chunk {chunk}", 0)

@@ -1,25 +1,25 @@
-"""A picture of true against decoded motion."""
+"""A plot of the true motion against its reconstruction from tokens."""
 
 from pathlib import Path
 
 import numpy as np
 
 from tokenloom.actions.codec import ActionCodec
-from tokenloom.actions.geometry import Geometry, offsets_of
+from tokenloom.actions.geometry.paths import Geometry, offsets_of
+from tokenloom.actions.inputs import boundary_at_rest
 from tokenloom.actions.space import ActionSpace, dimensions
+from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import InputError, import_extra
 from tokenloom.sources.robot.episodes import Episode
 
-_MOST_FRAMES, _MOST_PANELS = 600, 48
+_MAX_FRAMES, _MAX_PANELS = 600, 48
 
 
 def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: Path) -> None:
     """Stream the start of an episode through the codec, and draw each dimension of its path."""
     figures = import_extra("matplotlib.figure", "plot", "A plot")
-    true, fps = episode.actions[:_MOST_FRAMES], episode.fps
-    options: dict = {"space": space, "fps": fps}
-    options |= {"current_state": true[0]} if space.needs_state else {}
-    options |= {"previous_first_order": np.zeros(space.width)} if space.needs_previous else {}
+    true, fps = episode.actions[:_MAX_FRAMES], episode.fps
+    options: dict = {"space": space, "fps": fps, **boundary_at_rest(space, true[0])}
     chunks = np.split(true, range(codec.horizon, len(true), codec.horizon))
     encoder, decoder = codec.encoder(**options), codec.decoder(frames=len(chunks[0]), **options)
     decoded: list[np.ndarray] = []
@@ -41,9 +41,9 @@ def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: 
                 wanted, got = (line[:, geometry.cells[c.name].start + i] for line in lines)
                 panels.append((name + " (integral)" * (c.mode != "absolute"), wanted, got))
 
-    panels = panels[:_MOST_PANELS]
+    panels = panels[:_MAX_PANELS]
     across = min(len(panels), 2 if len(panels) <= 8 else 4)
-    down = -(-len(panels) // across)
+    down = ceil_div(len(panels), across)
     figure = figures.Figure((4.5 * max(2, across), 1.7 * down + 0.8), layout="constrained")
     for number, (name, wanted, got) in enumerate(panels, start=1):
         axes = figure.add_subplot(down, across, number)

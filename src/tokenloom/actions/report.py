@@ -1,4 +1,4 @@
-"""What fitting found in the data, and what the codec makes of it."""
+"""The report of a fit: token counts, reconstruction errors, and anomalies in the data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ _SHOWN_JUMPS = 5
 
 
 @dataclass(frozen=True)
-class Error:
-    """How far a component's decoded path is from the true one, in physical units."""
+class ComponentError:
+    """The reconstruction error of a component: the distance from its true path, in physical units."""
 
     component: str
     worst: float
     rms: float
     worst_in_tolerances: float
-    """At most 1, except between the frames of a codec rate."""
+    """This is at most 1, except between the frames of a codec that resamples."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class ProfileReport:
     budget: int
     vocabulary_used: int
     held_out: int
-    """The episodes that the token counts are from, unseen by the vocabulary that counted. 0: none was held out."""
+    """The number of episodes that tokens were counted on before the vocabulary saw them. 0 if none was held out."""
     tokens_per_chunk: float
-    """For one arm."""
-    errors: tuple[Error, ...]
-    """Over every frame."""
+    """The mean for one arm."""
+    errors: tuple[ComponentError, ...]
+    """The reconstruction errors over all frames."""
     tokens_per_second: float | None = None
-    """For one arm. It needs the data's fps."""
+    """The mean for one arm, if the data's fps is known."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ConstantColumns:
 
 @dataclass(frozen=True)
 class Report:
-    """The figures of a fit, by profile. Print it to read them."""
+    """The statistics of a fit, by profile. Print it to read them."""
 
     episodes: int
     frames: int
@@ -62,7 +62,7 @@ class Report:
     constant: tuple[ConstantColumns, ...]
     jump_count: int
     jumps: tuple[Jump, ...]
-    """The first twenty."""
+    """The first twenty jumps."""
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

@@ -1,16 +1,18 @@
-"""Action spaces: what each column of an action means, and how closely it must be kept."""
+"""Action spaces: what each column of an action means, and how much reconstruction error it tolerates."""
 
+import itertools
 import math
 import numbers
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from tokenloom.actions.presets import PRESETS, Table
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.core.toml import read_toml, to_toml
@@ -25,7 +27,7 @@ MAX_COLUMNS = 4096
 
 @dataclass(frozen=True)
 class Component:
-    """Some columns of an action that share a meaning."""
+    """Columns of an action that share a meaning, such as the end effector's position or a gripper."""
 
     name: str
     columns: tuple[int, ...]
@@ -33,28 +35,28 @@ class Component:
     kind: Kind = "linear"
     """An angle wraps. A level, such as a gripper's, takes one of a few values and is never differenced."""
     mode: Mode = "absolute"
-    """Whether a value is a position, a change since the last frame, or a change for each second."""
+    """Whether a value is a position, a change since the last frame, or a change per second."""
     tolerance: float | tuple[float, ...] | None = None
-    """The bound, in physical units: for each column, or the geodesic angle of a rotation, in radians.
+    """The largest reconstruction error in physical units: for each column, or a rotation's geodesic angle.
 
     For a level: how far a stored value may be from one. Default: a quarter of the smallest gap.
     """
     scale: float | tuple[float, ...] = 1.0
-    """Multiplies stored values into physical units. Those of angles and rotations are radians."""
+    """The factor from stored units to physical units, which are radians for angles and rotations."""
     format: Format | None = None
-    """How a rotation is spelled. 6d is the matrix's first two columns, and 6d_rows its first two rows."""
+    """The format of a rotation. 6d is the matrix's first two columns, and 6d_rows its first two rows."""
     axes: str | None = None
-    """Of Euler angles, as in scipy: "xyz" about fixed axes, "XYZ" about moving ones."""
+    """The axes of Euler angles, as in scipy: "xyz" about fixed axes, "XYZ" about moving ones."""
     side: Literal["left", "right"] = "left"
     """A rotation's step composes on the left (world frame) or on the right (body frame)."""
     levels: tuple[float, ...] = ()
     """The stored values that a level takes."""
     order: int = 1
-    """1 codes the steps. 2 codes the change of step, and needs `previous_first_order`."""
+    """1 encodes the steps. 2 encodes the change between steps, and needs `previous_first_order`."""
     profile: str = "default"
-    """The vocabulary that it uses."""
+    """The name of the vocabulary that encodes it. Components that name the same profile share its token ids."""
     arm: str = ""
-    """Components with one profile and one arm are coded together, frame by frame."""
+    """Components with one profile and one arm are encoded together, frame by frame."""
     slot: int | None = None
     """The first of its dimensions in the profile. Default: the one after the arm's previous component."""
 
@@ -79,18 +81,17 @@ class Component:
         for quantity in ("scale",) if self.tolerance is None else ("scale", "tolerance"):
             values = per_column(self, quantity)
             require(len(values) == len(self.columns), f"{quantity} must be one number, or one for each column.")
-            sound = all(isinstance(v, numbers.Real) and math.isfinite(v) and v != 0 for v in values)
-            require(sound and (quantity == "scale" or min(values) > 0), f"{quantity} must be finite and above 0.")
+            valid = all(isinstance(v, numbers.Real) and math.isfinite(v) and v != 0 for v in values)
+            require(valid and (quantity == "scale" or min(values) > 0), f"{quantity} must be finite and above 0.")
         require((self.kind == "level") == bool(self.levels), "levels go with the kind 'level', which needs them.")
-        require(
-            (self.kind == "rotation") == bool(self.format), "a format goes with the kind 'rotation', which needs one."
-        )
+        rotation = self.kind == "rotation"
+        require(rotation == bool(self.format), "a format goes with the kind 'rotation', which needs one.")
         require((self.format == "euler") == bool(self.axes), "axes go with the format 'euler', which needs them.")
         if self.kind == "level":
             distinct = len(set(self.levels)) == len(self.levels) >= 2 and all(map(math.isfinite, self.levels))
             require(distinct, "levels must be two or more different numbers.")
             require((self.mode, self.order, self.scale) == ("absolute", 1, 1), "a level has no mode, order or scale.")
-        if self.kind == "rotation":
+        if rotation:
             self._check_rotation()
 
     def _check_rotation(self) -> None:
@@ -100,13 +101,14 @@ class Component:
         require(not isinstance(self.tolerance, tuple), "a rotation has one tolerance, an angle in radians.")
         require(width == 3 or self.scale == 1, f"{self.format} has no unit, and so no scale.")
         require(self.mode != "velocity" or self.format == "rotvec", "an angular velocity must be a rotvec.")
+        # Three axes of one letter case, none of which follows itself.
         named = re.fullmatch(r"(?!.*(.)\1)([xyz]{3}|[XYZ]{3})", self.axes or "xyz")
         require(named, f"axes must be like 'xyz' (fixed) or 'ZYX' (moving), not {self.axes!r}.")
 
 
 @dataclass(frozen=True)
 class Arm:
-    """The components of a space that are coded as one stream of tokens."""
+    """The components of a space that are encoded as one stream of tokens."""
 
     profile: str
     components: tuple[Component, ...]
@@ -114,18 +116,18 @@ class Arm:
 
     @property
     def levels(self) -> list[int]:
-        """For each of `slots`: how many levels it has, or 0 if it is motion."""
+        """For each of `slots`: its number of levels, or 0 if it is continuous."""
         return [len(component.levels) for component in self.components for _ in range(dimensions(component))]
 
 
 @dataclass(frozen=True)
 class ActionSpace:
-    """Named components. Every column of an action belongs to exactly one, or is declared ignored."""
+    """The layout of a robot's actions. Every column belongs to exactly one component, or is declared ignored."""
 
     components: tuple[Component, ...]
     name: str = "custom"
     ignored: tuple[int, ...] = ()
-    """Columns that are not coded. They decode as NaN, never as a value that could be taken for motion."""
+    """Columns that are not encoded. They decode as NaN, never as a value that could be taken for motion."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "components", tuple(self.components))
@@ -150,7 +152,7 @@ class ActionSpace:
         order: int = 1,
         profile: str | None = None,
     ) -> "ActionSpace":
-        """Plain numbers: for hands, bases, and everything else that has no rotation and no switch."""
+        """A space of plain numbers: for hands, bases, and anything else without rotations or discrete levels."""
         require_integer("width", width)
         options: dict[str, Any] = {"tolerance": tolerance, "scale": scale, "order": order}
         name = f"vector{width}"
@@ -162,9 +164,7 @@ class ActionSpace:
 
         A keyword changes the components of that name, on each arm: `gripper={"levels": (-1, 1)}`.
         """
-        from tokenloom.actions.presets import preset_components
-
-        return cls(preset_components(name, order, changes), name)
+        return cls(_preset_components(name, order, changes), name)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "ActionSpace":
@@ -175,7 +175,7 @@ class ActionSpace:
         return to_toml(self)
 
     def with_order(self, order: int) -> "ActionSpace":
-        """The same space, with every component but the levels coded in this order."""
+        """The same space, with every component but the levels encoded in this order."""
         return replace(self, components=tuple(c if c.levels else replace(c, order=order) for c in self.components))
 
     @cached_property
@@ -194,17 +194,18 @@ class ActionSpace:
 
 
 def dimensions(component: Component) -> int:
-    """How many numbers a frame of it is coded as."""
+    """The number of cells that one frame of the component is encoded as."""
     return 3 if component.kind == "rotation" else len(component.columns)
 
 
 def per_column(component: Component, name: str) -> tuple[float, ...]:
-    """Its "tolerance" or its "scale", with a number for each column."""
+    """The component's "tolerance" or "scale", with a number for each column."""
     value = getattr(component, name)
     return value if isinstance(value, tuple) else (value,) * len(component.columns)
 
 
 def arms_of(space: ActionSpace) -> tuple[Arm, ...]:
+    """Group the components by profile and arm, and give each its dimensions in the profile."""
     arms = []
     for key in dict.fromkeys((c.profile, c.arm) for c in space.components):
         members, slots = tuple(c for c in space.components if (c.profile, c.arm) == key), [-1]
@@ -215,8 +216,30 @@ def arms_of(space: ActionSpace) -> tuple[Arm, ...]:
     return tuple(arms)
 
 
+def _preset_components(name: str, order: int, changes: Mapping[str, Table]) -> tuple[Component, ...]:
+    """Apply the changes to a preset's tables, and lay its components out in columns, arm after arm."""
+    require(name in PRESETS, f"There is no preset {name!r}. {suggest(name, PRESETS)}")
+    arms, parts = PRESETS[name]
+    names, keys = [part["name"] for part in parts], [field.name for field in fields(Component)][2:]
+    for changed, table in changes.items():
+        require(changed in names, f"The preset {name} has no component {changed!r}. {suggest(changed, names)}")
+        for key in table:
+            require(key in keys, f"A preset's component has no setting {key!r}. {suggest(key, keys)}")
+    components, column = [], 0
+    for arm, part in itertools.product(arms, parts):
+        part = part | changes.get(part["name"], {})
+        width = part.pop("width", None) or FORMAT_WIDTHS.get(part["format"], 3)
+        if part.get("kind") != "level":
+            part.pop("levels", None)  # A gripper that was made continuous has none.
+            part.setdefault("order", order)
+        part |= {"name": f"{arm}_{part['name']}".lstrip("_"), "arm": arm, "columns": range(column, column + width)}
+        components.append(Component(**part))
+        column += width
+    return tuple(components)
+
+
 def _plain(value: Any) -> Any:
-    """In Python's own numbers and tuples."""
+    """Convert arrays, lists and numpy scalars to Python's own tuples and numbers."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
@@ -227,8 +250,19 @@ def check_space(space: object) -> None:
 
 
 def as_space(space: "ActionSpace | str") -> ActionSpace:
-    """A space, the name of a preset, or the path of a TOML file, in the form that a saved codec gives back."""
+    """Resolve a space, a preset's name or a TOML file's path to the form in which a saved codec gives it back."""
     if isinstance(space, ActionSpace):
         return from_dict(ActionSpace, to_dict(space))
     check_space(space)
     return ActionSpace.from_toml(space) if str(space).lower().endswith(".toml") else ActionSpace.preset(space)
+
+
+def find_space(known: Sequence[ActionSpace], space: ActionSpace | str | None) -> ActionSpace:
+    """The space that a caller means. None is the only known one, and a name is a known one before it is a preset."""
+    named = [each for each in known if space in (None, each.name)]
+    if space is not None and not named:
+        return as_space(space)
+    require(named, "There is no action space. Pass space=, or give each record an action_space.")
+    names = ", ".join(each.name for each in named)
+    require(len(named) == 1, f"This codec has several spaces ({names}). Pass the one that is meant as space=.")
+    return named[0]

@@ -1,94 +1,88 @@
-"""A codec on disk: codec.json, and the learned tokens in codec.safetensors. Neither holds code."""
+"""A codec on disk: codec.json, and the learned tokens in codec.safetensors. Neither file holds code."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 
-from tokenloom.actions.coder import MAX_FRAMES
-from tokenloom.actions.profile import Profile, as_arrays
+from tokenloom.actions.coder import CodecSpec, FittedSpace
 from tokenloom.actions.report import Report
-from tokenloom.actions.space import ActionSpace
-from tokenloom.core.errors import DamagedError, require
-from tokenloom.core.fingerprints import file_fingerprint, fingerprint
-from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.actions.vocabulary import Profile, as_arrays
+from tokenloom.core.errors import DamagedError, InputError, require
+from tokenloom.core.fingerprints import file_fingerprint
+from tokenloom.core.settings import to_dict
 from tokenloom.storage import hub
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.integrity import verify_checksums
-from tokenloom.storage.records import read_record, write_record
+from tokenloom.storage.records import parse_record, read_record, write_record
 
 VERSION = 1
 RECORD, TOKENS, REPORT = "codec.json", "codec.safetensors", "codec-report.json"
-_ARRAYS = ("offsets", "values")
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """A space that the codec was fitted on, with its frame rate if it had just one."""
-
-    space: ActionSpace
-    fps: float | None = None
-
-
-@dataclass(frozen=True)
-class Contents:
-    """All that decides what the ids mean."""
+class _CodecRecord(msgspec.Struct, forbid_unknown_fields=True):
+    """The schema of codec.json. Its profiles lack their learned tokens."""
 
     horizon: int
-    spaces: tuple[Fitted, ...]
+    spaces: tuple[FittedSpace, ...]
     profiles: tuple[Profile, ...]
+    fingerprint: str
+    files: dict[str, str]
     rate: float | None = None
 
-    def __post_init__(self) -> None:
-        require(0 < self.horizon <= MAX_FRAMES and self.spaces, "The horizon must be above 0.")
-        require(self.rate is None or 0 < self.rate < np.inf, f"rate must be above 0, not {self.rate}.")
 
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(to_dict(self))
-
-
-def write(folder: Path, contents: Contents, report: Report | None) -> None:
-    """Other files in the folder stay. The record comes last, and with it the codec appears."""
-    record = to_dict(contents)
-    arrays: dict[str, np.ndarray] = {}
-    for number, profile in enumerate(contents.profiles):
+def write_codec(folder: Path, spec: CodecSpec, report: Report | None = None) -> None:
+    """Other files in the folder stay. codec.json is written last, so that a codec appears whole or not at all."""
+    record, arrays = to_dict(spec), dict[str, np.ndarray]()
+    for number, profile in enumerate(spec.profiles):
         del record["profiles"][number]["learned"]
-        arrays |= {
-            f"{number}.{name}": a.astype(np.int32) for name, a in zip(_ARRAYS, as_arrays(profile.learned), strict=True)
-        }
+        offsets, values = as_arrays(profile.learned)
+        arrays |= {f"{number}.offsets": offsets.astype(np.int32), f"{number}.values": values.astype(np.int32)}
     with atomic_write(folder / TOKENS) as partial:
         partial.write_bytes(safetensors.numpy.save(arrays))
     (folder / REPORT).unlink(missing_ok=True)
     if report:
         write_record(folder / REPORT, "codec-report", VERSION, to_dict(report))
-    record |= {"fingerprint": contents.fingerprint, "files": {TOKENS: file_fingerprint(folder / TOKENS)}}
+    record |= {"fingerprint": spec.fingerprint, "files": {TOKENS: file_fingerprint(folder / TOKENS)}}
     write_record(folder / RECORD, "codec", VERSION, record)
 
 
-def read(name: str) -> tuple[Contents, Report | None]:
-    """From a folder, or else from the Hugging Face repository of that name."""
+def read_codec(name: str | Path) -> tuple[CodecSpec, Report | None]:
+    """Read a codec from a folder, or else from the Hugging Face repository of that name."""
     folder = Path(name).expanduser()
     if not folder.exists():
-        folder = hub.fetch_file(name, RECORD).parent
-        hub.fetch_file(name, TOKENS)
+        folder = hub.fetch_file(str(name), RECORD).parent
+        hub.fetch_file(str(name), TOKENS)
     require((folder / RECORD).is_file(), f"{folder} holds no codec: it has no {RECORD}.")
-    record = read_record(folder / RECORD, "codec", VERSION)
+    record = parse_record(read_record(folder / RECORD, "codec", VERSION), _CodecRecord, folder / RECORD)
+    verify_checksums(folder, {TOKENS: record.files.get(TOKENS, "")})
+    arrays = _read_arrays(folder / TOKENS)
     try:
-        verify_checksums(folder, {TOKENS: record.pop("files")[TOKENS]})
-        expected, arrays = record.pop("fingerprint"), safetensors.numpy.load((folder / TOKENS).read_bytes())
-        for number, profile in enumerate(record["profiles"]):
-            offsets, values = (arrays[f"{number}.{array}"].tolist() for array in _ARRAYS)
-            require(offsets == sorted(offsets) and offsets[0] == 0, "its tokens overlap")
-            profile["learned"] = [values[start:stop] for start, stop in itertools.pairwise(offsets)]
-        contents = from_dict(Contents, record)
-        require(contents.fingerprint == expected, "it does not match its fingerprint")
-    except DamagedError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, safetensors.SafetensorError) as error:
+        profiles = tuple(_with_tokens(profile, number, arrays) for number, profile in enumerate(record.profiles))
+        spec = CodecSpec(record.horizon, record.spaces, profiles, record.rate)
+        require(spec.fingerprint == record.fingerprint, "it does not match its fingerprint")
+    except InputError as error:
         raise DamagedError(f"The codec in {folder} is damaged: {error}") from None
     if not (folder / REPORT).is_file():
-        return contents, None
-    return contents, from_dict(Report, read_record(folder / REPORT, "codec-report", VERSION))
+        return spec, None
+    return spec, parse_record(read_record(folder / REPORT, "codec-report", VERSION), Report, folder / REPORT)
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load(path.read_bytes())
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:  # Or a dtype or shape that numpy lacks.
+        raise DamagedError(f"{path} is damaged: {error}") from None
+
+
+def _with_tokens(profile: Profile, number: int, arrays: dict[str, np.ndarray]) -> Profile:
+    names = f"{number}.offsets", f"{number}.values"
+    for name in names:
+        valid = name in arrays and arrays[name].ndim == 1 and arrays[name].dtype.kind in "iu"
+        require(valid, f"it needs {name}, a row of integers")
+    offsets, values = (arrays[name].tolist() for name in names)
+    require(offsets == sorted(offsets) and offsets[:1] == [0], "its tokens overlap")
+    return replace(profile, learned=tuple(tuple(values[start:stop]) for start, stop in itertools.pairwise(offsets)))

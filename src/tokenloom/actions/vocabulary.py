@@ -1,24 +1,88 @@
-"""The profiles of a codec side by side: which ids each has, and what each id spells."""
+"""The action tokenizer's vocabulary: its profiles, the ids of each, and the cells that each id stands for."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tokenloom.actions.cover import DIGITS, ESCAPE_TOKENS, MINUS, PLUS, Arms, Trie, build_trie
-from tokenloom.actions.geometry import Geometry, offsets_of, ragged_range
-from tokenloom.actions.motion import Integers
-from tokenloom.actions.profile import MAX_BUDGET, Profile, Token, as_arrays
-from tokenloom.actions.space import ActionSpace, Arm, arms_of
+from tokenloom.actions.geometry.paths import Geometry, offsets_of, ragged_range
+from tokenloom.actions.kernels.motion import Integers
+from tokenloom.actions.kernels.segment import DIGITS, ESCAPE_TOKENS, MAX_VALUE, MINUS, PLUS, Arms, Trie, build_trie
+from tokenloom.actions.space import MAX_COLUMNS, ActionSpace, Arm, arms_of
 from tokenloom.core.errors import require, suggest
 
-_FEATURE_FRAMES = 4
+Token = tuple[int, ...]  # The cells that a token stands for.
+
+MAX_BUDGET = 1 << 20
+MAX_CHUNK_CELLS = 1 << 16
 _MAX_PROFILES = 256
+_FEATURE_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The vocabulary of one kind of arm, with a budget of ids.
+
+    Its ids are, in order: the escape tokens, one token for each single cell, the hold token, and the learned tokens.
+    The hold token is `frames` frames of zeros. No token is longer, so the shortest way to finish a chunk is always
+    with hold tokens, and the grammar can count them.
+    """
+
+    name: str
+    budget: int
+    frames: int
+    levels: tuple[int, ...]  # For each dimension: its number of levels, or 0 if it is continuous.
+    radius: int  # The largest cell that needs no escape.
+    learned: tuple[Token, ...] = ()
+
+    def __post_init__(self) -> None:
+        """The kernels check no array bounds, so every value that may come from a file is checked here."""
+        require(
+            0 < self.span <= MAX_CHUNK_CELLS,
+            f"A chunk of the profile {self.name!r} has {self.span:,} numbers, and the limit "
+            f"is {MAX_CHUNK_CELLS:,}. Shorten the horizon, or give some components another profile.",
+        )
+        valid = all(1 < len(token) <= self.span and max(map(abs, token)) <= self.radius for token in self.learned)
+        valid = valid and self.dims <= MAX_COLUMNS and all(0 <= count <= MAX_VALUE for count in self.levels)
+        require(valid and 0 <= self.radius <= MAX_VALUE, f"The profile {self.name!r} is malformed.")
+        require(
+            self.size <= self.budget <= MAX_BUDGET,
+            f"The profile {self.name!r} needs a budget between {self.size} and {MAX_BUDGET:,} tokens, "
+            f"not {self.budget}. Change vocab_size.",
+        )
+
+    @property
+    def dims(self) -> int:
+        return len(self.levels)
+
+    @property
+    def span(self) -> int:
+        """The number of cells in a chunk, and so in the longest token."""
+        return self.frames * self.dims
+
+    @property
+    def size(self) -> int:
+        """The number of ids in use."""
+        return ESCAPE_TOKENS + 2 * self.radius + 2 + len(self.learned)
+
+    @property
+    def fixed(self) -> list[Token]:
+        """The tokens that come before the learned ones. The escape tokens have no cells."""
+        return [*[()] * ESCAPE_TOKENS, *zip(range(-self.radius, self.radius + 1)), (0,) * self.span]
+
+
+def as_arrays(tokens: Sequence[Token]) -> tuple[Integers, Integers]:
+    """Tokens as a ragged batch: their offsets, and all their cells."""
+    lengths = np.fromiter(map(len, tokens), np.int64)
+    return offsets_of(lengths), np.fromiter(itertools.chain.from_iterable(tokens), np.int64)
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The profiles of a codec, with their ids laid end to end."""
+
     profiles: tuple[Profile, ...]
 
     def __post_init__(self) -> None:
@@ -37,20 +101,20 @@ class Vocabulary:
 
     @cached_property
     def tables(self) -> tuple[Integers, Integers, Integers, Integers, Integers]:
-        """What every id spells, as `parse.Rules` has it. One that is not in use spells nothing."""
+        """The cells of every id, as the first five fields of `parse.Rules`. An unused id has no cells."""
         tokens: list[Token] = []
         for profile in self.profiles:
             tokens += [*profile.fixed, *profile.learned, *[()] * (profile.budget - profile.size)]
         offsets, values = as_arrays(tokens)
-        marks, sizes = np.flatnonzero(values), np.diff(offsets_of(np.abs(values))[offsets])
-        mark_offsets = np.searchsorted(marks, offsets)
-        return offsets, values, mark_offsets, marks - np.repeat(offsets[:-1], np.diff(mark_offsets)), sizes
+        nonzeros, sizes = np.flatnonzero(values), np.diff(offsets_of(np.abs(values))[offsets])
+        firsts = np.searchsorted(nonzeros, offsets)
+        return offsets, values, firsts, nonzeros - np.repeat(offsets[:-1], np.diff(firsts)), sizes
 
     @cached_property
     def trie(self) -> Trie:
         return build_trie(self._owners, *self.tables[:2])
 
-    def deal(self, arms: Sequence[Arm], geometry: Geometry) -> Arms:
+    def route(self, arms: Sequence[Arm], geometry: Geometry) -> Arms:
         """Route the arms of a space to their profiles. The space need not have been fitted on."""
         names, rows, columns = list(self.ranges), [], []
         for arm in arms:
@@ -70,7 +134,7 @@ class Vocabulary:
         return Arms(dims, roots, firsts, stops, spans, np.array(columns))
 
     def features(self) -> np.ndarray:
-        """A row of numbers near 1 in size for each id. `ActionCodec.token_features` lists them."""
+        """A row of features of about unit size for each id. `ActionCodec.token_features` describes them."""
         offsets, values = self.tables[:2]
         widest, lengths = max(p.dims for p in self.profiles), np.diff(offsets)
         require(self.size * widest <= 1 << 23, f"{self.size:,} ids of {widest} dimensions have too many features.")
@@ -78,21 +142,22 @@ class Vocabulary:
         dims, spans = np.array([(p.dims, p.span) for p in self.profiles])[owners].T
         token, place = ragged_range(lengths)
         frame, dim = np.divmod(place, dims[token])
+        # (ids, frames, dimensions): a token's first frames, then the sum of all its frames, then its last frame.
         motion, early = np.zeros((self.size, _FEATURE_FRAMES + 2, widest)), frame < _FEATURE_FRAMES
         motion[token[early], frame[early], dim[early]] = values[early]
         np.add.at(motion[:, -2], (token, dim), values)
         last = place >= lengths[token] - dims[token]
         motion[token[last], -1, dim[last]] = values[last]
         kind = np.arange(self.size) - np.array([ids.start for ids in self.ranges.values()])[owners]
+        whole_frames = np.minimum(lengths // dims, _FEATURE_FRAMES)
         columns = [
             np.arcsinh(motion).reshape(self.size, -1),
-            np.eye(widest)[lengths % dims] * (lengths > 0)[:, None],
+            np.eye(widest)[lengths % dims] * (lengths > 0)[:, None],  # The cells beyond whole frames, one-hot.
             np.log1p(lengths),
             lengths / spans,
-            np.eye(_FEATURE_FRAMES + 1)[np.minimum(lengths // dims, _FEATURE_FRAMES)]
-            * (kind >= ESCAPE_TOKENS)[:, None],
-            (kind < DIGITS) * (1 + kind / DIGITS),
-            (kind == PLUS) * 1.0 - (kind == MINUS),
+            np.eye(_FEATURE_FRAMES + 1)[whole_frames] * (kind >= ESCAPE_TOKENS)[:, None],
+            (kind < DIGITS) * (1 + kind / DIGITS),  # The value of an escape's digit.
+            (kind == PLUS) * 1.0 - (kind == MINUS),  # An escape's sign.
             np.eye(len(self.profiles))[owners],
         ]
         return np.column_stack(columns).astype(np.float32)
@@ -104,7 +169,7 @@ class Vocabulary:
 
 
 def levels_by_dimension(name: str, spaces: Sequence[ActionSpace]) -> tuple[int, ...]:
-    """For each dimension that these spaces use of a profile: its most levels, or 0 if it is motion."""
+    """For each dimension of a profile that these spaces use: its most levels, or 0 if it is continuous."""
     seen: dict[int, int] = {}
     for arm in (arm for space in spaces for arm in arms_of(space) if arm.profile == name):
         for slot, levels in zip(arm.slots, arm.levels, strict=True):

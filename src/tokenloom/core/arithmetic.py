@@ -1,5 +1,9 @@
 """Integer arithmetic that Python has no operator for."""
 
+from typing import Any, TypeVar
 
-def ceil_div(dividend: int, divisor: int) -> int:
+T = TypeVar("T", bound=Any)  # An integer, or an array of them.
+
+
+def ceil_div(dividend: T, divisor: int) -> T:
     return -(-dividend // divisor)

@@ -27,6 +27,8 @@ from tokenloom.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenloom.inference.policy.policy import Policy
+    from tokenloom.models.policy import PolicyNetwork
+    from tokenloom.robot.processor import Processor
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ def load(
     """
     found = locate(path, rule)
     if found.folder and "policy" in found.folder.record:
-        return load_located_policy(found, pick_device(device))
+        from tokenloom.inference.policy.policy import Policy
+
+        return Policy(*load_located_policy(found, pick_device(device)))
     artifact = load_located(found, pick_device(device), settings, tokenizer, model, base)
     if artifact.tokenizer is None:
         raise InputError(f"{path} holds no tokenizer. From Python, pass tokenizer=, or use load_artifact.")
@@ -114,8 +118,7 @@ def load_policy(path: StrPath, *, rule: str | None = None, device: str | None = 
     return loaded
 
 
-def load_located_policy(found: Located, device: torch.device) -> "Policy":
-    from tokenloom.inference.policy.policy import Policy
+def load_located_policy(found: Located, device: torch.device) -> tuple["PolicyNetwork", "Processor"]:
     from tokenloom.robot.processor import Processor  # Only policies wait for the codec's compiler.
 
     assert found.folder
@@ -128,7 +131,7 @@ def load_located_policy(found: Located, device: torch.device) -> "Policy":
     found.check_size(settings)
     network = build_policy(settings, 0, meanings, motion, widths)
     load_weights(network, found.weights)
-    return Policy(network.to(device).eval(), processor)
+    return network.to(device).eval(), processor
 
 
 def load_artifact(

@@ -1,13 +1,13 @@
-"""One robot of a policy: where its chunks start and end, by one rule for training and for acting."""
+"""An embodiment: one robot of a policy, and where its action chunks start and end, in training and acting alike."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tokenloom.actions.geometry import Geometry
-from tokenloom.actions.inputs import Context, context_after
-from tokenloom.actions.motion import Floats, Integers
+from tokenloom.actions.geometry.paths import Geometry
+from tokenloom.actions.inputs import Boundary, boundary_after
+from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.space import ActionSpace
 from tokenloom.core.errors import InputError, require
 from tokenloom.robot.config import RobotConfig
@@ -15,29 +15,31 @@ from tokenloom.robot.config import RobotConfig
 
 @dataclass(frozen=True)
 class Robot:
-    """`settings` are those that were `asked` for, with a rate if there is one, and numbers for their columns."""
+    """An embodiment: a robot's action space, the width of its state, and how the two relate."""
 
     settings: RobotConfig
+    """The resolved settings: they have a name, the data's frame rate if it is known, and state columns as numbers."""
     asked: RobotConfig
+    """The settings as the user gave them, for comparison with those of a later run."""
     space: ActionSpace
     state_width: int
     matching: tuple[int, ...]
     """For each action column, the state column that measures the same thing, or -1."""
 
     def __post_init__(self) -> None:
-        for name in ("low", "high"):
-            count = len(getattr(self.settings, name))
-            require(
-                count in (0, 1, self.space.width), f"robot.{name} needs 1 or {self.space.width} numbers, not {count}."
-            )
+        width = self.space.width
+        for name, count in (("low", len(self.settings.low)), ("high", len(self.settings.high))):
+            require(count in (0, 1, width), f"robot.{name} needs 1 or {width} numbers, not {count}.")
         require(np.all(np.less_equal(*self.limits)), "robot.low cannot be above robot.high.")
 
     @property
     def name(self) -> str:
-        return self.settings.name or ""
+        assert self.settings.name is not None
+        return self.settings.name
 
     @property
     def limits(self) -> tuple[Floats, Floats]:
+        """The lowest and the highest action, in stored units."""
         return np.array(self.settings.low or -np.inf), np.array(self.settings.high or np.inf)
 
     @cached_property
@@ -46,16 +48,17 @@ class Robot:
 
     @cached_property
     def anchored(self) -> list[int]:
-        """The action columns that say where to be, and so start from an anchor."""
+        """The absolute action columns. Tokens encode steps, so a chunk needs an *anchor* for these to start from."""
         return [i for c in self.space.components if c.mode == "absolute" and c.kind != "level" for i in c.columns]
 
     @property
     def starts_from_state(self) -> bool:
+        """Whether the state gives the anchor of an episode's first chunk."""
         return all(self.matching[column] >= 0 for column in self.anchored)
 
     def at_rest(self, state: Floats, command: Floats | None) -> Floats:
-        """The command that stands for those before an episode: `command`, or else what the state says."""
-        rest = self.still.copy()
+        """The command that stands in for those before an episode: `command`, or else the pose that the state gives."""
+        rest = self.zero_action.copy()
         if command is not None:
             rest[self.anchored] = command[self.anchored]
         elif self.starts_from_state:
@@ -67,32 +70,36 @@ class Robot:
             )
         return rest
 
-    def context(self, commands: Floats, states: Floats) -> Context:
-        """The codec's context, from the last two commands (count, 2, D) and the present states (count, S)."""
+    def boundary(self, commands: Floats, states: Floats) -> Boundary:
+        """The boundaries of the next chunks, from the last two commands (count, 2, D) and the states (count, S)."""
         count, geometry = len(commands), self.geometry
         origins = np.tile(geometry.origin, (count, 1))
         path = geometry.path(commands.reshape(2 * count, -1), 2 * np.arange(count + 1), origins)
-        context = context_after(self.space, geometry, path[::2].copy(), path[1::2].copy())
+        boundary = boundary_after(self.space, geometry, path[::2].copy(), path[1::2].copy())
         for column, source in enumerate(self.settings.anchor):
             if source != -1:
-                context["current_state"][:, column] = states[:, int(source)]
-        return context
+                boundary["current_state"][:, column] = states[:, int(source)]
+        return boundary
 
-    def chunks(self, actions: Floats, states: Floats, frames: Integers, horizon: int) -> tuple[Floats, Context]:
-        """The chunks of one episode that begin at `frames`. Past its end, the robot holds still."""
+    def chunks(self, actions: Floats, states: Floats, frames: Integers, horizon: int) -> tuple[Floats, Boundary]:
+        """The action chunks (count, horizon, D) of one episode that begin at `frames`, and their boundaries.
+
+        Past the end of the episode, a chunk is padded with actions that hold the robot still.
+        """
         rest = self.at_rest(states[0], None if self.starts_from_state else actions[0])
-        places = frames[:, None] + np.arange(-2, horizon)
+        places = frames[:, None] + np.arange(-2, horizon)  # The two commands before a chunk give its boundary.
         rows = np.array(actions[places.clip(0, len(actions) - 1)])
         rows[places < 0], rows[places >= len(actions)] = rest, self.holding(actions[-1])
-        return rows[:, 2:], self.context(rows[:, :2], states[frames])
+        return rows[:, 2:], self.boundary(rows[:, :2], states[frames])
 
     def holding(self, command: Floats) -> Floats:
         """The command that keeps the robot where `command` left it."""
         relative = [i for c in self.space.components if c.mode != "absolute" for i in c.columns]
         held = np.array(command)
-        held[..., relative] = self.still[relative]
+        held[..., relative] = self.zero_action[relative]
         return held
 
     @cached_property
-    def still(self) -> Floats:
+    def zero_action(self) -> Floats:
+        """The action at the origin: no motion in its relative columns, and no rotation."""
         return self.geometry.from_points(self.geometry.origin[None], self.space.width)[0]

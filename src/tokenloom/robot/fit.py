@@ -1,4 +1,4 @@
-"""From a robot's training episodes to its space, its columns, its statistics, and the policy's codec."""
+"""Fitting a processor to training episodes: each robot's embodiment, the action tokenizer, and the normalization."""
 
 import logging
 import math
@@ -9,73 +9,79 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.codec import ActionCodec
-from tokenloom.actions.geometry import BadValue, offsets_of
-from tokenloom.actions.inputs import Context, located, starting_points
-from tokenloom.actions.motion import Floats
+from tokenloom.actions.coder import CodecSpec, Coder
+from tokenloom.actions.fit.api import fit_codec
+from tokenloom.actions.fit.episodes import checked_episodes
+from tokenloom.actions.fit.tolerances import assumptions, plain_space
+from tokenloom.actions.geometry.paths import BadValue, offsets_of
+from tokenloom.actions.inputs import Boundary, initial_state, locate_error
+from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.presets import PRESETS
 from tokenloom.actions.space import ActionSpace, arms_of, as_space, per_column
-from tokenloom.actions.tolerances import assumptions, plain_space
+from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.robot.config import Column, PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.embodiment import Robot
-from tokenloom.robot.features import Scaling, Statistics, readings
+from tokenloom.robot.modalities.state import state_readings
+from tokenloom.robot.modalities.task import fit_task_tokenizer
+from tokenloom.robot.normalize import Normalizer, Statistics
 from tokenloom.robot.processor import Processor
+from tokenloom.robot.record import PolicySettings
 from tokenloom.sources.robot.episodes import Episode
-from tokenloom.text.fit import fit_bpe
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_NUMBERS = 1 << 22  # The codec and the statistics are fitted on an even sample of about this size.
+_DEFAULTS = {"history": 2, "motion_embeddings": True, "cursor": True, "noise": 0.005, "temperature": 0.2}
+_SAMPLE_NUMBERS = 1 << 22  # The codec and the statistics are fitted on an even sample of about this many numbers.
 _BATCH_NUMBERS = 1 << 20
 _TRACKING = 0.4  # A nameless state column matches an action if they differ by less than this share of its spread.
 
 
 @dataclass(frozen=True)
-class Fleet:
-    """The episodes of one robot, from one or more data sets. Each has states, if only of width 0."""
+class RobotEpisodes:
+    """The episodes of one robot, from one or more data sets. Every episode has states, if only of width 0."""
 
     settings: RobotConfig
     training: Sequence[Episode]
     held_out: Sequence[Episode]
 
 
-def fit_processor(fleets: Sequence[Fleet], settings: PolicyConfig) -> Processor:
-    robots = tuple(_describe(fleet) for fleet in fleets)
-    for robot, fleet in zip(robots, fleets, strict=True):
-        for episode in (*fleet.training, *fleet.held_out):
-            check(robot, episode)
+def fit_processor(datasets: Sequence[RobotEpisodes], config: PolicyConfig) -> Processor:
+    """Resolve the policy's settings, and fit to the training episodes. The held-out ones are only checked."""
+    robots = tuple(_embodiment(dataset) for dataset in datasets)
+    for robot, dataset in zip(robots, datasets, strict=True):
+        for episode in (*dataset.training, *dataset.held_out):
+            check_episode(robot, episode)
     profiles = {arm.profile for robot in robots for arm in arms_of(robot.space)}
-    horizon = settings.horizon or max(16, *(round((robot.settings.fps or 0) / 2) for robot in robots))
-    usual = {"history": 2, "motion_embeddings": True, "cursor": True, "noise": 0.005, "temperature": 0.2}
-    settings = fill(settings, horizon=horizon, execute=-(-horizon // 2), vocab_size=1024 * len(profiles), **usual)
+    horizon = config.horizon or max(16, *(round((robot.settings.fps or 0) / 2) for robot in robots))
+    defaults = {"horizon": horizon, "execute": ceil_div(horizon, 2), "vocab_size": 1024 * len(profiles)}
+    settings = PolicySettings(**(_DEFAULTS | defaults | to_dict(config)))
     log.info("Fitting the action codec.")
     records = (
-        {"actions": chunks, "action_space": robot.space, "fps": robot.settings.fps, **context}
-        for robot, fleet in zip(robots, fleets, strict=True)
-        for chunks, context in _sampled_chunks(robot, fleet.training, horizon)
+        {"actions": chunks, "action_space": robot.space, "fps": robot.settings.fps, **boundary}
+        for robot, dataset in zip(robots, datasets, strict=True)
+        for chunks, boundary in _sampled_chunks(robot, dataset.training, horizon)
     )
-    codec = ActionCodec.fit(records, horizon=horizon, vocab_size=settings.vocab_size or 0)
-    statistics = tuple(_statistics(robot, fleet.training, codec) for robot, fleet in zip(robots, fleets, strict=True))
-    tasks = sorted({episode.task for fleet in fleets for episode in fleet.training})
-    tokenizer = fit_bpe(2 * tasks, 1024) if len(tasks) > 1 else None  # Twice, so that each word may be a token.
-    return Processor(settings, codec, robots, statistics, tokenizer)
+    spec, _ = fit_codec(checked_episodes(records, None, {}, bootstrap=False), horizon, settings.vocab_size)
+    statistics = tuple(_statistics(robot, each.training, spec) for robot, each in zip(robots, datasets, strict=True))
+    tasks = fit_task_tokenizer({episode.task for dataset in datasets for episode in dataset.training})
+    return Processor(settings, spec, robots, statistics, tasks)
 
 
-def check(robot: Robot, episode: Episode) -> None:
-    """Refuse an episode that the robot's space cannot encode, with its name."""
+def check_episode(robot: Robot, episode: Episode) -> None:
+    """Refuse, by name, an episode that the robot's action space cannot encode."""
     found, wanted = (episode.actions.shape[1], _states(episode).shape[1]), (robot.space.width, robot.state_width)
     counts = "{} action and {} state columns".format
     require(found == wanted, f"{episode.name} has {counts(*found)}, but {robot.name!r} has {counts(*wanted)}.")
     try:
         robot.geometry.to_points(np.asarray(episode.actions))
     except BadValue as error:
-        raise located(error, offsets_of([len(episode.actions)]), [(episode.name, 0)]) from None
+        raise locate_error(error, offsets_of([len(episode.actions)]), [(episode.name, 0)]) from None
 
 
 def disagreements(robot: Robot, given: RobotConfig) -> list[str]:
-    """A line for each given setting that the robot was not made with."""
+    """A line for each setting in `given` that differs from the one that the robot was fitted with."""
     asked, stored = to_dict(given), to_dict(robot.asked)
     if given.space and (given.space in PRESETS or Path(given.space).is_file()):  # The file may have moved, or changed.
         space = as_space(given.space)
@@ -90,10 +96,10 @@ def disagreements(robot: Robot, given: RobotConfig) -> list[str]:
     ]
 
 
-def all_chunks(
+def episode_chunks(
     robot: Robot, episode: Episode, horizon: int, first: int = 0, stride: int = 1
-) -> Iterator[tuple[Floats, Context]]:
-    """The chunks of an episode and their context, in batches of bounded size."""
+) -> Iterator[tuple[Floats, Boundary]]:
+    """The action chunks of an episode and their boundaries, in batches of bounded size."""
     frames = np.arange(first, len(episode.actions), stride)
     size = max(1, _BATCH_NUMBERS // (horizon * robot.space.width))
     for start in range(0, len(frames), size):
@@ -106,30 +112,30 @@ def _states(episode: Episode) -> Floats:
 
 
 def _stride(episodes: Sequence[Episode], width: int) -> int:
-    return math.ceil(sum(len(episode.actions) for episode in episodes) * max(1, width) / _SAMPLE_NUMBERS)
+    """The stride at which a sample of frames with `width` numbers each stays within `_SAMPLE_NUMBERS`."""
+    return ceil_div(sum(len(episode.actions) for episode in episodes) * max(1, width), _SAMPLE_NUMBERS)
 
 
-def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> Iterator[tuple[Floats, Context]]:
+def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> Iterator[tuple[Floats, Boundary]]:
     stride = _stride(episodes, horizon * robot.space.width)
     for number, episode in enumerate(episodes):
-        yield from all_chunks(robot, episode, horizon, number % min(stride, len(episode.actions)), stride)
+        yield from episode_chunks(robot, episode, horizon, number % min(stride, len(episode.actions)), stride)
 
 
-def _describe(fleet: Fleet) -> Robot:
-    given, first = fleet.settings, fleet.training[0]
+def _embodiment(dataset: RobotEpisodes) -> Robot:
+    """Resolve a robot's settings against its data."""
+    given, first = dataset.settings, dataset.training[0]
     width, names = _states(first).shape[1], first.state_names or ()
 
     def number(column: Column) -> int:
         if isinstance(column, str):
-            require(
-                column in names,
-                f"There is no state column {column!r}. {suggest(column, names) if names else 'Use numbers.'}",
-            )
+            advice = suggest(column, names) if names else "Use numbers."
+            require(column in names, f"There is no state column {column!r}. {advice}")
             return names.index(column)
         require(0 <= column < width, f"There is no state column {column}: the states have {width}.")
         return column
 
-    space = _space(fleet)
+    space = _space(dataset)
     settings = replace(
         fill(given, fps=first.fps),
         space=None,
@@ -140,22 +146,22 @@ def _describe(fleet: Fleet) -> Robot:
     if settings.anchor:
         require(space.needs_state, "robot.anchor is for absolute actions, and this space has none.")
         require(len(settings.anchor) == space.width, f"robot.anchor needs a column for each of {space.width} actions.")
-    matching = _matching(fleet.training)
+    matching = _matching(dataset.training)
     for column, named in enumerate(settings.anchor):
         if named != -1:
             matching[column] = int(named)
     return Robot(settings, replace(given, space=None), space, width, tuple(matching))
 
 
-def _space(fleet: Fleet) -> ActionSpace:
-    given, first = fleet.settings, fleet.training[0]
+def _space(dataset: RobotEpisodes) -> ActionSpace:
+    given, first = dataset.settings, dataset.training[0]
     if given.space:
         space = as_space(given.space)
     elif given.tolerance:
         tolerance: Any = given.tolerance if len(given.tolerance) > 1 else given.tolerance[0]
         space = as_space(ActionSpace.vector(first.actions.shape[1], tolerance=tolerance, profile=given.name))
     else:
-        space = plain_space((episode.actions for episode in fleet.training), given.name)
+        space = plain_space((episode.actions for episode in dataset.training), given.name)
         log.info("%s --robot.tolerance or --robot.space changes that.", assumptions(space, first.action_names))
     width = first.actions.shape[1]
     require(space.width == width, f"{first.name} has {width} action columns, and robot.space has {space.width}.")
@@ -163,7 +169,7 @@ def _space(fleet: Fleet) -> ActionSpace:
 
 
 def _matching(episodes: Sequence[Episode]) -> list[int]:
-    """By name, or else the column in the same place if it follows the action closely."""
+    """For each action column, the state column of that name, or else the one in its place if that tracks it, or -1."""
     first, stride = episodes[0], _stride(episodes, episodes[0].actions.shape[1])
     shared = min(first.actions.shape[1], _states(first).shape[1])
     actions = np.concatenate([episode.actions[::stride, :shared] for episode in episodes])
@@ -174,27 +180,38 @@ def _matching(episodes: Sequence[Episode]) -> list[int]:
     return [places.get(name, i if i < shared and close[i] else -1) for i, name in enumerate(names)]
 
 
-def _statistics(robot: Robot, episodes: Sequence[Episode], codec: ActionCodec) -> Statistics:
-    """The scalings come from a sample of the frames, and the limits from all of them."""
-    geometry, horizon, stride = robot.geometry, codec.horizon, _stride(episodes, robot.state_width + robot.space.width)
-    before = np.concatenate(
-        [readings(robot, _states(e)[np.arange(-1, len(e.actions) - 1, stride).clip(0)]) for e in episodes]
-    )
-    now = np.concatenate([readings(robot, _states(episode)[::stride]) for episode in episodes])
-    scaling, anchors, longest = Scaling.of(now), [], 1
-    largest = {c.name: np.zeros(1) for c in robot.space.components}
-    for chunks, context in (batch for episode in episodes for batch in all_chunks(robot, episode, horizon)):
-        offsets, starts = horizon * np.arange(len(chunks) + 1), starting_points(geometry, len(chunks), context)[0]
-        path = geometry.path(chunks.reshape(offsets[-1], -1), offsets, starts)
-        steps = np.abs(geometry.vectors(geometry.deltas(path, offsets, starts)))
-        for c in robot.space.components:
-            largest[c.name] = np.maximum(largest[c.name], steps[:, geometry.cells[c.name]].max(axis=0))
-        anchors.append(starts[::stride])
-        longest = max(longest, *map(len, codec.encode(chunks, space=robot.space, fps=robot.settings.fps, **context)))
+def _statistics(robot: Robot, episodes: Sequence[Episode], spec: CodecSpec) -> Statistics:
+    """The normalizers are fitted on a sample of the frames, and the limits of decoding on all of them."""
+    coder, geometry = Coder(spec, robot.space, robot.settings.fps), robot.geometry
+    stride = _stride(episodes, robot.state_width + robot.space.width)
+    anchors, largest, max_tokens = [], np.zeros(len(geometry.grid)), 1
+    for chunks, boundary in (batch for episode in episodes for batch in episode_chunks(robot, episode, spec.horizon)):
+        offsets, start = spec.horizon * np.arange(len(chunks) + 1), initial_state(geometry, len(chunks), boundary)
+        rows = chunks.reshape(offsets[-1], -1)
+        steps = geometry.vectors(geometry.deltas(geometry.path(rows, offsets, start.points), offsets, start.points))
+        largest = np.maximum(largest, np.abs(steps).max(axis=0))
+        anchors.append(start.points[::stride])
+        _, id_offsets = coder.encode(rows, offsets, start.points.copy(), start.copy())
+        max_tokens = max(max_tokens, int(np.diff(id_offsets).max()))
+
+    now = np.concatenate([state_readings(robot, _states(episode)[::stride]) for episode in episodes])
+    earlier = (_states(episode)[np.arange(-1, len(episode.actions) - 1, stride).clip(0)] for episode in episodes)
+    readings = Normalizer.fit(now)
+    changes = readings(now) - readings(np.concatenate([state_readings(robot, states) for states in earlier]))
+    symmetric = Normalizer.fit(
+        np.vstack([changes, -changes])
+    )  # Both signs are included, so that standing still stays 0.
+    points = Normalizer.fit(np.concatenate(anchors))
+    return Statistics(readings, symmetric, points, _max_step(robot, largest), max_tokens)
+
+
+def _max_step(robot: Robot, largest: Floats) -> tuple[float, ...]:
+    """The limit of each action column, from the largest step of each cell, with room for rounding to the grid."""
     max_step = np.zeros(robot.space.width)
-    for c in (c for c in robot.space.components if not c.levels):  # With room for rounding. A rotation's is an angle.
-        step = largest[c.name].max() * math.sqrt(3) if c.format else largest[c.name]
-        max_step[list(c.columns)] = step + (3 if c.format else 2) * np.array(per_column(c, "tolerance"))
-    changes = scaling(now) - scaling(before)
-    both_ways = Scaling.of(np.vstack([changes, -changes]))
-    return Statistics(scaling, both_ways, Scaling.of(np.concatenate(anchors)), tuple(max_step.tolist()), longest)
+    for c in robot.space.components:
+        step = largest[robot.geometry.cells[c.name]]
+        if c.kind == "rotation":  # Its limit is an angle, which all three cells add to.
+            max_step[list(c.columns)] = step.max() * math.sqrt(3) + 3 * np.array(per_column(c, "tolerance"))
+        elif c.kind != "level":
+            max_step[list(c.columns)] = step + 2 * np.array(per_column(c, "tolerance"))
+    return tuple(max_step.tolist())

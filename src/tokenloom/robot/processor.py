@@ -1,10 +1,18 @@
-"""A policy's counterpart of a tokenizer: tasks and observations to a model's inputs, and its ids to actions.
+"""The processor, a policy's counterpart of a tokenizer: it turns observations into the network's inputs.
 
-A sequence is the task's text, a marker for each observation, and the chunk's tokens. Ids are the
-codec's, then a marker for each robot, then the text's.
+The training data set and the action sampler both call `Processor.encode`, so training and acting cannot drift apart.
+A sequence is a prompt, made of the task's text and a placeholder for each frame of history, and then an action chunk:
+
+    ids             task  task  robot  robot  a0  a1  ...
+    observations                s-1    s0
+    cursors                            c0     c1  c2  ...
+
+The two rows of continuous features are embedded and added to the token embeddings. Cursor ci describes the chunk
+before its token ai. The vocabulary holds the codec's ids, then a placeholder for each robot, then the text's ids.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,103 +20,194 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions import storage
 from tokenloom.actions.codec import ActionCodec
-from tokenloom.actions.motion import Floats
-from tokenloom.actions.profile import MAX_CHUNK_CELLS
-from tokenloom.core.errors import DamagedError, InputError, malformed, require
-from tokenloom.core.settings import from_dict, to_dict
-from tokenloom.robot.config import PolicyConfig
+from tokenloom.actions.coder import CodecSpec, Coder
+from tokenloom.actions.geometry.paths import CodecState, offsets_of
+from tokenloom.actions.kernels.motion import Floats, Integers
+from tokenloom.actions.storage import read_codec, write_codec
+from tokenloom.actions.vocabulary import MAX_CHUNK_CELLS
+from tokenloom.core.errors import DamagedError, require
+from tokenloom.core.settings import to_dict
 from tokenloom.robot.embodiment import Robot
-from tokenloom.robot.features import Features, Statistics
+from tokenloom.robot.modalities.cursor import CursorEncoder
+from tokenloom.robot.modalities.state import StateEncoder
+from tokenloom.robot.modalities.task import task_ids
+from tokenloom.robot.normalize import Statistics
+from tokenloom.robot.observation import Observation
+from tokenloom.robot.record import PolicySettings
+from tokenloom.storage.records import parse_record
 from tokenloom.text.files import read_tokenizer, write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
 
 
 @dataclass(frozen=True)
 class Processor:
-    settings: PolicyConfig
-    codec: ActionCodec
+    """All of a policy but its network. Each tuple and list has an item for each robot."""
+
+    settings: PolicySettings
+    codec_spec: CodecSpec
     robots: tuple[Robot, ...]
     statistics: tuple[Statistics, ...]
-    tasks: JsonTokenizer | None  # None if all episodes had the same task, which then says nothing.
+    tasks: JsonTokenizer | None
+    """The tokenizer of the tasks' text, or None if the policy has learned only one task."""
 
-    @classmethod
-    def read(cls, folder: Path, about: dict[str, Any]) -> "Processor":
-        with malformed(f"The policy in {folder}"):
-            processor = cls._read(folder, about)
-            if not processor._is_sound():
-                raise DamagedError(f"The policy in {folder} is damaged: its robots, statistics and codec disagree.")
-            return processor
+    def encode(self, observations: Sequence[Observation], start: CodecState) -> "Prompt":
+        """The network's inputs for a batch of observations, whose action chunks begin at the rows of `start`.
 
-    def _is_sound(self) -> bool:
-        horizon = self.codec.horizon
-        same = (self.settings.horizon, self.codec.rate) == (horizon, None)
-        return bool(self.robots) and same and horizon <= MAX_CHUNK_CELLS and all(f.is_sound() for f in self.features)
+        The observations must be of one robot, with equally long histories and prompts.
+        """
+        return Prompt(self, observations, start)
 
-    @classmethod
-    def _read(cls, folder: Path, about: dict[str, Any]) -> "Processor":
-        codec = ActionCodec.load(folder)
-        require(
-            codec.fingerprint == about["codec"],
-            f"The codec in {folder} is not the one that this policy was trained with: its ids would mean other motion.",
-        )
-        robots = tuple(from_dict(Robot, each) for each in about["robots"])
-        statistics = tuple(from_dict(Statistics, each) for each in about["statistics"])
-        tasks = read_tokenizer(folder, about["tasks"])
-        return cls(from_dict(PolicyConfig, about["settings"]), codec, robots, statistics, tasks)
-
-    def write(self, folder: Path) -> dict[str, Any]:
-        """Write the codec and the tasks' tokenizer. Returns what `read` needs beside them."""
-        storage.write(folder, self.codec._contents, None)
-        about = {name: to_dict(getattr(self, name)) for name in ("settings", "robots", "statistics")}
-        return about | {"codec": self.codec.fingerprint, "tasks": write_tokenizer(folder, self.tasks)}
+    def prompt_ids(self, robot: int, task: str | None, history: int) -> list[int]:
+        """The ids before an action chunk, for an observation with `history` frames."""
+        first_robot = self.codec.vocab_size
+        return task_ids(self.tasks, task, first_robot + len(self.robots)) + [first_robot + robot] * history
 
     @cached_property
-    def features(self) -> list[Features]:
-        pairs = zip(self.robots, self.statistics, strict=True)
-        return [Features(r, statistics, self.codec._coder(r.space, r.settings.fps)) for r, statistics in pairs]
+    def codec(self) -> ActionCodec:
+        return ActionCodec(self.codec_spec)
+
+    @cached_property
+    def coders(self) -> list[Coder]:
+        return [Coder(self.codec_spec, robot.space, robot.settings.fps) for robot in self.robots]
+
+    @cached_property
+    def state_encoders(self) -> list[StateEncoder]:
+        return list(map(StateEncoder, self.robots, self.statistics))
+
+    @cached_property
+    def cursor_encoders(self) -> list[CursorEncoder]:
+        return list(map(CursorEncoder, self.robots, (each.points for each in self.statistics), self.coders))
+
+    @cached_property
+    def columns(self) -> dict[str, list[int]]:
+        """For each kind of feature: the first column of each robot, which has columns of its own, and then the width.
+
+        Column 0 is 1 at the positions that have the feature. A cursor comes with a copy of the present observation.
+        """
+        observed = np.array([encoder.width for encoder in self.state_encoders])
+        widths = {"observations": observed, "cursors": observed + [encoder.width for encoder in self.cursor_encoders]}
+        return {name: (1 + offsets_of(each)).tolist() for name, each in widths.items()}
 
     @property
     def vocab_size(self) -> int:
         return self.codec.vocab_size + len(self.robots) + (self.tasks.vocab_size if self.tasks else 0)
 
     @property
-    def widths(self) -> tuple[int, int]:
-        """Of the model's `observations` and `cursors`. Column 0 says whether a position has any."""
-        return self._columns[0][-1].stop, self._columns[1][-1].stop
-
-    @property
     def shape(self) -> tuple[np.ndarray, bool, tuple[int, int]]:
-        """What a `PolicyNetwork` is built from, beside its trunk."""
-        return self.codec.token_features(), bool(self.settings.motion_embeddings), self.widths
+        """What a `PolicyNetwork` is built from: the token features, whether it embeds them, and the inputs' widths."""
+        widths = self.columns["observations"][-1], self.columns["cursors"][-1]
+        return self.codec.token_features(), self.settings.motion_embeddings, widths
 
-    def prefix(self, robot: int, task: str | None, history: int) -> list[int]:
-        """The ids before a chunk's."""
-        first = self.codec.vocab_size + len(self.robots)
-        if self.tasks and task is None:
-            raise InputError('This policy has learned several tasks. Name one: reset(task="..."), or --task.')
-        text = [first + token for token in self.tasks.encode(task)] if self.tasks and task else []
-        return text + [self.codec.vocab_size + robot] * history
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Write the codec and the tasks' tokenizer. Returns the JSON that `read` needs beside them."""
+        write_codec(folder, self.codec_spec)
+        content = {name: to_dict(getattr(self, name)) for name in ("settings", "robots", "statistics")}
+        return content | {"codec": self.codec.fingerprint, "tasks": write_tokenizer(folder, self.tasks)}
 
-    def observations(self, robot: int, seen: Floats) -> np.ndarray:
-        """Rows of `Features.observe`, as the model takes them. Each robot has columns of its own."""
-        return self._place(0, robot, [seen])
+    @classmethod
+    def read(cls, folder: Path, content: Any) -> "Processor":
+        """The inverse of `write`. Anyone may have edited the files, so all is checked before a kernel sees it."""
+        source = f"The policy in {folder}"
+        record = parse_record(content, _PolicyRecord, source)
+        if fault := next(_faults(content, to_dict(record)), None):
+            raise DamagedError(f"{source} is damaged: it has {fault}.")
+        spec, _ = read_codec(folder)
+        require(
+            spec.fingerprint == record.codec,
+            f"The codec in {folder} is not the one that this policy was trained with: its ids would mean other motion.",
+        )
+        processor = cls(record.settings, spec, record.robots, record.statistics, read_tokenizer(folder, record.tasks))
+        if not (
+            0 < len(record.robots) == len(record.statistics)
+            and record.settings.horizon == spec.horizon <= MAX_CHUNK_CELLS
+            and spec.rate is None
+            and all(map(_is_consistent, record.robots, record.statistics, processor.coders))
+        ):
+            raise DamagedError(f"{source} is damaged: its robots, statistics and codec disagree.")
+        return processor
 
-    def cursors(self, robot: int, present: Floats, cursors: Floats) -> np.ndarray:
-        """Rows of `Features.cursor`, each beside the present observation."""
-        return self._place(1, robot, [present, cursors])
 
-    def _place(self, kind: int, robot: int, parts: Sequence[Floats]) -> np.ndarray:
-        rows = np.zeros((*parts[-1].shape[:-1], self.widths[kind]), np.float32)
-        rows[..., 0], column = 1, self._columns[kind][robot].start
+class Prompt:
+    """The network's inputs for a batch of observations. `Processor.encode` makes it."""
+
+    def __init__(self, processor: Processor, observations: Sequence[Observation], start: CodecState) -> None:
+        self._processor, self._robot, self._starts = processor, observations[0].robot, start.points
+        self._states = np.array([each.states for each in observations])
+        self._observed = processor.state_encoders[self._robot](self._states)
+        self.ids = np.array([processor.prompt_ids(each.robot, each.task, len(each.states)) for each in observations])
+        """(batch, P): the ids before the action tokens."""
+
+    def features(self, cursors: Integers) -> dict[str, np.ndarray]:
+        """The features (batch, P + T - 1, width) of the prompt and the action tokens after it, all but the last.
+
+        `cursors` (batch, T, ...) are those before each of T action tokens. Training passes those of a whole chunk
+        (teacher forcing), and acting passes the first (prefill).
+        """
+        prompt, length = self.ids.shape[1], self.ids.shape[1] + cursors.shape[1] - 1
+        shown = cursors if self._processor.settings.cursor else cursors[:, :1]
+        return {
+            "observations": self._lay_out("observations", length, prompt - self._states.shape[1], [self._observed]),
+            "cursors": self._lay_out("cursors", length, prompt - 1, self._cursor_parts(shown)),
+        }
+
+    def step_features(self, cursors: Integers) -> dict[str, np.ndarray]:
+        """The features (batch, 1, width) of one action token, for a decoding step with a KV cache."""
+        if not self._processor.settings.cursor:
+            return {}
+        return {"cursors": self._lay_out("cursors", 1, 0, self._cursor_parts(cursors))}
+
+    def _cursor_parts(self, cursors: Integers) -> list[Floats]:
+        encoder = self._processor.cursor_encoders[self._robot]
+        return [self._observed[:, -1:], encoder(self._states[:, -1], self._starts, cursors)]
+
+    def _lay_out(self, name: str, length: int, first: int, parts: list[Floats]) -> np.ndarray:
+        """Zeros for `length` positions, with the parts side by side in this robot's columns, from position `first`."""
+        columns = self._processor.columns[name]
+        features = np.zeros((len(self.ids), length, columns[-1]), np.float32)
+        rows, column = features[:, first : first + parts[-1].shape[1]], columns[self._robot]
+        rows[..., 0] = 1
         for part in parts:
             rows[..., column : column + part.shape[-1]] = part
             column += part.shape[-1]
-        return rows
+        return features
 
-    @cached_property
-    def _columns(self) -> list[list[slice]]:
-        observed = np.array([each.observation_width for each in self.features])
-        both = observed, observed + [each.cursor_width for each in self.features]
-        return [[slice(int(stop - n), int(stop)) for n, stop in zip(w, 1 + w.cumsum(), strict=True)] for w in both]
+
+@dataclass(frozen=True)
+class _PolicyRecord:
+    """The schema of what `Processor.write` returns."""
+
+    settings: PolicySettings
+    robots: tuple[Robot, ...]
+    statistics: tuple[Statistics, ...]
+    codec: str
+    tasks: dict[str, Any] | None
+
+
+def _faults(stored: Any, parsed: Any) -> Iterator[str]:
+    """What the schema lets pass: numbers that are not finite, and unknown keys, which might be a robot's limits."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            if value is not None:
+                yield from _faults(value, parsed[key]) if key in parsed else [f"the unknown key {key!r:.60}"]
+    elif isinstance(stored, list):
+        for pair in zip(stored, parsed, strict=True):
+            yield from _faults(*pair)
+    elif isinstance(stored, float) and not math.isfinite(stored):
+        yield f"the number {stored}"
+
+
+def _is_consistent(robot: Robot, statistics: Statistics, coder: Coder) -> bool:
+    """Whether each state column that a stored robot names exists, and each of its lists has the right length."""
+    settings, states = robot.settings, range(robot.state_width)
+    count = robot.state_width + len(settings.angles) + len(settings.offsets)
+    widths = (statistics.readings, count), (statistics.changes, count), (statistics.points, len(coder.geometry.origin))
+    return (
+        settings.name is not None
+        and all(len(normalizer.centers) == len(normalizer.gains) == width for normalizer, width in widths)
+        and all(column in states for columns in (settings.angles, *settings.offsets) for column in columns)
+        and all(column == -1 or column in states for column in (*settings.anchor, *robot.matching))
+        and len(robot.matching) == len(statistics.max_step) == robot.space.width
+        and len(settings.anchor) in (0, robot.space.width * robot.space.needs_state)
+        and 0 < statistics.max_tokens <= 64 * coder.horizon * coder.arms.columns.size
+    )

@@ -103,16 +103,17 @@ def _evaluate_chats(model: nn.Module, tokenizer: Tokenizer, chats: ChatExamples,
 def _evaluate_policy(found: Located, device: torch.device, data: DataConfig, scratch: Path, split: Split) -> Evaluation:
     from tokenloom.data.robot.dataset import RobotExamples
     from tokenloom.data.robot.writer import prepare_demonstrations
-    from tokenloom.tasks.policy_eval import chunk_errors
+    from tokenloom.inference.policy.open_loop import chunk_errors
 
-    planner = load_located_policy(found, device)._planner
-    processor = planner.processor
+    network, processor = load_located_policy(found, device)
     require(not data.path or len(processor.robots) == 1, "A policy of several robots is evaluated on its own split.")
     robot = processor.robots[0].asked
     store = prepare_demonstrations(scratch, data, robot, processor) if data.path else _own_store(found)
     examples, tokens = RobotExamples(store, split), store.count(split, "tokens")
-    loss = _summed_loss(planner.network, examples, int(examples.lengths.max()), device) / tokens
-    return Evaluation(loss, perplexity(loss), None, tokens, 0, chunk_errors(planner, examples, _JUDGED_CHUNKS))
+    loss = _summed_loss(network, examples, int(examples.lengths.max()), device) / tokens
+    return Evaluation(
+        loss, perplexity(loss), None, tokens, 0, chunk_errors(network, processor, examples, _JUDGED_CHUNKS)
+    )
 
 
 def _summed_loss(model: nn.Module, examples: Examples, longest: int, device: torch.device) -> float:

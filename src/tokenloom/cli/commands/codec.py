@@ -103,8 +103,8 @@ def _fit(given: Fit) -> None:
 
 
 def _space(given: Fit) -> "ActionSpace":
+    from tokenloom.actions.fit.tolerances import assumptions, plain_space
     from tokenloom.actions.space import ActionSpace, as_space
-    from tokenloom.actions.tolerances import assumptions, plain_space
 
     if given.space:
         require(not given.tolerance, "--tolerance is for plain numbers. A space has its own.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import start
+from tokenloom.actions.inputs import initial_state
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.seeds import permute
@@ -18,7 +18,7 @@ from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.store import SPLITS, Split, Store, intact_store, mapped, seal, token_dtype
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
-from tokenloom.robot.fit import Fleet, all_chunks, check, fit_processor
+from tokenloom.robot.fit import RobotEpisodes, check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 from tokenloom.storage.atomic import atomic_write, discard
@@ -59,7 +59,7 @@ def prepare_demonstrations(
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
                 parts = ([sources[i][n] for i in own for n in splits[i][split]] for split in SPLITS)
-                fleets.append(Fleet(fill(data.sources[own[0]].robot or robot, name=name), *parts))
+                fleets.append(RobotEpisodes(fill(data.sources[own[0]].robot or robot, name=name), *parts))
             processor = fit_processor(fleets, processor)
         known = [each.name for each in processor.robots]
         for name in names:
@@ -83,7 +83,9 @@ def prepare_demonstrations(
 def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     """All of it that decides what is stored."""
     if isinstance(given, Processor):
-        return fingerprint([given.codec.fingerprint, to_dict(given.statistics), _binding(given.settings)])
+        return fingerprint(
+            [given.codec.fingerprint, to_dict(given.statistics), _binding(PolicyConfig(**to_dict(given.settings)))]
+        )
     values = {name: value for name, value in to_dict(given).items() if not may_change(type(given), name)}
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
@@ -146,7 +148,7 @@ def _encode(
     splits: dict[Split, list[int]],
 ) -> dict[str, Any]:
     """Write the files of one source, which `RobotExamples` describes. Returns its part of the record."""
-    robot, coder = processor.robots[number], processor.features[number].coder
+    robot, coder = processor.robots[number], processor.coders[number]
     firsts = np.cumsum([0, *(len(episode.actions) for episode in episodes)])
     tasks = {task: place for place, task in enumerate(dict.fromkeys(episode.task for episode in episodes))}
     about: dict[str, Any] = {"robot": number}
@@ -157,9 +159,9 @@ def _encode(
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:
             for place in chosen:
                 episode, frame = episodes[place], firsts[place]
-                check(robot, episode)
-                for chunks, context in all_chunks(robot, episode, coder.horizon):
-                    state = start(coder.geometry, len(chunks), context)
+                check_episode(robot, episode)
+                for chunks, context in episode_chunks(robot, episode, coder.horizon):
+                    state = initial_state(coder.geometry, len(chunks), context)
                     starts.write(np.hstack([state.points, state.steps]).astype("<f8").tobytes())
                     offsets = coder.horizon * np.arange(len(chunks) + 1)
                     ids, stops = coder.encode(chunks.reshape(offsets[-1], -1), offsets, state.points.copy(), state)

@@ -1,4 +1,4 @@
-"""Sampling chunks of actions under the grammar, for a batch, and only as far as they are asked for."""
+"""Constrained decoding of action chunks, in batches. Decoding is lazy: it stops at the last frame that is asked for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,104 +6,102 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tokenloom.actions.geometry import State
+from tokenloom.actions.geometry.paths import CodecState
 from tokenloom.actions.grammar import Grammar
-from tokenloom.actions.motion import Floats
+from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.streams import StreamDecoder
 from tokenloom.core.errors import require
 from tokenloom.models.policy import PolicyNetwork
+from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
 
 
 @dataclass(frozen=True)
-class Request:
-    """All that a chunk depends on."""
+class ChunkQuery:
+    """All that a sampled action chunk depends on."""
 
-    robot: int
-    task: str | None
-    history: Floats  # (frames, S)
-    start: State  # Of one row.
+    observation: Observation
+    start: CodecState  # It has one row.
     generator: np.random.Generator
 
 
-class Planner:
-    """A network and its processor, with all that does not change from chunk to chunk."""
+class ActionSampler:
+    """A network and its processor. It keeps nothing of an episode, so many policies can share it."""
 
     def __init__(self, network: PolicyNetwork, processor: Processor) -> None:
         self.network, self.processor = network, processor
         with torch.no_grad():
-            self.tables = network.tables()
-        self.rules = [f.coder.rules_within(f.statistics.max_step, f.coder.horizon) for f in processor.features]
+            self.tables = network.tables()  # The embeddings come from an MLP, so they are computed only once.
+        # For each robot, a grammar that allows no larger step than the training data has.
+        pairs = zip(processor.coders, processor.statistics, strict=True)
+        self.rules = [coder.rules_within(statistics.max_step, coder.horizon) for coder, statistics in pairs]
 
-    def plan(self, requests: Sequence[Request], temperature: float) -> list["Plan"]:
-        """Requests of one robot whose prefixes are equally long are decoded as one batch."""
-        prefixes = [self.processor.prefix(r.robot, r.task, len(r.history)) for r in requests]
+    def sample(self, queries: Sequence[ChunkQuery], temperature: float) -> list["LazyChunk"]:
+        """A chunk for each query. Those whose prompts have the same shape are decoded together, without padding."""
         groups: dict[tuple[int, int, int], list[int]] = {}
-        for place, (request, prefix) in enumerate(zip(requests, prefixes, strict=True)):
-            groups.setdefault((request.robot, len(prefix), len(request.history)), []).append(place)
-        plans: dict[int, Plan] = {}
-        for places in groups.values():
-            batch = _Batch(self, [requests[i] for i in places], [prefixes[i] for i in places], temperature)
-            plans |= {place: Plan(batch, row) for row, place in enumerate(places)}
-        return [plans[place] for place in range(len(requests))]
+        for index, seen in enumerate(query.observation for query in queries):
+            text = self.processor.prompt_ids(seen.robot, seen.task, 0)
+            groups.setdefault((seen.robot, len(text), len(seen.states)), []).append(index)
+        chunks: dict[int, LazyChunk] = {}
+        for indices in groups.values():
+            batch = _DecodingBatch(self, [queries[index] for index in indices], temperature)
+            chunks |= {index: LazyChunk(batch, row) for row, index in enumerate(indices)}
+        return [chunks[index] for index in range(len(queries))]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """One chunk in the making."""
+class LazyChunk:
+    """An action chunk whose tokens are sampled only when its frames are needed."""
 
-    _batch: "_Batch"
+    _batch: "_DecodingBatch"
     _row: int
 
     def frames(self, count: int) -> list[Floats]:
-        """Its first `count` actions, within the robot's limits."""
+        """The first `count` actions, clipped to the robot's limits."""
         while len(self._batch.frames[self._row]) < count:
-            self._batch.advance()
+            self._batch.step()
         return self._batch.frames[self._row][:count]
 
 
-class _Batch:
-    def __init__(
-        self, planner: Planner, requests: list[Request], prefixes: list[list[int]], temperature: float
-    ) -> None:
-        self._planner, self._requests, self._temperature = planner, requests, temperature
-        processor, trunk, robot = planner.processor, planner.network.trunk, requests[0].robot
-        self._features = features = processor.features[robot]
-        coder, budget = features.coder, features.statistics.max_tokens
-        needed = len(prefixes[0]) + budget - 1
+class _DecodingBatch:
+    def __init__(self, sampler: ActionSampler, queries: list[ChunkQuery], temperature: float) -> None:
+        self._sampler, self._queries, self._temperature = sampler, queries, temperature
+        processor, trunk, robot = sampler.processor, sampler.network.trunk, queries[0].observation.robot
+        coder, budget = processor.coders[robot], processor.statistics[robot].max_tokens
+        start = CodecState(np.vstack([q.start.points for q in queries]), np.vstack([q.start.steps for q in queries]))
+        self._prompt = processor.encode([query.observation for query in queries], start)
+        needed = self._prompt.ids.shape[1] + budget - 1
         require(needed <= (trunk.max_positions or needed), "The task's text is too long for this policy's context.")
-        self._start = State(np.vstack([r.start.points for r in requests]), np.vstack([r.start.steps for r in requests]))
-        self._grammar = Grammar(coder, planner.rules[robot], self._start, coder.horizon, budget)
-        self._decoders = [StreamDecoder(coder, request.start, None) for request in requests]
-        self._history = np.stack([request.history for request in requests])
-        self._seen = features.observe(self._history)
-        self._ids, self._state = np.array(prefixes), trunk.new_state(len(requests), needed)
-        self._first = True
-        self.frames: list[list[Floats]] = [[] for _ in requests]
+        self._cache = trunk.new_state(len(queries), needed)  # A GPT's KV cache, or an LSTM's hidden state.
+        self._cursors = coder.cursors(start)  # The grammar advances them in place.
+        self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
+        self._decoders = [StreamDecoder(coder, query.start, None) for query in queries]
+        self._limits = processor.robots[robot].limits
+        self._tokens: Integers | None = None  # The last that were sampled.
+        self.frames: list[list[Floats]] = [[] for _ in queries]
 
-    @torch.no_grad()
-    def advance(self) -> None:
-        """Sample one more token for each chunk that is not complete."""
-        planner, robot, device = self._planner, self._requests[0].robot, self._planner.tables[0].device
-        processor, inputs = planner.processor, {}
-        if self._first:
-            inputs["observations"] = processor.observations(robot, self._seen)
-        if self._first or processor.settings.cursor:
-            steering = self._features.cursor(self._history[:, -1], self._start.points, self._grammar._cursors)
-            inputs["cursors"] = processor.cursors(robot, self._seen[:, -1], steering)[:, None]
-        if self._first:  # They belong to the end of the prefix.
-            inputs = {k: np.pad(v, ((0, 0), (self._ids.shape[1] - v.shape[1], 0), (0, 0))) for k, v in inputs.items()}
-        tensors = {name: torch.from_numpy(values).to(device) for name, values in inputs.items()}
-        logits, self._state = planner.network(
-            torch.from_numpy(self._ids).to(device), self._state, tables=planner.tables, **tensors
-        )
-        scores = logits[:, -1].float().cpu().numpy()
-        require(np.isfinite(scores).all(), "The policy's logits are not numbers. Use an earlier checkpoint.")
-        active = np.flatnonzero(~self._grammar.done)
-        for row in active if self._temperature else ():
-            scores[row] += self._temperature * self._requests[row].generator.gumbel(size=scores.shape[1])
-        tokens = np.where(self._grammar.mask(), scores, -np.inf).argmax(axis=1)
+    def step(self) -> None:
+        """Sample one more token for each chunk that is not complete, and decode the frames that it completes."""
+        scores, active = self._logits(), np.flatnonzero(~self._grammar.done)
+        if self._temperature:
+            # The Gumbel-max trick. Each row has its own generator, so its noise does not depend on the batch.
+            for row in active:
+                scores[row] += self._temperature * self._queries[row].generator.gumbel(size=scores.shape[1])
+        self._tokens = tokens = np.where(self._grammar.mask(), scores, -np.inf).argmax(axis=1)
         self._grammar.advance(tokens)
         for row in active:
-            self.frames[row] += list(self._decoders[row].push(tokens[row]).clip(*self._features.robot.limits))
-        self._ids, self._first = tokens[:, None], False
+            self.frames[row] += list(self._decoders[row].push(tokens[row]).clip(*self._limits))
+
+    @torch.no_grad()
+    def _logits(self) -> np.ndarray:
+        """Run the network on the prompt (prefill), or later on the last token. Returns (batch, action tokens)."""
+        if self._tokens is None:
+            ids, features = self._prompt.ids, self._prompt.features(self._cursors[:, None])
+        else:
+            ids, features = self._tokens[:, None], self._prompt.step_features(self._cursors[:, None])
+        network, tables, device = self._sampler.network, self._sampler.tables, self._sampler.tables[0].device
+        tensors = {name: torch.from_numpy(values).to(device) for name, values in features.items()}
+        logits, self._cache = network(torch.from_numpy(ids).to(device), self._cache, tables=tables, **tensors)
+        scores = logits[:, -1].float().cpu().numpy()
+        require(np.isfinite(scores).all(), "The policy's logits are not numbers. Use an earlier checkpoint.")
+        return scores

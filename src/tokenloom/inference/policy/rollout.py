@@ -1,8 +1,5 @@
-"""Running a policy in a Gymnasium environment, on seeded episodes."""
+"""Closed-loop evaluation: rollouts of a policy in a Gymnasium environment, on seeded episodes."""
 
-import importlib
-import importlib.util
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,13 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.core.errors import InputError, TokenloomError, import_extra, require, require_integer
+from tokenloom.core.errors import require, require_integer
+from tokenloom.inference.policy.environments import env_action, make_env, state_vector
 from tokenloom.inference.policy.video import filming
-from tokenloom.sources.robot.keys import STATES, matching
 
-GROUP = 10  # Episodes in a batch. Fixed, since the size of a batch can change the bits of a policy's output.
-FILMED = 4  # Episodes in a video.
-_STATE_KEYS = (("observation", "desired_goal"), *STATES)
+GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
+FILMED = 4  # The episodes in a video.
 
 
 class Actor(Protocol):
@@ -37,24 +33,24 @@ class Actor(Protocol):
 
 @dataclass(frozen=True)
 class Outcome:
-    """One episode."""
+    """The result of one episode."""
 
     seed: int
-    score: float  # its best reward
-    success: bool | None  # at any step; None if the environment never said
+    score: float  # The episode's best reward.
+    success: bool | None  # Whether any step succeeded, or None if the environment never reported it.
     steps: int
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """Means over episodes, and their standard errors, which one episode does not have."""
+    """The means over episodes and their standard errors, which are None for a single episode."""
 
-    score: float  # the mean of each episode's best reward
+    score: float  # The mean of each episode's best reward.
     score_error: float | None
-    success_rate: float | None  # None if the environment reports no success
+    success_rate: float | None  # None if the environment reports no success.
     success_error: float | None
     episodes: int
-    scores: tuple[float, ...]  # in the order of the seeds
+    scores: tuple[float, ...]  # Each episode's score, in the order of the seeds.
 
 
 def rollout(
@@ -104,21 +100,22 @@ def run_group(
             stack.enter_context(make_env(env, seed, options, max_steps, render=row < filmed))
             for row, seed in enumerate(seeds)
         ]
-        states = [_state(each.reset(seed=seed)[0]) for each, seed in zip(envs, seeds, strict=True)]
+        states = [state_vector(each.reset(seed=seed)[0]) for each, seed in zip(envs, seeds, strict=True)]
         film = None if video is None else stack.enter_context(filming(Path(video), envs[:filmed]))
         policy.reset(seed=list(seeds), **reset_options)
         scores = [-math.inf] * len(envs)
         successes: list[bool | None] = [None] * len(envs)
-        lengths: dict[int, int] = {}  # of the finished rows
+        lengths: dict[int, int] = {}  # The steps of each row that has finished.
         for step in count(1):
             actions = np.asarray(policy.act(np.stack(states)))
             for row, each in enumerate(envs):
                 if row in lengths:
                     continue
-                observation, reward, terminated, truncated, info = each.step(_action(actions[row], each.action_space))
-                states[row], scores[row] = _state(observation), max(scores[row], float(reward))
-                if said := [info[key] for key in ("is_success", "success") if key in info]:
-                    successes[row] = bool(successes[row]) or any(said)
+                action = env_action(actions[row], each.action_space)
+                observation, reward, terminated, truncated, info = each.step(action)
+                states[row], scores[row] = state_vector(observation), max(scores[row], float(reward))
+                if reports := [info[key] for key in ("is_success", "success") if key in info]:
+                    successes[row] = bool(successes[row]) or any(reports)
                 if terminated or truncated:
                     lengths[row] = step
             if film:
@@ -129,7 +126,7 @@ def run_group(
 
 
 def summarize(outcomes: Iterable[Outcome]) -> Rollout:
-    """The result does not depend on the order of the outcomes."""
+    """Combine the outcomes of episodes. The result does not depend on their order."""
     ordered = sorted(outcomes, key=lambda outcome: outcome.seed)
     require(ordered, "There are no episodes to summarize.")
     scores = tuple(outcome.score for outcome in ordered)
@@ -137,101 +134,6 @@ def summarize(outcomes: Iterable[Outcome]) -> Rollout:
     reported = any(outcome.success is not None for outcome in ordered)
     rate, error = _mean_and_error([bool(outcome.success) for outcome in ordered]) if reported else (None, None)
     return Rollout(*_mean_and_error(scores), rate, error, len(scores), scores)
-
-
-def make_env(
-    env: str, seed: int, options: Mapping[str, Any] | None = None, max_steps: int | None = None, *, render: bool = False
-) -> Any:
-    """An environment for one episode, to be started with `reset(seed=seed)`.
-
-    Some environments, such as Meta-World's, draw their goals when they are built and ignore the seed of `reset`.
-    So each episode gets a new one, and a constructor that has a `seed` parameter is given the episode's.
-    """
-    gymnasium = import_extra("gymnasium", "sim", "A rollout")
-    settings = {"disable_env_checker": True, **(options or {})}
-    require("seed" not in settings, "Each episode has its own seed. Take seed out of the options, and use --seed.")
-    if max_steps is not None:
-        require_integer("max_steps", max_steps)
-        settings["max_episode_steps"] = max_steps
-    if render:
-        settings["render_mode"] = "rgb_array"
-    try:
-        name = _register(env, gymnasium.registry)
-        # An id without a version stands for its latest one.
-        versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
-        spec = gymnasium.spec(name) if name in gymnasium.registry or not versions else versions[-1]
-        create = spec.entry_point
-        create = gymnasium.envs.registration.load_env_creator(create) if isinstance(create, str) else create
-        if create and "seed" in inspect.signature(create).parameters:
-            settings["seed"] = seed
-        made = gymnasium.make(spec.id, **settings)
-    except TokenloomError:
-        raise
-    except Exception as error:  # Environments refuse their options with errors of every type.
-        wanted = (f" with the options {dict(options)}" if options else "") + (" to render a video" if render else "")
-        cause = str(error).partition(" was raised from the environment creator")[0]
-        raise InputError(f"Cannot make the environment {env}{wanted}: {type(error).__name__}: {cause}") from error
-    if made.spec is None or made.spec.max_episode_steps is None:
-        made.close()
-        raise InputError(f"{env} declares no time limit, so an episode might never end. Set one with --max-steps.")
-    return made
-
-
-def _register(env: str, registry: Mapping[str, Any]) -> str:
-    """Import the package that registers `env`, and give the id without its "module:"."""
-    module, _, name = env.rpartition(":")
-    namespace = name.rpartition("/")[0]
-    if module:
-        importlib.import_module(module)
-    elif namespace and not any(spec.namespace == namespace for spec in registry.values()):
-        package = namespace.lower().replace("-", "")
-        if package in ("gym_pusht", "metaworld"):
-            import_extra(package, "sim", env)
-        elif found := [each for each in (namespace, package) if importlib.util.find_spec(each)]:
-            importlib.import_module(found[0])
-        else:
-            raise InputError(f"No package is known to register {env}. Install it, and name it as MODULE:{env}.")
-    return name
-
-
-def _state(observation: Any) -> NDArray[np.float64]:
-    """(S,) numbers. A dictionary is read by the keys that a recording would be read by."""
-    parts = [observation]
-    if isinstance(observation, Mapping):
-        layouts = ([matching(pattern, observation) for pattern in layout] for layout in _STATE_KEYS)
-        parts = [observation[key] for keys in next(filter(all, layouts), []) for key in keys]
-        if not parts:
-            raise InputError(
-                f"The environment's observation has the keys {', '.join(observation)}, and none is clearly the state."
-                ' Choose --options that give a vector, or wrap the environment to give a key "state".'
-            )
-    try:
-        arrays = [np.asarray(part, dtype=np.float64) for part in parts]
-    except (TypeError, ValueError):
-        raise InputError("The environment's state is not an array of numbers. Wrap it to give one.") from None
-    require(
-        all(array.ndim < 3 for array in arrays),
-        "The environment gives images, and policies see only state. Choose --options that give a vector.",
-    )
-    return np.concatenate([array.ravel() for array in arrays])
-
-
-def _action(action: NDArray[Any], space: Any) -> Any:
-    """The member of `space` that is nearest to a policy's (D,) action."""
-    from gymnasium.spaces import Box, Discrete
-
-    if not isinstance(space, Box | Discrete):
-        raise InputError(f"Rollouts need Box or Discrete actions, and this environment takes {space}.")
-    if action.size != (width := math.prod(space.shape or ())):
-        raise InputError(
-            f"The policy gives {action.size} numbers an action, and the environment takes {width}."
-            " Use the environment that its data came from."
-        )
-    require(np.isfinite(action).all(), "The policy gave an action that is not finite.")
-    if isinstance(space, Discrete):
-        return int(np.clip(round(action.item()), space.start, space.start + space.n - 1))
-    action = action.round() if np.issubdtype(space.low.dtype, np.integer) else action
-    return np.clip(action.reshape(space.shape), space.low, space.high).astype(space.dtype)
 
 
 def _mean_and_error(values: Sequence[float]) -> tuple[float, float | None]:

@@ -1,20 +1,20 @@
-"""The space for data that nobody has described: plain numbers, with tolerances from their ranges."""
+"""The default action space, for data that comes without one: plain numbers, with tolerances from their ranges."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tokenloom.actions.motion import Floats
+from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.space import ActionSpace, per_column
 
-SHARE = 0.005  # Of a column's range.
+SHARE = 0.005  # The default tolerance, as a share of a column's range.
 _SAMPLE_NUMBERS = 1 << 21
 
 
 def plain_space(episodes: Iterable[Floats], profile: str | None = None) -> ActionSpace:
-    """Each column is absolute and on its own, as nothing is known of units or rotations.
+    """Treat each column as an independent absolute number, since nothing is known of units or rotations.
 
-    A range leaves out a thousandth of the frames at either end, so that a glitch cannot coarsen it.
+    A range leaves out a thousandth of the frames at either end, so that a glitch cannot coarsen the tolerance.
     """
     sample, low, high = _sample(episodes)
     usual = np.subtract(*np.quantile(sample, [0.999, 0.001], axis=0, method="nearest"))
@@ -25,7 +25,7 @@ def plain_space(episodes: Iterable[Floats], profile: str | None = None) -> Actio
 
 
 def assumptions(space: ActionSpace, names: Sequence[str] | None) -> str:
-    """What `plain_space` took for granted, for the user to check."""
+    """A message with what `plain_space` assumed, for the user to check."""
     tolerances = per_column(space.components[0], "tolerance")
     listed = ", ".join(f"{names[i]} {size:g}" if names else f"{size:g}" for i, size in enumerate(tolerances))
     return (

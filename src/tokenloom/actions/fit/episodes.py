@@ -1,36 +1,52 @@
-"""Whatever `fit` is given, as a stream of checked episodes."""
+"""The input of a fit: arrays, records (dicts of fields) and `Episode`s, as one stream of validated episodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import Context, as_array, as_chunk, as_context, depth
-from tokenloom.actions.space import ActionSpace, check_space
+from tokenloom.actions.coder import FittedSpace
+from tokenloom.actions.inputs import Boundary, as_array, as_boundary, as_chunk, boundary_at_rest, depth
+from tokenloom.actions.space import ActionSpace, check_space, find_space
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 
-__all__ = ["Episode", "Record", "read_episodes", "read_records"]
+# `tokenloom.actions` exports `Episode` and `read_episodes`, and its lazy loader can name only its own modules.
+__all__ = ["CheckedEpisode", "Episode", "checked_episodes", "read_episodes"]
 
-FIELDS = ("actions", "action_space", "fps", "current_state", "previous_first_order", "lengths")
+_BOUNDARY_FIELDS = ("current_state", "previous_first_order")
+_FIELDS = ("actions", "action_space", "fps", *_BOUNDARY_FIELDS, "lengths")
 
 
 @dataclass(frozen=True)
-class Record:
-    """One episode. Its context has one row, or is None where the first two frames are to give it."""
+class CheckedEpisode:
+    """One episode. Its boundary has one row, or is None if the first two frames are to supply it."""
 
     name: str
     space: ActionSpace
     fps: float | None
     actions: np.ndarray
-    context: Context | None
+    boundary: Boundary | None
 
 
-def read_records(
-    data: Any, shared: Mapping[str, Any], bootstrap: bool, find_space: Callable[[Any], ActionSpace]
-) -> Iterator[Record]:
-    """Read `data` once. `shared` holds the fields that were given as arguments, or None for each that was not."""
+def checked_episodes(
+    data: Any,
+    space: ActionSpace | str | None,
+    shared: dict[str, Any],
+    bootstrap: bool,
+    known: Sequence[FittedSpace] = (),
+) -> Iterator[CheckedEpisode]:
+    """Read `data` once. `space` and `shared` are the fields that were given as arguments, for all records.
+
+    `known` are the spaces of an existing codec, which a record may name and take its frame rate from.
+    """
+    if space is not None:
+        require("action_space" not in shared, "The space is given twice, as space and as action_space.")
+        shared = shared | {"action_space": space}
+    rates = {fitted.space: fitted.fps for fitted in known}
+    resolve = functools.lru_cache(64)(functools.partial(find_space, list(rates)))
     shared = {key: value for key, value in shared.items() if value is not None}
     alone = isinstance(data, Mapping | Episode) or hasattr(data, "ndim") or _is_nested_list(data)
     require(
@@ -41,55 +57,53 @@ def read_records(
     for item in [data] if alone else data:
         name = item.name if isinstance(item, Episode) else f"Episode {number}"
         try:
-            fields = _fields(item, shared, bootstrap, find_space)
-            space, fps, episodes = fields["action_space"], fields.get("fps"), _episodes(fields)
+            fields = _fields(item, shared, bootstrap, resolve)
+            own_space, fps, episodes = fields["action_space"], fields.get("fps"), _unpadded(fields)
             require(fps is None or 0 < (fps := float(as_array(fps, "fps").item())) < np.inf, "fps must be above 0.")
-            context = None
+            boundary = None
             if not bootstrap:
-                context = as_context(space, len(episodes), *map(fields.get, ("current_state", "previous_first_order")))
+                boundary = as_boundary(own_space, len(episodes), *map(fields.get, _BOUNDARY_FIELDS))
         except ValueError as error:
             raise InputError(f"{name}: {error}") from None
         for row, episode in enumerate(episodes):
             name = name if isinstance(item, Episode) else f"Episode {number}"
-            actions, number = as_chunk(episode, space.width, name), number + 1
+            actions, number = as_chunk(episode, own_space.width, name), number + 1
             require(len(actions) > 2 * bootstrap, f"{name} needs three frames or more, for bootstrap_context.")
-            own = None if context is None else {key: rows[row : row + 1] for key, rows in context.items()}
-            yield Record(name, space, fps, actions, own)
+            own = None if boundary is None else {key: rows[row : row + 1] for key, rows in boundary.items()}
+            yield CheckedEpisode(name, own_space, fps or rates.get(own_space), actions, own)
     require(number, "There is no data: no episode was given.")
 
 
 def _is_nested_list(data: Any) -> bool:
-    """One episode as lists of numbers, rather than a list of episodes."""
+    """Whether this is one episode as lists of numbers, rather than a list of episodes."""
     return isinstance(data, list | tuple) and depth(data) == 2 and depth(data[0]) == 1
 
 
 def _fields(
-    item: Any, shared: Mapping[str, Any], bootstrap: bool, find_space: Callable[[Any], ActionSpace]
+    item: Any, shared: Mapping[str, Any], bootstrap: bool, resolve: Callable[[Any], ActionSpace]
 ) -> dict[str, Any]:
+    """The fields of one item of the data, merged with the shared ones, and with its space resolved."""
     own = item if isinstance(item, Mapping) else {"actions": item.actions if isinstance(item, Episode) else item}
     own = {key: value for key, value in own.items() if value is not None}
     fields = {**own, **shared}
     for key in fields:
-        if key not in FIELDS:
-            raise InputError(f"There is no field {key!r}. {suggest(str(key), FIELDS)}")
+        if key not in _FIELDS:
+            raise InputError(f"There is no field {key!r}. {suggest(str(key), _FIELDS)}")
         require(key not in own or key not in shared, f"{key} is given twice: in the record, and as an argument.")
     require("actions" in fields, "The record has no actions.")
     if "action_space" in fields:
         check_space(fields["action_space"])
-    space = fields["action_space"] = find_space(fields.get("action_space"))
+    space = fields["action_space"] = resolve(fields.get("action_space"))
     if bootstrap:
         require("previous_first_order" not in fields, "bootstrap_context excludes previous_first_order.")
         require(space.needs_state or "current_state" not in fields, f"The space {space.name!r} takes no current_state.")
     if isinstance(item, Episode):  # A recording begins at rest, where its first action puts it.
         as_chunk(item.actions, space.width, "It")
-        defaults: dict[str, Any] = {"fps": item.fps}
-        defaults |= {"current_state": item.actions[0]} if space.needs_state else {}
-        defaults |= {"previous_first_order": np.zeros(space.width)} if space.needs_previous else {}
-        fields = defaults | fields
+        fields = {"fps": item.fps, **boundary_at_rest(space, item.actions[0]), **fields}
     return fields
 
 
-def _episodes(fields: Mapping[str, Any]) -> list[Any]:
+def _unpadded(fields: Mapping[str, Any]) -> list[Any]:
     """The episodes of a record, without their padding."""
     actions = fields["actions"]
     actions = as_array(actions, "actions") if hasattr(actions, "ndim") else actions
@@ -98,8 +112,8 @@ def _episodes(fields: Mapping[str, Any]) -> list[Any]:
         return episodes
     require(all(map(depth, episodes)), "actions must be an array of frames, not one value.")
     lengths = as_array(fields["lengths"], "lengths").reshape(-1)
-    sound = lengths.dtype.kind in "iu" and len(lengths) == len(episodes)
-    require(sound, f"lengths must hold one integer for each of the {len(episodes)} episodes.")
+    valid = lengths.dtype.kind in "iu" and len(lengths) == len(episodes)
+    require(valid, f"lengths must hold one integer for each of the {len(episodes)} episodes.")
     for length, episode in zip(lengths, episodes, strict=True):
         require(0 <= length <= len(episode), f"lengths holds {length}, for an episode of {len(episode)} frames.")
     return [episode[:length] for length, episode in zip(lengths, episodes, strict=True)]

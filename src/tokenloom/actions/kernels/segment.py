@@ -1,8 +1,8 @@
-"""The compiled search for the fewest tokens that spell a string of cells.
+"""Kernels for tokenization: the segmentation of a string of cells into the fewest tokens.
 
-An arm's string is its cells in time order, frame after frame. A token spells a run of them,
-from whichever dimension comes next: tying tokens to dimensions took 15% more of them on arm data.
-The last token may run past the end of the string.
+An arm's *string* is its cells in time order, frame after frame. A token stands for a run of cells, starting at
+whichever dimension comes next: tying tokens to dimensions took 15% more of them on arm data. The last token may
+run past the end of the string.
 """
 
 from typing import NamedTuple
@@ -10,28 +10,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.actions.motion import Integers, jit
+from tokenloom.actions.kernels.motion import Integers, jit
 
-# A value without a token of its own is an escape: its magnitude in hexadecimal digits, then its sign.
-# These are the first ids of each profile.
+# A cell without a token of its own is written as an *escape*, like a text tokenizer's byte fallback: its magnitude
+# in hexadecimal digits, then its sign. These are the first ids of each profile.
 DIGITS, PLUS, MINUS, ESCAPE_TOKENS = 16, 16, 17, 18
 MAX_DIGITS = 9
-MAX_VALUE = 2**14  # Of a cell that a token can spell.
-_END = 3
+MAX_VALUE = 2**14  # The largest cell that a token can hold.
+_END = 3  # The column of `Trie.nodes` with the token that ends at a node.
 
 
 class Trie(NamedTuple):
-    """The tokens of one or more profiles. Node i is the root of profile i."""
+    """A prefix tree of the tokens of one or more profiles. Node i is the root of profile i."""
 
-    slots: Integers  # (size, 2): an open-addressed table from a node and a value to the next node.
-    # By node: the next one for the values -1, 0 and 1, which are most of them, and the token that ends there.
+    slots: Integers  # (size, 2): a hash table with open addressing, from a node and a value to the child node.
+    # (nodes, 4): the child for the values -1, 0 and 1, which are most values, then the token that ends at the node.
     nodes: NDArray[np.int32]
-    passes: Integers  # By node: a token that ends there or goes on from there.
+    passes: Integers  # (nodes,): a token that ends at the node or passes through it.
 
 
 @jit
 def _find(slots: Integers, node: int, value: int) -> int:
-    """The slot that holds this edge, or the empty one where it belongs."""
+    """The hash table's slot that holds this edge, or the empty one where it belongs (linear probing)."""
     key, mask = node * (4 * MAX_VALUE) + value + 2 * MAX_VALUE, len(slots) - 1
     slot = (key * 0x2545F4914F6CDD1D >> 32) & mask
     while slots[slot, 0] != key and slots[slot, 1] >= 0:
@@ -41,7 +41,7 @@ def _find(slots: Integers, node: int, value: int) -> int:
 
 @jit
 def build_trie(roots: Integers, offsets: Integers, values: Integers) -> Trie:
-    """Token i spells values[offsets[i] : offsets[i + 1]] from the node roots[i]. It may spell nothing."""
+    """Token i is the cells values[offsets[i] : offsets[i + 1]], below the node roots[i]. It may be empty."""
     nodes, size = roots.max() + 1, 2
     while size < 2 * len(values):
         size *= 2
@@ -63,10 +63,10 @@ def build_trie(roots: Integers, offsets: Integers, values: Integers) -> Trie:
 
 
 @jit
-def cover(trie: Trie, root: int, string: Integers, exact: bool, tokens: Integers, stops: Integers) -> int:
-    """Fill `tokens` and the position after each, and return their number. An escape is the token -1.
+def segment(trie: Trie, root: int, string: Integers, exact: bool, tokens: Integers, stops: Integers) -> int:
+    """Fill `tokens`, and `stops` with the position after each, and return their number. An escape is the token -1.
 
-    A breadth-first search over positions, so the first path to reach the end has the fewest tokens.
+    This is a breadth-first search over positions, so the first path to reach the end has the fewest tokens.
     With `exact`, the last token ends where the string does.
     """
     slots, nodes, passes, size = trie.slots, trie.nodes, trie.passes, len(string)
@@ -78,7 +78,7 @@ def cover(trie: Trie, root: int, string: Integers, exact: bool, tokens: Integers
         for stop in range(start + 1, size + 1):
             value = string[stop - 1]
             if abs(value) <= 1:
-                node = nodes[np.uint64(node), np.uint64(value + 1)]  # Unsigned indices need no test for wrapping.
+                node = nodes[np.uint64(node), np.uint64(value + 1)]  # Unsigned: no check for a negative index.
             else:
                 node = slots[_find(slots, node, value), 1] if abs(value) <= MAX_VALUE else -1
             if came_from[stop] < 0:
@@ -90,6 +90,7 @@ def cover(trie: Trie, root: int, string: Integers, exact: bool, tokens: Integers
                 break
         for i in range((tail - first) // 2):  # Among equals, longer tokens come first, and so win.
             queue[first + i], queue[tail - 1 - i] = queue[tail - 1 - i], queue[first + i]
+    # Walk back from the end twice: to count the tokens, and to write them in order.
     count, stop = 0, size
     while stop:
         count, stop = count + 1, came_from[stop]
@@ -100,31 +101,31 @@ def cover(trie: Trie, root: int, string: Integers, exact: bool, tokens: Integers
 
 
 @jit
-def cover_rows(trie: Trie, strings: Integers, lengths: Integers) -> tuple[Integers, Integers]:
-    """The tokens of each row of one profile's strings, as one array with -1 after each row, and its offsets."""
+def segment_rows(trie: Trie, strings: Integers, lengths: Integers) -> tuple[Integers, Integers]:
+    """Tokenize each row of one profile's strings. Returns one array with -1 after each row, and its offsets."""
     tokens, offsets = np.empty(lengths.sum() + len(lengths), np.int64), np.zeros(len(lengths) + 1, np.int64)
     stops = np.empty(strings.shape[1], np.int64)
     for row, length in enumerate(lengths):
         string = strings[row, :length].astype(np.int64)
-        end = offsets[row] + cover(trie, 0, string, False, tokens[offsets[row] :], stops)
+        end = offsets[row] + segment(trie, 0, string, False, tokens[offsets[row] :], stops)
         tokens[end], offsets[row + 1] = -1, end + 1
     return tokens[: offsets[-1]], offsets
 
 
 class Arms(NamedTuple):
-    """How the cells of a space are dealt to the profiles. Each array has a row for each arm."""
+    """The routing of a space's cells to the profiles. Each array has a row for each arm."""
 
     dims: Integers
     roots: Integers
-    firsts: Integers  # The profile's first id,
-    stops: Integers  # and the one after its last in use.
-    spans: Integers  # The cells in its longest token.
+    firsts: Integers  # The profile's first id.
+    stops: Integers  # The id after the last one that the profile uses.
+    spans: Integers  # The number of cells in the profile's longest token.
     columns: Integers  # (arms, dims): the cell column of each dimension, or -1 if the arm does not use it.
 
 
 @jit
 def next_arm(arms: Arms, positions: Integers, frames: int) -> int:
-    """The first of the arms whose unfinished frame is earliest, or -1 if all are finished."""
+    """The arm whose token comes next: the first of those that are furthest behind, or -1 if all are finished."""
     chosen, earliest = -1, frames
     for arm in range(len(arms.dims)):
         if positions[arm] // arms.dims[arm] < earliest:
@@ -134,7 +135,7 @@ def next_arm(arms: Arms, positions: Integers, frames: int) -> int:
 
 @jit
 def encode(trie: Trie, arms: Arms, cells: Integers, offsets: Integers, exact: np.ndarray) -> tuple[Integers, Integers]:
-    """The ids of each chunk of cells, as one array, and its offsets."""
+    """The token ids of each chunk of cells, with the arms interleaved in time, as one array and its offsets."""
     count, longest = len(arms.dims), np.diff(offsets).max() * arms.dims.max()
     strings, tokens, stops = np.empty((3, count, longest), np.int64)
     ids, id_offsets, used = np.empty(64, np.int64), np.zeros(len(offsets), np.int64), 0
@@ -145,14 +146,14 @@ def encode(trie: Trie, arms: Arms, cells: Integers, offsets: Integers, exact: np
                 column = arms.columns[arm, dim]
                 for t in range(frames):
                     strings[arm, t * dims + dim] = cells[offsets[chunk] + t, column] if column >= 0 else 0
-            cover(trie, arms.roots[arm], strings[arm, : frames * dims], exact[chunk], tokens[arm], stops[arm])
+            segment(trie, arms.roots[arm], strings[arm, : frames * dims], exact[chunk], tokens[arm], stops[arm])
         positions, taken = np.zeros(count, np.int64), np.zeros(count, np.int64)
         arm = next_arm(arms, positions, frames)
         while arm >= 0:
             if used + MAX_DIGITS + 1 > len(ids):
                 ids = np.concatenate((ids, ids))
             token, value = tokens[arm, taken[arm]], strings[arm, positions[arm]]
-            if token < 0:
+            if token < 0:  # An escape, without leading zeros.
                 for shift in range(4 * MAX_DIGITS - 4, -4, -4):
                     if abs(value) >> shift:
                         ids[used], used = arms.firsts[arm] + (abs(value) >> shift) % DIGITS, used + 1

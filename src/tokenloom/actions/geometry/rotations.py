@@ -1,18 +1,18 @@
-"""Between the ways in which a rotation is spelled and unit quaternions (x, y, z, w)."""
+"""Conversions between rotation formats (rotation vector, Euler, 6D) and unit quaternions (x, y, z, w)."""
 
 import warnings
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from tokenloom.actions.motion import Floats
+from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.space import Component
 
 _TINY = 1e-6
 
 
 def degenerate(component: Component, values: Floats) -> np.ndarray:
-    """Which rows spell no rotation: a quaternion of zeros, or two directions that are parallel."""
+    """Which rows are no rotation: a quaternion of zeros, or a 6D pair of parallel vectors."""
     if values.shape[1] == 3:
         return np.zeros(len(values), bool)
     size = np.linalg.norm(values if values.shape[1] == 4 else np.cross(values[:, :3], values[:, 3:]), axis=1)
@@ -20,7 +20,7 @@ def degenerate(component: Component, values: Floats) -> np.ndarray:
 
 
 def to_quaternions(component: Component, values: Floats) -> Floats:
-    """q and -q give the same, and so encode alike."""
+    """Canonical quaternions: q and -q give the same result, and so the same tokens."""
     if component.format == "rotvec":
         rotation = Rotation.from_rotvec(values)
     elif component.format == "euler":

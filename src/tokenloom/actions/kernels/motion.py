@@ -1,14 +1,17 @@
-"""The compiled arithmetic of paths: integrating, resampling, and rounding onto the grid.
+"""Kernels for paths: integration, resampling, and quantization onto the grid.
 
-A *point* is a row of floats: one for each number, angle or level, and a unit quaternion (x, y, z, w)
-for each rotation. A *step* is a row of whole grid cells: three for a rotation, and one for the rest.
-`axes` has a row for each number, angle, level or rotation, and `grid` the size of each cell.
+- A *point* is a row of floats: one for each number, angle or level, and a unit quaternion (x, y, z, w) for each
+  rotation. A *path* is a point for each frame.
+- A *step* is the move from one point to the next, in whole grid units: three integers for a rotation, and one for
+  anything else. `grid` holds the size of each unit.
+- A *cell* is one integer that the tokens carry: a step's value in first order, or its change in second order.
+- `axes` has a row for each number, angle, level or rotation, with the columns KIND, POINT, CELL, ORDER and RELATIVE.
 
-A level is named rather than differenced: its cell is 0 while it stays, and otherwise its new number
-plus 1. Every chunk begins at level 0, so that none depends on the levels of another.
+A level, such as a gripper's, is not differenced. Its cell is 0 while it stays, and otherwise its new index plus 1.
+Every chunk begins at level 0, so that no chunk depends on the levels of another.
 
-A batch of chunks is one array, of which chunk i is rows offsets[i] to offsets[i + 1]. Row i of
-`starts` is the point before that chunk.
+A ragged batch of chunks is one array, in which chunk i is the rows offsets[i] to offsets[i + 1]. Row i of `starts`
+is the point before that chunk.
 """
 
 import math
@@ -26,23 +29,25 @@ Quaternion = tuple[float, float, float, float]
 LINEAR, ANGLE, LEFT, RIGHT, LEVEL = range(5)  # LEFT and RIGHT are rotations, by the side of their steps.
 KIND, POINT, CELL, ORDER, RELATIVE = range(5)  # The columns of `axes`.
 MAX_STEP = 2**34
-_MAX_POSITION = 2.0**38  # In cells. Further out, float64 rounding would use up the grid's margin.
+_MAX_POSITION = 2.0**38  # In grid units. Further out, float64 rounding would use up the grid's margin.
 
+# The "numpy" error model leaves out the check for a division by zero.
 jit: Any = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @jit
-def _get(row: Floats, at: int) -> Quaternion:
+def _quaternion_at(row: Floats, at: int) -> Quaternion:
     return row[at], row[at + 1], row[at + 2], row[at + 3]
 
 
 @jit
-def _put(row: Floats, at: int, q: Quaternion) -> None:
+def _set_quaternion(row: Floats, at: int, q: Quaternion) -> None:
     row[at], row[at + 1], row[at + 2], row[at + 3] = q
 
 
 @jit
 def _multiply(a: Quaternion, b: Quaternion) -> Quaternion:
+    """The Hamilton product, normalized again so that rounding errors cannot build up along a path."""
     x = (a[3] * b[0] + a[0] * b[3]) + (a[1] * b[2] - a[2] * b[1])
     y = (a[3] * b[1] + a[1] * b[3]) + (a[2] * b[0] - a[0] * b[2])
     z = (a[3] * b[2] + a[2] * b[3]) + (a[0] * b[1] - a[1] * b[0])
@@ -52,18 +57,20 @@ def _multiply(a: Quaternion, b: Quaternion) -> Quaternion:
 
 
 @jit
-def _turn(kind: int, q: Quaternion, by: Quaternion) -> Quaternion:
+def _compose(kind: int, q: Quaternion, by: Quaternion) -> Quaternion:
+    """Rotate `q` by `by`: in the world frame for LEFT, and in the body frame for RIGHT."""
     return _multiply(by, q) if kind == LEFT else _multiply(q, by)
 
 
 @jit
 def _between(kind: int, start: Quaternion, end: Quaternion) -> Quaternion:
-    """The rotation that `_turn`s `start` into `end`."""
-    return _turn(kind, (-start[0], -start[1], -start[2], start[3]), end)
+    """The relative rotation that, composed with `start`, gives `end`."""
+    return _compose(kind, (-start[0], -start[1], -start[2], start[3]), end)
 
 
 @jit
 def _exp(x: float, y: float, z: float) -> Quaternion:
+    """The exponential map, from a rotation vector to a unit quaternion."""
     angle = math.sqrt(x * x + y * y + z * z)
     factor = math.sin(angle / 2) / angle if angle > 0 else 0.0
     return x * factor, y * factor, z * factor, math.cos(angle / 2)
@@ -71,7 +78,7 @@ def _exp(x: float, y: float, z: float) -> Quaternion:
 
 @jit
 def _log(q: Quaternion) -> Triple:
-    """The rotation vector of the shorter way round."""
+    """The logarithmic map, from a unit quaternion to the rotation vector of the shorter way round."""
     sine = math.sqrt(q[0] * q[0] + q[1] * q[1] + q[2] * q[2])
     factor = math.copysign(2 * math.atan2(sine, abs(q[3])) / sine, q[3]) if sine > 0 else 0.0
     return q[0] * factor, q[1] * factor, q[2] * factor
@@ -79,6 +86,7 @@ def _log(q: Quaternion) -> Triple:
 
 @jit
 def _wrap(kind: int, value: float) -> float:
+    """Wrap an angle into [-π, π). Any other kind of value is left as it is."""
     return value - 2 * math.pi * np.floor(value / (2 * math.pi) + 0.5) if kind == ANGLE else value
 
 
@@ -86,11 +94,15 @@ def _wrap(kind: int, value: float) -> float:
 def integrate(axes: Integers, points: Floats, offsets: Integers, starts: Floats) -> None:
     """Turn the deltas among `points` into the path that they add up to, in place."""
     for kind, at, _, _, relative in axes:
-        for chunk in range(len(starts) * relative):
+        if not relative:
+            continue
+        for chunk in range(len(starts)):
             for t in range(offsets[chunk], offsets[chunk + 1]):
                 before = starts[chunk] if t == offsets[chunk] else points[t - 1]
                 if kind in (LEFT, RIGHT):
-                    _put(points[t], at, _turn(kind, _get(before, at), _get(points[t], at)))
+                    _set_quaternion(
+                        points[t], at, _compose(kind, _quaternion_at(before, at), _quaternion_at(points[t], at))
+                    )
                 else:
                     points[t, at] += before[at]
 
@@ -102,7 +114,9 @@ def changes(axes: Integers, before: Floats, after: Floats) -> Floats:
     for kind, at, _, _, _ in axes:
         for t in range(len(after)):
             if kind in (LEFT, RIGHT):
-                _put(result[t], at, _between(kind, _get(before[t], at), _get(after[t], at)))
+                _set_quaternion(
+                    result[t], at, _between(kind, _quaternion_at(before[t], at), _quaternion_at(after[t], at))
+                )
             elif kind != LEVEL:
                 result[t, at] = _wrap(kind, after[t, at] - before[t, at])
     return result
@@ -115,7 +129,7 @@ def as_vectors(axes: Integers, width: int, deltas: Floats) -> Floats:
     for kind, at, cell, _, _ in axes:
         for t in range(len(deltas)):
             if kind in (LEFT, RIGHT):
-                result[t, cell], result[t, cell + 1], result[t, cell + 2] = _log(_get(deltas[t], at))
+                result[t, cell], result[t, cell + 1], result[t, cell + 2] = _log(_quaternion_at(deltas[t], at))
             elif kind != LEVEL:
                 result[t, cell] = _wrap(kind, deltas[t, at])
     return result
@@ -123,7 +137,7 @@ def as_vectors(axes: Integers, width: int, deltas: Floats) -> Floats:
 
 @jit
 def resample(axes: Integers, path: Floats, offsets: Integers, starts: Floats, new_offsets: Integers) -> Floats:
-    """Each chunk at another number of evenly spaced frames. Its last point stays exactly as it is."""
+    """Interpolate each chunk to another number of frames (slerp for rotations). Its last point stays exact."""
     result = np.empty((new_offsets[-1], path.shape[1]))
     for chunk in range(len(starts)):
         old, new = offsets[chunk + 1] - offsets[chunk], new_offsets[chunk + 1] - new_offsets[chunk]
@@ -135,20 +149,22 @@ def resample(axes: Integers, path: Floats, offsets: Integers, starts: Floats, ne
             row[:] = after
             for kind, at, _, _, _ in axes:
                 if back and kind in (LEFT, RIGHT):
-                    x, y, z = _log(_between(kind, _get(after, at), _get(before, at)))
-                    _put(row, at, _turn(kind, _get(after, at), _exp(x * back, y * back, z * back)))
+                    x, y, z = _log(_between(kind, _quaternion_at(after, at), _quaternion_at(before, at)))
+                    _set_quaternion(
+                        row, at, _compose(kind, _quaternion_at(after, at), _exp(x * back, y * back, z * back))
+                    )
                 elif back and kind != LEVEL:
                     row[at] = _wrap(kind, row[at] + back * _wrap(kind, before[at] - after[at]))
     return result
 
 
 @jit
-def _move(kind: int, at: int, cell: int, grid: Floats, point: Floats, step: Integers) -> None:
-    """Take one step. The encoder and the decoder both move by this, so they agree to the last bit."""
+def _apply_step(kind: int, at: int, cell: int, grid: Floats, point: Floats, step: Integers) -> None:
+    """Move `point` by one step. The encoder and the decoder share this, so they agree to the last bit."""
     if kind in (LEFT, RIGHT):
         if step[cell] or step[cell + 1] or step[cell + 2]:
             by = _exp(step[cell] * grid[cell], step[cell + 1] * grid[cell], step[cell + 2] * grid[cell])
-            _put(point, at, _turn(kind, _get(point, at), by))
+            _set_quaternion(point, at, _compose(kind, _quaternion_at(point, at), by))
     elif kind == LEVEL:
         point[at] = step[cell] - 1 if step[cell] else point[at]
     else:
@@ -159,19 +175,19 @@ def _move(kind: int, at: int, cell: int, grid: Floats, point: Floats, step: Inte
 def quantize(
     axes: Integers, grid: Floats, path: Floats, offsets: Integers, points: Floats, steps: Integers
 ) -> tuple[Integers, int, int]:
-    """The cells that keep a decoder nearest to `path`, and the row and axis of a value out of range, or -1.
+    """The cells that keep a decoder nearest to `path`, then the row and axis of a value out of range, or -1 and -1.
 
-    Each step is aimed from the decoder's own point, so no error builds up. `points` and `steps`
-    begin as the decoder's state before each chunk, and end as its state after it.
+    This is closed-loop quantization, as in DPCM: each step is aimed from the decoder's own point, so no error builds
+    up. `points` and `steps` begin as the decoder's state before each chunk, and end as its state after it.
     """
     cells = np.empty((len(path), len(grid)), np.int64)
     for chunk in range(len(points)):
         point, step = points[chunk], steps[chunk]
         for axis, (kind, at, cell, order, _) in enumerate(axes):
-            point[at] *= kind != LEVEL
+            point[at] *= kind != LEVEL  # Every chunk begins at level 0.
             for t in range(offsets[chunk], offsets[chunk + 1]):
                 if kind in (LEFT, RIGHT):
-                    gap, count = _log(_between(kind, _get(point, at), _get(path[t], at))), 3
+                    gap, count = _log(_between(kind, _quaternion_at(point, at), _quaternion_at(path[t], at))), 3
                 elif kind == LEVEL:
                     gap, count = ((path[t, at] + 1) * (path[t, at] != point[at]), 0.0, 0.0), 1
                 else:
@@ -182,23 +198,25 @@ def quantize(
                         return cells, t, axis
                     cells[t, cell + i] = int(whole) - (step[cell + i] if order == 2 else 0)
                     step[cell + i] = int(whole)
-                _move(kind, at, cell, grid, point, step)
+                _apply_step(kind, at, cell, grid, point, step)
     return cells, -1, -1
 
 
 @jit
-def replay(axes: Integers, grid: Floats, cells: Integers, offsets: Integers, points: Floats, steps: Integers) -> Floats:
-    """The path that the cells describe. `points` and `steps` move as in `quantize`."""
+def dequantize(
+    axes: Integers, grid: Floats, cells: Integers, offsets: Integers, points: Floats, steps: Integers
+) -> Floats:
+    """The path that the cells describe. `points` and `steps` are updated as in `quantize`."""
     path = np.empty((len(cells), points.shape[1]))
     for chunk in range(len(points)):
         point, step = points[chunk], steps[chunk]
         for kind, at, _, _, _ in axes:
-            point[at] *= kind != LEVEL
+            point[at] *= kind != LEVEL  # Every chunk begins at level 0.
         for t in range(offsets[chunk], offsets[chunk + 1]):
             for kind, at, cell, order, _ in axes:
                 for i in range(cell, cell + (3 if kind in (LEFT, RIGHT) else 1)):
                     step[i] = cells[t, i] + (step[i] if order == 2 else 0)
-                _move(kind, at, cell, grid, point, step)
+                _apply_step(kind, at, cell, grid, point, step)
             for at in range(len(point)):
                 path[t, at] = point[at]
     return path

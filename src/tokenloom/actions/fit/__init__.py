@@ -1,0 +1,1 @@
+"""Fitting the action tokenizer: reading the episodes once, learning each vocabulary, and measuring the result."""

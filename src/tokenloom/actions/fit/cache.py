@@ -1,0 +1,203 @@
+"""The single pass over the data, which checks each episode, notes anomalies, and caches its paths on disk.
+
+Fitting needs many passes, while the data may be an iterator and larger than memory. So each profile gets a file of
+*blocks*. A block holds many *pieces* of episodes of one arm, as plain arrays of paths in physical units.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom.actions.fit.episodes import CheckedEpisode
+from tokenloom.actions.geometry.paths import BadValue, CodecState, Geometry, offsets_of
+from tokenloom.actions.inputs import Boundary, boundary_after, initial_state, locate_error
+from tokenloom.actions.kernels.motion import Floats, Integers
+from tokenloom.actions.report import ConstantColumns, Jump
+from tokenloom.actions.space import ActionSpace, Arm, arms_of, dimensions
+from tokenloom.core.errors import InputError
+
+_BLOCK_NUMBERS = 1 << 18
+_MAX_BUFFERS = 16  # Each space at each frame rate has a buffer. This bounds their memory.
+_MAX_JUMPS = 20
+_JUMP_FACTOR = 10  # A jump is this many times its column's 99th percentile of steps, and at least as many grid units.
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """One arm of one space, at one frame rate."""
+
+    space: ActionSpace
+    arm: Arm
+    geometry: Geometry
+
+
+@dataclass(frozen=True)
+class Block:
+    """A ragged batch of pieces of episodes, all of one track."""
+
+    track: Track
+    episodes: Integers  # For each piece, the number of its episode within the profile.
+    offsets: Integers
+    path: Floats
+    starts: Floats
+    steps: Integers  # For each piece, the step before it.
+
+    def chunks(self, pieces: Integers, firsts: Integers, horizon: int) -> tuple[Floats, Integers, CodecState]:
+        """The paths, offsets and starting states of the chunks that begin at these frames of these pieces."""
+        geometry, rows, inside = self.track.geometry, self.offsets[pieces] + firsts, (firsts > 0)[:, None]
+        offsets = offsets_of(np.minimum(horizon, self.offsets[pieces + 1] - rows))
+        points = np.where(inside, self.path[rows - 1], self.starts[pieces])
+        steps = self.steps[pieces]
+        if self.track.space.needs_previous:
+            deltas = geometry.deltas(self.path, self.offsets, self.starts)[rows - 1]
+            steps = np.where(inside, geometry.state(points, deltas).steps, steps)
+        frames = np.arange(offsets[-1]) + np.repeat(rows - offsets[:-1], np.diff(offsets))
+        return self.path.take(frames, axis=0), offsets, CodecState(points, steps)
+
+
+class ProfileFile:
+    """The cache file of one profile."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.blocks: list[tuple[Track, int]] = []  # Each block's track, and its position in the file.
+        self.episodes = self.frames = 0
+
+    def append(self, block: Block) -> None:
+        with self._path.open("ab") as file:
+            self.blocks.append((block.track, file.tell()))
+            for array in (block.episodes, block.offsets, block.path, block.starts, block.steps):
+                np.save(file, array, allow_pickle=False)
+
+    def read(self, first: int = 0, stride: int = 1) -> Iterator[Block]:
+        """Every `stride`-th block, from block `first`."""
+        with self._path.open("rb") as file:
+            for track, place in self.blocks[first::stride]:
+                file.seek(place)
+                yield Block(track, *(np.load(file, allow_pickle=False) for _ in range(5)))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """An episode, or a part of a long one, that has not been written yet."""
+
+    name: str
+    first: int  # The frame of its episode that it begins at.
+    numbers: dict[str, int]  # Its episode's number in each profile.
+    rows: Floats
+    boundary: Boundary
+
+
+@dataclass
+class _Buffer:
+    """The tracks of one space at one frame rate, and the pieces that will make their next blocks."""
+
+    space: ActionSpace
+    geometry: Geometry
+    tracks: list[Track]
+    pieces: list[_Piece] = field(default_factory=list)
+    size: int = 0  # The numbers in all pieces.
+
+
+class EpisodeCache:
+    """Reads the episodes into a file for each profile, and keeps the statistics for the report."""
+
+    def __init__(self, episodes: Iterable[CheckedEpisode], folder: Path, rate: float | None) -> None:
+        self.files: dict[str, ProfileFile] = {}
+        self.rates: dict[ActionSpace, set[float | None]] = {}
+        self.episodes = self.frames = self.jump_count = 0
+        self.jumps: list[Jump] = []
+        self._ranges: dict[ActionSpace, Floats] = {}
+        self._buffers: dict[tuple[ActionSpace, float | None], _Buffer] = {}
+        for episode in episodes:
+            self._add(episode, self._buffer(episode, folder, rate))
+        self._flush_all()
+
+    @property
+    def constant_columns(self) -> tuple[ConstantColumns, ...]:
+        found = (
+            ConstantColumns(space.name, tuple(int(c) for c in np.flatnonzero(low == high) if c not in space.ignored))
+            for space, (low, high) in self._ranges.items()
+        )
+        return tuple(each for each in found if each.columns)
+
+    def _buffer(self, episode: CheckedEpisode, folder: Path, rate: float | None) -> _Buffer:
+        space, fps = key = episode.space, episode.fps
+        if key not in self._buffers:
+            if len(self._buffers) >= _MAX_BUFFERS:
+                self._flush_all()
+            try:
+                tracks = [Track(space, arm, Geometry(arm.components, fps, rate)) for arm in arms_of(space)]
+            except InputError as error:
+                raise InputError(f"{episode.name}: {error}") from None
+            self._buffers[key] = _Buffer(space, Geometry(space.components, fps, rate), tracks)
+            self.rates.setdefault(space, set()).add(fps)
+            for arm in arms_of(space):
+                self.files.setdefault(arm.profile, ProfileFile(folder / f"{len(self.files)}.blocks"))
+        return self._buffers[key]
+
+    def _add(self, episode: CheckedEpisode, buffer: _Buffer) -> None:
+        """A long episode is cut into pieces. Each takes its boundary from the two frames before it."""
+        actions, numbers = episode.actions, {}
+        begin, size = 2 if episode.boundary is None else 0, max(1024, _BLOCK_NUMBERS // buffer.space.width)
+        for name in dict.fromkeys(track.arm.profile for track in buffer.tracks):
+            file = self.files[name]
+            numbers[name] = file.episodes
+            file.episodes, file.frames = file.episodes + 1, file.frames + len(actions)
+        self.episodes, self.frames = self.episodes + 1, self.frames + len(actions)
+        for first in range(begin, len(actions), size):
+            boundary = episode.boundary
+            if first or boundary is None:
+                boundary = _boundary_before(buffer, episode, first)
+            # A copy, as the source may fill the same array again.
+            rows = np.array(actions[first : first + size], np.float64)
+            buffer.pieces.append(_Piece(episode.name, first, numbers, rows, boundary))
+            buffer.size += rows.size
+            if buffer.size >= _BLOCK_NUMBERS:
+                self._flush(buffer)
+
+    def _flush_all(self) -> None:
+        for buffer in self._buffers.values():
+            if buffer.pieces:
+                self._flush(buffer)
+        self._buffers.clear()
+
+    def _flush(self, buffer: _Buffer) -> None:
+        pieces, buffer.pieces, buffer.size = buffer.pieces, [], 0
+        rows, offsets = np.concatenate([p.rows for p in pieces]), offsets_of([len(p.rows) for p in pieces])
+        boundary = {key: np.concatenate([p.boundary[key] for p in pieces]) for key in pieces[0].boundary}
+        for track in buffer.tracks:
+            state = initial_state(track.geometry, len(pieces), boundary, lambda row: pieces[row].name)
+            try:
+                path = track.geometry.path(rows, offsets, state.points)
+                track.geometry.quantize(path, offsets, state.copy())  # Only to refuse a value out of range now.
+            except BadValue as error:
+                raise locate_error(error, offsets, [(p.name, p.first) for p in pieces]) from None
+            episodes = np.array([p.numbers[track.arm.profile] for p in pieces])
+            self.files[track.arm.profile].append(Block(track, episodes, offsets, path, state.points, state.steps))
+            self._find_jumps(track.geometry, track.geometry.deltas(path, offsets, state.points), offsets, pieces)
+        low, high = self._ranges.get(buffer.space, rows[[0, 0]])
+        self._ranges[buffer.space] = np.array([np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))])
+
+    def _find_jumps(self, geometry: Geometry, deltas: Floats, offsets: Integers, pieces: list[_Piece]) -> None:
+        sizes = np.abs(geometry.vectors(deltas))
+        usual = np.maximum(np.quantile(sizes, 0.99, axis=0, method="lower"), geometry.grid)
+        found = np.argwhere(sizes > _JUMP_FACTOR * usual)
+        columns = [column for c in geometry.components for column in c.columns[: dimensions(c)]]
+        for row, cell in found[: _MAX_JUMPS - len(self.jumps)].tolist():
+            number = int(np.searchsorted(offsets, row, side="right")) - 1
+            frame = pieces[number].first + row - int(offsets[number])
+            self.jumps.append(Jump(pieces[number].name, frame, columns[cell], float(sizes[row, cell])))
+        self.jump_count += len(found)
+
+
+def _boundary_before(buffer: _Buffer, episode: CheckedEpisode, first: int) -> Boundary:
+    """The boundary at frame `first`, from the two frames before it."""
+    geometry, offsets = buffer.geometry, offsets_of([2])
+    try:
+        path = geometry.path(np.array(episode.actions[first - 2 : first], np.float64), offsets, geometry.origin[None])
+    except BadValue as error:
+        raise locate_error(error, offsets, [(episode.name, first - 2)]) from None
+    return boundary_after(buffer.space, geometry, path[:1], path[1:])

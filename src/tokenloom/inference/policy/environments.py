@@ -1,0 +1,100 @@
+"""Gymnasium environments: making one for a seeded episode, and converting its observations and actions."""
+
+import importlib.util
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.core.errors import InputError, TokenloomError, import_extra, require, require_integer
+from tokenloom.robot.observation import read_observation
+
+
+def make_env(
+    env: str, seed: int, options: Mapping[str, Any] | None = None, max_steps: int | None = None, *, render: bool = False
+) -> Any:
+    """An environment for one episode, to be started with `reset(seed=seed)`.
+
+    Some environments, such as Meta-World's, draw their goals when they are built and ignore the seed of `reset`.
+    So each episode gets a new one, and a constructor that has a `seed` parameter is given the episode's.
+    """
+    gymnasium = import_extra("gymnasium", "sim", "A rollout")
+    settings = {"disable_env_checker": True, **(options or {})}
+    require("seed" not in settings, "Each episode has its own seed. Take seed out of the options, and use --seed.")
+    if max_steps is not None:
+        require_integer("max_steps", max_steps)
+        settings["max_episode_steps"] = max_steps
+    if render:
+        settings["render_mode"] = "rgb_array"
+    try:
+        name = _register(env, gymnasium.registry)
+        # An id without a version stands for its latest one.
+        versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
+        spec = gymnasium.spec(name) if name in gymnasium.registry or not versions else versions[-1]
+        create = spec.entry_point
+        create = gymnasium.envs.registration.load_env_creator(create) if isinstance(create, str) else create
+        if create and "seed" in inspect.signature(create).parameters:
+            settings["seed"] = seed
+        made = gymnasium.make(spec.id, **settings)
+    except TokenloomError:
+        raise
+    except Exception as error:  # Environments refuse their options with errors of every type.
+        wanted = (f" with the options {dict(options)}" if options else "") + (" to render a video" if render else "")
+        cause = str(error).partition(" was raised from the environment creator")[0]
+        raise InputError(f"Cannot make the environment {env}{wanted}: {type(error).__name__}: {cause}") from error
+    if made.spec is None or made.spec.max_episode_steps is None:
+        made.close()
+        raise InputError(f"{env} declares no time limit, so an episode might never end. Set one with --max-steps.")
+    return made
+
+
+def _register(env: str, registry: Mapping[str, Any]) -> str:
+    """Import the package that registers `env`, and give the id without its "module:"."""
+    module, _, name = env.rpartition(":")
+    namespace = name.rpartition("/")[0]
+    if module:
+        importlib.import_module(module)
+    elif namespace and not any(spec.namespace == namespace for spec in registry.values()):
+        package = namespace.lower().replace("-", "")
+        if package in ("gym_pusht", "metaworld"):
+            import_extra(package, "sim", env)
+        elif found := [each for each in (namespace, package) if importlib.util.find_spec(each)]:
+            importlib.import_module(found[0])
+        else:
+            raise InputError(f"No package is known to register {env}. Install it, and name it as MODULE:{env}.")
+    return name
+
+
+def state_vector(observation: Any) -> NDArray[np.float64]:
+    """An environment's observation as one flat state, (S,)."""
+    parts, _ = read_observation(observation)
+    try:
+        arrays = [np.asarray(part, dtype=np.float64) for part in parts]
+    except (TypeError, ValueError):
+        raise InputError("The environment's state is not an array of numbers. Wrap it to give one.") from None
+    require(
+        all(array.ndim < 3 for array in arrays),
+        "The environment gives images, and policies see only state. Choose --options that give a vector.",
+    )
+    return np.concatenate([array.ravel() for array in arrays])
+
+
+def env_action(action: NDArray[Any], space: Any) -> Any:
+    """The member of `space` that is nearest to a policy's (D,) action."""
+    from gymnasium.spaces import Box, Discrete
+
+    if not isinstance(space, Box | Discrete):
+        raise InputError(f"Rollouts need Box or Discrete actions, and this environment takes {space}.")
+    if action.size != (width := math.prod(space.shape or ())):
+        raise InputError(
+            f"The policy gives {action.size} numbers an action, and the environment takes {width}."
+            " Use the environment that its data came from."
+        )
+    require(np.isfinite(action).all(), "The policy gave an action that is not finite.")
+    if isinstance(space, Discrete):
+        return int(np.clip(round(action.item()), space.start, space.start + space.n - 1))
+    action = action.round() if np.issubdtype(space.low.dtype, np.integer) else action
+    return np.clip(action.reshape(space.shape), space.low, space.high).astype(space.dtype)

@@ -1,0 +1,62 @@
+"""The cursor: how far the action chunk that is being written has come.
+
+Action tokens stand for steps, and span varying numbers of frames. Given only the tokens, the network would have to
+add them up to know where the robot will be. So each position is also given the state of the codec's parser.
+"""
+
+import numpy as np
+
+from tokenloom.actions.coder import Coder
+from tokenloom.actions.kernels.motion import Floats, Integers
+from tokenloom.actions.kernels.parse import PENDING, POSITION, STEPS
+from tokenloom.actions.space import per_column
+from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.normalize import CLIP, Normalizer
+
+
+class CursorEncoder:
+    """Turns the parser's cursors, which `actions/kernels/parse.py` describes, into features for one robot."""
+
+    def __init__(self, robot: Robot, normalize_points: Normalizer, coder: Coder) -> None:
+        self._coder, self._normalize_points = coder, normalize_points
+        geometry, (arms, dims) = coder.geometry, coder.arms.columns.shape
+        # Where a flattened cursor holds the last step and the sum of the steps, for each cell of a frame.
+        arm, dim = np.nonzero(coder.arms.columns >= 0)
+        self._steps = (arm * (STEPS + 2 * dims) + STEPS + dim)[np.argsort(coder.arms.columns[arm, dim])]
+        self._totals, self._one_hot = self._steps + dims, np.eye(dims)
+        # For each absolute linear column: its number in an action, in a point and in a step, and its scale.
+        linear = [
+            (column, geometry.points[c.name].start + i, geometry.cells[c.name].start + i, per_column(c, "scale")[i])
+            for c in robot.space.components
+            if (c.kind, c.mode) == ("linear", "absolute")
+            for i, column in enumerate(c.columns)
+        ]
+        self._points, self._cells = (np.array([each[i] for each in linear], int) for i in (1, 2))
+        # A gap is the distance from such a column to the state column that matches it, or to one that
+        # `robot.offsets` pairs with that, such as an object's position.
+        gaps = [
+            (source, point, cell, scale)
+            for column, point, cell, scale in linear
+            if (match := robot.matching[column]) >= 0
+            for source in (match, *(first for first, second in robot.settings.offsets if second == match))
+        ]
+        self._sources, self._targets, cells = (np.array([each[i] for each in gaps], int) for i in range(3))
+        self._gap_scales, self._gap_grid = np.array([each[3] for each in gaps]), geometry.grid[cells]
+        self.width = 2 * len(geometry.grid) + len(geometry.origin) + len(gaps) + arms * (dims + 3)
+
+    def __call__(self, states: Floats, starts: Floats, cursors: Integers) -> Floats:
+        """(batch, time, width) features, for cursors (batch, time, arms, columns).
+
+        `states` (batch, S) are the present states, and `starts` (batch, P) the points that the chunks start from.
+        """
+        flat = cursors.reshape(*cursors.shape[:2], -1)
+        totals = flat[..., self._totals]
+        reached = starts[:, None] + np.zeros((flat.shape[1], 1))
+        reached[..., self._points] += totals[..., self._cells] * self._coder.geometry.grid[self._cells]
+        gaps = (states[:, None, self._sources] * self._gap_scales - reached[..., self._targets]) / self._gap_grid
+        # These are in grid units. asinh keeps a single unit visible and compresses large values.
+        moves = np.arcsinh(np.concatenate([flat[..., self._steps], totals, gaps, cursors[..., PENDING]], axis=-1)) / 2
+        frames, dims = np.divmod(cursors[..., POSITION], self._coder.arms.dims)
+        next_dim = self._one_hot[dims].reshape(*flat.shape[:2], -1)
+        progress = 2 * frames / self._coder.horizon - 1, 0.5**frames  # The second tells the first frames apart.
+        return np.concatenate([moves.clip(-CLIP, CLIP), self._normalize_points(reached), next_dim, *progress], axis=-1)

@@ -1,0 +1,44 @@
+"""What a policy observes, and how that is found in the dict that a client or an environment gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenloom.core.errors import InputError
+from tokenloom.sources.robot.keys import STATES, matching
+
+# Our own key, LeRobot's and openpi's. They are looked up directly, because a control loop does so at every frame.
+_EXACT_KEYS = ("state", "observation.state", "observation/state")
+# Gymnasium's goal environments, and then every layout in which the state of a recording is found.
+_LAYOUTS = (("observation", "desired_goal"), *STATES)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that a policy sees of the world before it writes an action chunk. It has a field for each modality."""
+
+    robot: int
+    """The index of the embodiment in `Processor.robots`."""
+    states: np.ndarray
+    """(frames, S): the history of the proprioceptive state, oldest first, with at most `policy.history` frames."""
+    task: str | None
+
+
+def read_observation(observation: Any) -> tuple[list[Any], Any]:
+    """The arrays that make up the state, in order, and the task if there is one. Anything but a dict is the state."""
+    if not isinstance(observation, Mapping):
+        return [observation], None
+    task = observation.get("task", observation.get("prompt"))
+    for key in _EXACT_KEYS:
+        if key in observation:
+            return [observation[key]], task
+    for layout in _LAYOUTS:
+        found = [matching(pattern, (key for key in observation if isinstance(key, str))) for pattern in layout]
+        if all(found):
+            return [observation[key] for keys in found for key in keys], task
+    raise InputError(
+        f"The observation has the keys {', '.join(map(str, observation)) or '(none)'}, and none is clearly the state. "
+        'Give it the key "state". For an environment, wrap it to do so, or choose --options that give a vector.'
+    )

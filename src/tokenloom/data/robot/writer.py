@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import start
+from tokenloom.actions.inputs import initial_state
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.seeds import permute
@@ -19,7 +19,7 @@ from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.splits import held_out_episodes, validation_share
 from tokenloom.data.store import SPLITS, Split, Store, StoreWriter, mapped, split_file, token_dtype
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
-from tokenloom.robot.fit import Fleet, all_chunks, check, fit_processor
+from tokenloom.robot.fit import RobotEpisodes, check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 from tokenloom.storage.atomic import atomic_write, discard
@@ -52,12 +52,12 @@ class EpisodeWriter(StoreWriter):
         splits = [_split(len(episodes), self._share) for episodes in sources]
         names, processor = _robot_names(self._robots, sources), self._processor
         if isinstance(processor, PolicyConfig):
-            fleets = []
+            datasets = []
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
                 episodes = ([sources[i][n] for i in own for n in splits[i][split]] for split in SPLITS)
-                fleets.append(Fleet(fill(self._robots[own[0]], name=name), *episodes))
-            processor = fit_processor(fleets, processor)
+                datasets.append(RobotEpisodes(fill(self._robots[own[0]], name=name), *episodes))
+            processor = fit_processor(datasets, processor)
         known = [robot.name for robot in processor.robots]
         for name in names:
             require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
@@ -84,7 +84,9 @@ class EpisodeWriter(StoreWriter):
 def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     """The part of a processor or of its settings that decides what the store holds."""
     if isinstance(given, Processor):
-        return fingerprint([given.codec.fingerprint, to_dict(given.statistics), _binding(given.settings)])
+        return fingerprint(
+            [given.codec.fingerprint, to_dict(given.statistics), _binding(PolicyConfig(**to_dict(given.settings)))]
+        )
     values = {name: value for name, value in to_dict(given).items() if not may_change(type(given), name)}
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
@@ -145,7 +147,7 @@ def _encode(
     splits: dict[Split, list[int]],
 ) -> dict[str, Any]:
     """Write the files of one source, which `RobotExamples` describes. Returns its part of the record."""
-    robot, coder = processor.robots[number], processor.features[number].coder
+    robot, coder = processor.robots[number], processor.coders[number]
     firsts = np.cumsum([0, *(len(episode.actions) for episode in episodes)])
     tasks = {task: place for place, task in enumerate(dict.fromkeys(episode.task for episode in episodes))}
     about: dict[str, Any] = {"robot": number}
@@ -156,9 +158,9 @@ def _encode(
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:
             for place in chosen:
                 episode, frame = episodes[place], firsts[place]
-                check(robot, episode)
-                for chunks, context in all_chunks(robot, episode, coder.horizon):
-                    state = start(coder.geometry, len(chunks), context)
+                check_episode(robot, episode)
+                for chunks, context in episode_chunks(robot, episode, coder.horizon):
+                    state = initial_state(coder.geometry, len(chunks), context)
                     starts.write(np.hstack([state.points, state.steps]).astype("<f8").tobytes())
                     offsets = coder.horizon * np.arange(len(chunks) + 1)
                     ids, stops = coder.encode(chunks.reshape(offsets[-1], -1), offsets, state.points.copy(), state)

@@ -12,9 +12,10 @@ from tokenloom.models.policy import PolicyNetwork
 from tokenloom.robot.processor import Processor
 
 
-def load_policy_network(found: Located, processor: Processor, device: torch.device) -> PolicyNetwork:
+def load_policy_parts(found: Located, device: torch.device) -> tuple[PolicyNetwork, Processor]:
     """Weights that are too few for the network that is described beside them are refused before it is built."""
     assert found.folder
+    processor = Processor.read(found.folder.path, found.folder.assets["policy"])
     settings, (meanings, motion, widths) = resolve_model(found.folder.settings), processor.shape
     width = get_family(settings.kind).embedding_width(settings)
     encoders = width * (width + sum(widths) + motion * meanings.shape[1])  # This is a lower bound on their parameters.
@@ -23,4 +24,4 @@ def load_policy_network(found: Located, processor: Processor, device: torch.devi
     found.check_size(settings)
     network = build_policy(settings, 0, meanings, motion, widths)
     load_weights(network, found.weights)
-    return network.to(device).eval()
+    return network.to(device).eval(), processor

@@ -1,0 +1,203 @@
+"""Imitation learning (behaviour cloning): a robot policy that predicts the action tokens of demonstrations.
+
+The action codec needs numba, which is slow to import. So this module, which every run asks about its data, imports
+the robot code only in the methods that use it.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from tokenloom.checkpoint.locate import Located, Origin
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.errors import require
+from tokenloom.core.settings import fill, to_dict
+from tokenloom.data.examples import Datasets
+from tokenloom.data.store import Split, StoreWriter
+from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
+from tokenloom.robot.record import PolicySummary
+from tokenloom.sources.robot.episodes import is_robot_data
+from tokenloom.storage.records import parse_record
+from tokenloom.tasks.base import Defaults, Evaluation, ExampleLengths, Replica, Task, perplexity
+from tokenloom.text.config import TokenizerConfig
+
+if TYPE_CHECKING:
+    import torch
+
+    from tokenloom.data.robot.dataset import RobotExamples
+    from tokenloom.inference.policy.policy import Policy
+    from tokenloom.models.policy import PolicyNetwork
+    from tokenloom.robot.processor import Processor
+
+log = logging.getLogger(__name__)
+
+_EVALUATED_CHUNKS = 1024
+_NEW_TASK_TOKENS = 64  # The context has this much room for a longer task text than any in the data.
+
+
+class Imitation(Task):
+    sections = ("robot", "policy", "rollout")
+    asset = "policy"
+    defaults = Defaults(min_tokens=3_000_000, max_epochs=40, fine_tunes=False)  # Policies improve over many epochs.
+    scores = ("rollout_score",)
+
+    @classmethod
+    def recognizes(cls, config: TrainConfig) -> bool:
+        sources = config.data.sources
+        described = (config.robot, config.policy) != (RobotConfig(), PolicyConfig())
+        if described or any(source.actions or source.states or source.robot for source in sources):
+            return True
+        return not any(source.column for source in sources) and is_robot_data(sources[0].path)
+
+    def inherit(self, origin: Origin | None) -> Self:
+        own = self.overrides.model, self.overrides.tokenizer
+        built_in = not self.overrides.has_data and all(each is None for each in own)
+        require(built_in, "A policy takes its data from files, and builds its own network.")
+        require(
+            self.config.tokenizer == TokenizerConfig(),
+            "Robot data takes no tokenizer settings. Set data.kind if it is text.",
+        )
+        return self
+
+    def store_writer(self, origin: Origin | None) -> StoreWriter:
+        from tokenloom.data.robot.writer import EpisodeWriter
+
+        config = self.config
+        return EpisodeWriter(config.data, config.robot, self._inherited_processor(origin) if origin else config.policy)
+
+    def with_store_choices(self) -> Self:
+        config = super().with_store_choices().config
+        stored = parse_record(self.store.record.get("policy"), PolicySummary, self.folder).settings
+        return replace(self, config=replace(config, policy=fill(config.policy, **to_dict(stored))))
+
+    def example_lengths(self) -> ExampleLengths:
+        """The context must hold the longest chunk that the grammar allows, after any prompt."""
+        processor, asked = self.processor, self.config.model.context
+        lengths = ExampleLengths.of(self._datasets.train.lengths, self._datasets.validation.lengths)
+        room = max(each.max_tokens for each in processor.statistics) + processor.settings.history
+        needed = room + lengths.context + _NEW_TASK_TOKENS if processor.tasks else max(room, lengths.context)
+        require(not asked or asked >= needed, f"model.context must be at least {needed}, for the longest chunk.")
+        return replace(lengths, context=needed)
+
+    def datasets(self, context_length: int) -> Datasets[RobotExamples]:
+        return self._datasets
+
+    @cached_property
+    def processor(self) -> Processor:
+        """The store's processor, with this run's own way of acting and its limits on each robot's actions."""
+        config, dataset = self.config, self._datasets.train
+        acting = {name: value for name, value in to_dict(config.policy).items() if may_change(PolicyConfig, name)}
+        robots = list(dataset.processor.robots)
+        for source, number in zip(config.data.sources, dataset.source_robots, strict=True):
+            given = to_dict(source.robot or config.robot)
+            limits = {name: tuple(value) for name, value in given.items() if value and may_change(RobotConfig, name)}
+            robots[number] = replace(robots[number], settings=replace(robots[number].settings, **limits))
+        return replace(dataset.processor, settings=replace(dataset.processor.settings, **acting), robots=tuple(robots))
+
+    def build_network(self, seed: int) -> PolicyNetwork:
+        from tokenloom.models.build import build_policy
+
+        return build_policy(self.config.model, seed, *self.processor.shape)
+
+    def describe(self, datasets: Datasets) -> Iterator[str]:
+        store, policy = self.store, self.processor.settings
+        frames = store.count("train", "frames")
+        yield (
+            f"Data:    {frames:,} frames in {store.count('train', 'documents'):,} training episode(s), "
+            f"{store.count('validation', 'documents'):,} held out"
+        )
+        yield (
+            f"Policy:  chunks of {policy.horizon} frames, {policy.execute} executed, in "
+            f"{self.training_tokens / frames:.1f} tokens of {policy.vocab_size:,}; history {policy.history}"
+        )
+        for robot in self.processor.robots:
+            start = "its state" if robot.starts_from_state else "reset(command=...)"
+            anchor = "its state" if robot.settings.anchor else f"the previous command, and the first from {start}"
+            anchor = f"; chunks start from {anchor}" if robot.anchored else ""
+            yield f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}"
+        if cameras := parse_record(store.record.get("cameras"), list[str], self.folder):
+            log.warning(f"The cameras ({', '.join(cameras)}) are not used: a policy sees state and text only.")
+
+    def check_validation(self, replica: Replica) -> None:
+        from tokenloom.tasks.policy_eval import rollout_metrics
+
+        rollout_metrics(replica, self.processor, replace(self.config.rollout, episodes=1, max_steps=1))
+
+    def validation_extras(self, replica: Replica, datasets: Datasets[RobotExamples]) -> dict[str, Any]:
+        from tokenloom.tasks.policy_eval import open_loop_metrics, rollout_metrics
+
+        errors = open_loop_metrics(replica, self.processor, datasets.validation)
+        return errors | rollout_metrics(replica, self.processor, self.config.rollout)
+
+    def describe_validation(self, metrics: Mapping[str, Any]) -> Iterator[str]:
+        yield from super().describe_validation(metrics)
+        for name in (key.removeprefix("val_error/") for key in metrics if key.startswith("val_error/")):
+            error, still = metrics[f"val_error/{name}"], metrics[f"val_still/{name}"]
+            yield f"{name}: RMS error {error:.4g} on held-out chunks; holding still, {still:.4g}"
+        if "rollout_score" in metrics:
+            success = "" if metrics["rollout_success"] is None else f", success {metrics['rollout_success']:.0%}"
+            yield f"rollout score {metrics['rollout_score']:.3f}{success}"
+
+    def save_assets(self, folder: Path) -> dict[str, Any]:
+        return {"policy": self.processor.write(folder)}
+
+    @classmethod
+    def load(cls, found: Located, device: torch.device, **options: Any) -> Policy:
+        from tokenloom.inference.policy.load import load_policy_parts
+        from tokenloom.inference.policy.policy import Policy
+
+        return Policy(*load_policy_parts(found, device))
+
+    def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
+        from tokenloom.data.robot.dataset import RobotExamples
+        from tokenloom.inference.policy.load import load_policy_parts
+        from tokenloom.inference.policy.open_loop import chunk_errors
+        from tokenloom.tasks.objectives import summed_loss
+
+        network, processor = load_policy_parts(found, device)
+        one_robot = len(processor.robots) == 1
+        require(one_robot or not self.config.data.sources, "A policy of several robots is evaluated on its own split.")
+        replace(self, config=replace(self.config, robot=processor.robots[0].asked)).open_for_evaluation(found.folder)
+        examples, tokens = RobotExamples(self.store, split), self.store.count(split, "tokens")
+        loss = summed_loss(network, examples, int(examples.lengths.max()), device) / tokens
+        errors = chunk_errors(network, processor, examples, _EVALUATED_CHUNKS)
+        return Evaluation(loss, perplexity(loss), None, tokens, 0, errors)
+
+    @classmethod
+    def summarize_assets(cls, model: Origin) -> dict[str, Any]:
+        policy = parse_record(model.assets["policy"], PolicySummary, model.path)
+        robots = [robot.settings.name for robot in policy.robots]
+        return {"policy": to_dict(policy.settings), "robots": robots, "codec": policy.codec}
+
+    @cached_property
+    def _datasets(self) -> Datasets[RobotExamples]:
+        from tokenloom.data.robot.dataset import RobotExamples
+
+        train = RobotExamples(self.store, "train", self.config.policy.noise)
+        return Datasets(train, RobotExamples(self.store, "validation"))
+
+    def _inherited_processor(self, origin: Origin) -> Processor:
+        """Weights keep the codec and the normalization that they were trained with."""
+        from tokenloom.robot.fit import disagreements
+        from tokenloom.robot.processor import Processor
+
+        processor = Processor.read(origin.path, origin.assets["policy"])
+        stored = to_dict(processor.settings)
+        changes = [
+            f"policy.{name}: {stored[name]} -> {value}"
+            for name, value in to_dict(self.config.policy).items()
+            if not may_change(PolicyConfig, name) and stored[name] != value
+        ]
+        for source in self.config.data.sources:
+            changes += min((disagreements(robot, source.robot or self.config.robot) for robot in processor.robots), key=len)
+        require(
+            not changes,
+            f"These settings would give other meanings to the inputs and ids of {origin.path}: {'; '.join(changes)}. "
+            "Undo that, or start afresh in a new --out.",
+        )
+        return processor

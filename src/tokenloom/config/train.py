@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.rules import StrPath
+from tokenloom.config.other_trainers import refuse_foreign_names
 from tokenloom.core import settings
 from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.core.resume_rules import by_content, fixed, free, per_launch, permanent
-from tokenloom.core.toml import read_toml
+from tokenloom.core.toml import parse_toml
 from tokenloom.data.config import DataConfig, LoaderConfig
 from tokenloom.models.config import LoraConfig, ModelConfig
 from tokenloom.robot.config import PolicyConfig, RobotConfig
@@ -246,11 +247,17 @@ class TrainConfig:
     @classmethod
     def from_toml(cls, path: StrPath) -> "TrainConfig":
         """Read a settings file. An unknown key is refused with the nearest right one."""
-        return read_toml(cls, Path(path))
+        table = parse_toml(Path(path))
+        try:
+            refuse_foreign_names(settings.flatten(table))
+            return settings.from_dict(cls, table)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
 
     def override(self, changes: Mapping[str, Any]) -> "TrainConfig":
         """A copy with dotted keys changed, such as {"model.layers": 2}.
 
         A change replaces its alternatives: a budget in tokens takes the place of one in steps.
         """
+        refuse_foreign_names(settings.flatten(changes))
         return settings.override(self, changes, _ALTERNATIVES)

@@ -9,12 +9,12 @@ import inspect
 import typing
 from pathlib import Path
 
+import tyro
 from helpers import random_model
 
 import tokenloom
 import tokenloom.actions
-from tokenloom.cli.completion import flags
-from tokenloom.cli.main import VERBS
+from tokenloom.cli.main import COMMANDS, import_command
 from tokenloom.inference.policy.rollout import Rollout
 from tokenloom.inference.text.model import Options
 from tokenloom.serve.config import ServeConfig
@@ -72,6 +72,31 @@ def settings(cls, prefix=""):
         yield from settings(sections[0], f"{prefix}{name}.") if sections else [f"setting {prefix}{name}"]
 
 
+def flags(cls, prefix="--"):
+    """The flags that tyro makes of a dataclass's fields, with their aliases."""
+    for name, hint in typing.get_type_hints(cls, include_extras=True).items():
+        flag, annotations = prefix + name.replace("_", "-"), getattr(hint, "__metadata__", ())
+        if dataclasses.is_dataclass(hint):
+            yield from flags(hint, f"{flag}.")
+        elif tyro.conf.Positional not in annotations:
+            yield flag
+            for annotation in annotations:
+                yield from getattr(annotation, "aliases", None) or ()
+
+
+def command_flags():
+    """The flags of each command, and of each subcommand such as `codec fit`."""
+    found = {}
+    for name in COMMANDS:
+        arguments_type = import_command(name).Arguments
+        if dataclasses.is_dataclass(arguments_type):
+            found[name] = ["--help", *flags(arguments_type)]
+            continue
+        for cls, subcommand in map(typing.get_args, typing.get_args(arguments_type)):
+            found[f"{name} {subcommand.name}"] = ["--help", *flags(cls)]
+    return found
+
+
 def surface():
     for package in (tokenloom, tokenloom.actions):
         for name in package.__all__:
@@ -79,7 +104,7 @@ def surface():
     for returned in (Evaluation, Rollout, Options):
         yield from (f"{returned.__name__}.{name}" for name in returned.__annotations__)
     yield from settings(tokenloom.TrainConfig)
-    yield from (f"tokenloom {command} {flag}" for command, names in flags(VERBS).items() for flag in names)
+    yield from (f"tokenloom {command} {flag}" for command, names in command_flags().items() for flag in names)
     routes = text_routes(tokenloom.TextModel(random_model("gpt"), byte_tokenizer(), 16), "", None, ServeConfig()).routes
     yield from (f"{method} {route.path}" for route in routes for method in route.methods)
     yield from (f"GET {path}" for path in HEALTH)

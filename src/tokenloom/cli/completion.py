@@ -1,41 +1,39 @@
-"""tokenloom --completion SHELL: a script that completes verbs and flags, and otherwise file names."""
+"""tokenloom --completion SHELL: print tyro's completion script for every command."""
 
 import contextlib
-import importlib
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import make_dataclass
+from typing import Annotated, Any, Union
 
+import tyro
+
+from tokenloom.cli.parsing import parse
 from tokenloom.core.errors import require
 
-_ACTIONS = {"codec": ("fit", "report")}
-_BASH = """_tokenloom() {{
-    local word=${{COMP_WORDS[COMP_CWORD]}} choices=
-    case "${{COMP_WORDS[*]:1:$((COMP_CWORD - 1))}} $word" in
-{cases}
-    esac
-    COMPREPLY=($(compgen -W "$choices" -- "$word"))
-}}
+# tyro's function alone offers no file name for a positional argument (CONFIG.toml, MODEL), puts a space after a
+# folder's name, and offers no flag after a bare --train.compile. So this wrapper shows it only the words before the
+# first flag, takes commands and flags from it, and leaves every other word to the shell's own file completion.
+_WRAPPER = """_tokenloom() {
+    local word=${COMP_WORDS[COMP_CWORD]} before="${COMP_WORDS[*]:0:$COMP_CWORD}"
+    local -a COMP_WORDS=(${before%% -*} "$word")
+    local COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+    TYRO_FUNCTION
+    [[ $word == -* ]] && COMPREPLY=(${COMPREPLY[@]}) || COMPREPLY=(${COMPREPLY[@]##-*})
+}
 complete -o default -F _tokenloom tokenloom"""
 
 
-def flags(verbs: Iterable[str]) -> dict[str, list[str]]:
-    """Of each command, as its own help gives them."""
-    found = {}
-    commands = [f"{verb} {action}".split() for verb in verbs for action in _ACTIONS.get(verb, [""])]
-    for verb, *action in commands:
-        with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-            importlib.import_module(f"tokenloom.cli.commands.{verb}").run([*action, "--help"])
-        found[" ".join([verb, *action])] = sorted(set(re.findall(r"(?m)(?:^\W |, )(--[\w.-]+)", text.getvalue())))
-    return found
-
-
-def script(shell: str, verbs: Iterable[str]) -> str:
+def print_script(shell: str, commands: Mapping[str, Any]) -> None:
+    """Print the script that completes `commands`, which maps each command's name to the type of its arguments."""
     require(shell in ("bash", "zsh"), "Name the shell: tokenloom --completion bash, or zsh.")
-    choices = {f'"{command}"*" -"*': names for command, names in flags(verbs).items()}
-    choices |= {f'"{verb} "*" "*': [] for verb in _ACTIONS} | {
-        f'"{verb} "*': [*each] for verb, each in _ACTIONS.items()
-    }
-    choices['" "*'] = [*verbs, "--help", "--version", "--completion"]
-    cases = "\n".join(f'        {pattern}) choices="{" ".join(words)}" ;;' for pattern, words in choices.items())
-    return "autoload -U +X bashcompinit && bashcompinit\n" * (shell == "zsh") + _BASH.format(cases=cases)
+    subcommands = tuple(Annotated[flags, tyro.conf.subcommand(name)] for name, flags in commands.items())
+    command = Annotated[Union[subcommands], tyro.conf.arg(name="")]  # type: ignore[valid-type]  # noqa: UP007
+    program = make_dataclass("Program", [("command", command), ("completion", str), ("version", bool, False)])
+    with contextlib.redirect_stdout(io.StringIO()) as script, contextlib.suppress(SystemExit):
+        parse(program, "tokenloom", ["--tyro-write-completion", "bash", "-"])
+    if shell == "zsh":  # tyro's script for zsh cannot be passed to eval, and zsh can run the one for bash.
+        print("autoload -U +X bashcompinit && bashcompinit")
+    function = re.findall(r"complete -F (\w+)", script.getvalue())[0]
+    print(script.getvalue() + _WRAPPER.replace("TYRO_FUNCTION", function))

@@ -1,18 +1,19 @@
-"""The `tokenloom` command. It imports only the verb that it runs, so help comes at once."""
+"""The entry point of the `tokenloom` command. It imports only the command that it runs, so that help is fast."""
 
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
-from tokenloom.core.errors import InputError, TokenloomError, suggest
+from tokenloom.core.errors import InputError, TokenloomError, require, suggest
 from tokenloom.core.log import reporting
 
-VERBS = {
-    "train": "Train a model on your files, or resume its run",
-    "generate": "Write text with a model",
-    "chat": "Talk with a model",
+COMMANDS = {
+    "train": "Pretrain or fine-tune a model on your files, or resume a run",
+    "generate": "Generate text from a prompt",
+    "chat": "Chat with a model in the terminal",
     "eval": "Measure a model's loss on held-out data",
     "rollout": "Score a robot policy in a Gymnasium environment",
     "inspect": "Show what a run or a checkpoint holds",
@@ -21,15 +22,13 @@ VERBS = {
     "export": "Write a model in Hugging Face format",
     "codec": "Fit an action codec to robot data, or report on one",
 }
-USAGE = "\n".join(
-    [
-        "usage: tokenloom VERB [OPTIONS]\n",
-        *(f"  {verb:10} {summary}" for verb, summary in VERBS.items()),
-        "\nStart with: tokenloom train --data.path books/ --out runs/books",
-        "Options:    tokenloom VERB --help",
-        'Completion: eval "$(tokenloom --completion bash)", or zsh',
-    ]
-)
+_USAGE = """usage: tokenloom COMMAND [OPTIONS]
+
+{commands}
+
+Start with: tokenloom train --data.path books/ --out runs/books
+Options:    tokenloom COMMAND --help
+Completion: eval "$(tokenloom --completion bash)", or zsh"""
 
 
 def main() -> NoReturn:
@@ -37,22 +36,12 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit status: 2 for a user's mistake, and 1 for another failure with a known cause."""
-    verb, *rest = arguments or ["--help"]
+    """Run a command line, and return its exit status: 2 for a user's mistake, and 1 for another known failure."""
     try:
-        if verb in ("-h", "--help"):
-            print(USAGE)
-        elif verb == "--version":
-            print("tokenloom", importlib.import_module("importlib.metadata").version("tokenloom"))
-        elif verb == "--completion":
-            print(importlib.import_module("tokenloom.cli.completion").script("".join(rest), VERBS))
-        elif verb in VERBS:
-            with reporting():
-                importlib.import_module(f"tokenloom.cli.commands.{verb}").run(rest)
-        else:
-            raise InputError(f"There is no verb {verb!r}. {suggest(verb, VERBS)}")
+        _dispatch(*arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # The reader has all it wants, as `head` does.
+    except BrokenPipeError:
+        # The reader has closed the pipe, as `head` does. Without this, Python's last flush would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (TokenloomError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -61,3 +50,30 @@ def run(arguments: Sequence[str]) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def import_command(name: str) -> ModuleType:
+    """Import the module of a command. `tokenloom.cli.commands` says what such a module defines."""
+    require(name in COMMANDS, f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+    return importlib.import_module(f"tokenloom.cli.commands.{name}")
+
+
+def _dispatch(name: str = "--help", *words: str) -> None:
+    if name in ("-h", "--help"):
+        print(_USAGE.format(commands="\n".join(f"  {each:10} {summary}" for each, summary in COMMANDS.items())))
+    elif name == "--version":
+        from importlib.metadata import version
+
+        print("tokenloom", version("tokenloom"))
+    elif name == "--completion":
+        from tokenloom.cli.completion import print_script
+
+        print_script("".join(words), {each: import_command(each).Arguments for each in COMMANDS})
+    else:
+        from tokenloom.cli.parsing import parse
+
+        command = import_command(name)
+        if hasattr(command, "preprocess"):
+            words = command.preprocess(words)
+        with reporting():
+            command.run(parse(command.Arguments, f"tokenloom {name}", words))

@@ -1,32 +1,45 @@
-"""What the verbs share: reading their arguments, and printing their results."""
+"""Parse a command's arguments with tyro, reading each value as a settings file would."""
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+import re
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-T = TypeVar("T")
+from tokenloom.core.settings import convert
 
-
-def parse(cls: type[T], verb: str, arguments: Sequence[str]) -> T:
-    markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    return tyro.cli(cls, prog=f"tokenloom {verb}", args=arguments, config=markers)
+_REGISTRY = ConstructorRegistry()
 
 
-def print_result(values: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(values))
-        return
-    width = max(map(len, values))
-    for name, value in values.items():
-        lines = value if isinstance(value, list) else [value]
-        print(f"{name.replace('_', ' '):{width}}  " + f"\n{'':{width}}  ".join(map(_show, lines)))
+def parse(arguments_type: Any, program: str, words: Sequence[str]) -> Any:
+    """Return an instance of the dataclass `arguments_type`. On --help or a mistake, print a message and exit."""
+    markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
+    return tyro.cli(arguments_type, prog=program, args=words, config=markers, registry=_REGISTRY)
 
 
-def _show(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{name} {_show(each)}" for name, each in value.items())
-    if isinstance(value, float):
-        return f"{value:.5g}"
-    return f"{value:,}" if type(value) is int else str(value)
+@_REGISTRY.primitive_rule
+def _reader(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
+    """Choose how one word becomes a value of this type. None leaves the type to tyro."""
+    hint = info.type
+    if hint == bool | None:  # A plain bool is a switch, such as --json, and takes no value.
+        return _spec("[true|false]", lambda word: convert(Literal["true", "false"], word, "It") == "true")
+    if hint == int | str:  # A column is given by number or by name, and "2k" is a name.
+        return _spec("INT|STR", lambda word: int(word) if re.fullmatch(r"[-+]?\d(_?\d)*", word) else word)
+    if hint in (int, int | None):
+        return _spec("INT", lambda word: convert(int, word, "It"))
+    if typing.get_origin(hint) is Literal:
+        return _spec("{" + ",".join(typing.get_args(hint)) + "}", lambda word: convert(hint, word, "It"))
+    return None
+
+
+def _spec(metavar: str, read: Callable[[str], Any]) -> PrimitiveConstructorSpec:
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: read(words[0]),
+        is_instance=lambda value: isinstance(value, int | str | types.NoneType),
+        str_from_instance=lambda value: [str(value)],
+    )

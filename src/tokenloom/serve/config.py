@@ -1,4 +1,4 @@
-"""Settings of the server."""
+"""The settings of the inference server. Each is also a flag of `tokenloom serve`."""
 
 import ipaddress
 from dataclasses import dataclass
@@ -8,26 +8,28 @@ from tokenloom.core.errors import require, require_integer
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
+    """Where the server listens, and the limits that it puts on requests."""
+
     host: str = "127.0.0.1"
-    """The address to listen on. Any but a loopback one needs an API key."""
+    """The address to listen on. Any address other than a loopback one needs an API key."""
     port: int = 8000
-    """0 picks a free one."""
+    """The TCP port to listen on. 0 picks a free port."""
     api_key: str | None = None
-    """The key that clients must send. Default: the variable TOKENLOOM_API_KEY, which other users cannot see."""
+    """The API key that clients must send. Default: $TOKENLOOM_API_KEY, which unlike a flag other users cannot see."""
     max_body_bytes: int = 8_000_000
-    """The largest request or message."""
+    """The size limit of an HTTP request body or a WebSocket message, in bytes."""
     max_prompt_tokens: int = 4096
-    """The longest prompt."""
+    """The most tokens that a request's prompt may have."""
     max_new_tokens: int = 1024
-    """The most tokens that a request may ask for."""
+    """The most new tokens that a request may ask for."""
     max_batch: int = 16
-    """Texts that are decoded at once."""
+    """Continuous batching: the most sequences that are decoded together, each with its own KV cache."""
     max_queue: int = 64
-    """Texts that may wait beyond those; for a policy, the most connections."""
+    """The most sequences that may wait for a place in the batch. For a policy, it limits the open connections."""
     execute: int | None = None
-    """Policy: the frames in each answer, which the client is taken to execute. Default: the policy's own."""
+    """The number of actions in each answer of a policy, all of which the client must execute. Default: the policy's."""
     stepwise: bool = False
-    """Policy: answer each observation with one action, as `Policy.act` does, so that it sees every frame."""
+    """Make a policy answer each observation with one action, as `Policy.act` does, so that it sees every frame."""
 
     def __post_init__(self) -> None:
         for name in ("max_body_bytes", "max_prompt_tokens", "max_new_tokens", "max_batch", "max_queue"):
@@ -36,6 +38,7 @@ class ServeConfig:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach the address."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,1 +1,7 @@
-"""One module for each subcommand: it parses the arguments, calls the library and prints the result."""
+"""One module for each command. Each defines:
+
+- `Arguments`, the dataclass that tyro fills from the command line. Its docstrings are the command's help.
+- `run(arguments)`, which calls the library and prints the result. It imports the library only then, because help and
+  completion must not wait for PyTorch.
+- Optionally `preprocess(words)`, which checks or rewrites the command line before tyro reads it.
+"""

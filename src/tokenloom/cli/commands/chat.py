@@ -2,47 +2,44 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from tokenloom.cli.commands.generate import Writing
-from tokenloom.cli.parsing import parse
+from tokenloom.cli.commands.generate import GenerationFlags
 from tokenloom.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(Writing):
-    """Talk with a model, a line for each turn. /new starts again, Ctrl-C cuts a reply short, and Ctrl-D ends."""
+class Arguments(GenerationFlags):
+    """Chat with a model, one line for each turn. /new starts again, Ctrl-C cuts a reply short, and Ctrl-D exits."""
 
     system: str | None = None
-    """The system prompt. Default: the one in the model's template, if any."""
+    """The system prompt of the conversation. Default: the one in the model's chat template, if it has one."""
     max_tokens: int = 512
-    """The most tokens in a reply."""
+    """The most new tokens in one reply."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    options = asdict(parse(Arguments, "chat", arguments))
-    from tokenloom.inference.load import load_text_model
+def run(arguments: Arguments) -> None:
     from tokenloom.inference.text.conversation import Conversation
 
-    model = load_text_model(options.pop("model"), **{name: options.pop(name) for name in ("rule", "device", "int8")})
-    system, terminal = options.pop("system"), sys.stdin.isatty()
-    conversation = Conversation(model, system)
+    model = arguments.load_model()
+    is_terminal = sys.stdin.isatty()
+    conversation = Conversation(model, arguments.system)
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (It gives `input` editing and a history.)
+        import readline  # noqa: F401 (Importing it gives `input` line editing and a history.)
     with contextlib.suppress(EOFError):
-        while (line := input("> " if terminal else "").strip()) not in ("/quit", "/exit"):
+        while (line := input("> " if is_terminal else "").strip()) not in ("/quit", "/exit"):
             if line == "/new":
-                conversation = Conversation(model, system)
+                conversation = Conversation(model, arguments.system)
             elif line:
                 try:
-                    for piece in conversation.say(line, **options):
+                    for piece in conversation.say(line, **arguments.sampling_options()):
                         print(piece, end="", flush=True)
-                except KeyboardInterrupt:  # It may have struck in the middle of a step, so the cache is let go.
+                except KeyboardInterrupt:
+                    # The interrupt may have left the KV cache half updated, so only the messages are kept.
                     messages, conversation = conversation.messages, Conversation(model)
                     conversation.messages = messages
                 except InputError as error:
-                    if not terminal:
+                    if not is_terminal:
                         raise
                     print(f"error: {error}", end="", file=sys.stderr)
-                print("\n" if terminal else "", flush=True)
+                print("\n" if is_terminal else "", flush=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from tokenloom.cli.parsing import parse, print_result
+from tokenloom.cli.shared import OutputFlags, print_result
 from tokenloom.core.errors import MissingExtra, require
 
 if TYPE_CHECKING:
@@ -17,24 +17,22 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_USAGE = """usage: tokenloom codec fit DATA --out DIR    Fit an action codec to robot data
-       tokenloom codec report CODEC [DATA]   Show its figures, and plot true against decoded motion"""
-
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    space: str | None = None
-    """A preset, such as libero or joints7_absolute_gripper, or a TOML file."""
-    actions: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--data.actions"])] = ()
-    """The keys or columns that hold the actions, or patterns of them. Default: the usual ones."""
-    encoding: Annotated[str | None, tyro.conf.arg(aliases=["--data.encoding"])] = None
-    """Of CSV and JSON files. Default: detected."""
-    fps: float | None = None
-    """The data's frames a second. Default: what the files say."""
-    json: bool = False
-    """Print JSON."""
+class EpisodeFlags(OutputFlags):
+    """The flags that say how to read robot episodes."""
 
-    def episodes(self, path: str) -> Iterator["Episode"]:
+    space: str | None = None
+    """The robot's action space: a preset, such as libero or joints7_absolute_gripper, or a TOML file."""
+    actions: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--data.actions"])] = ()
+    """The keys or columns that hold the actions, or glob patterns of them. Default: the usual names of each format."""
+    encoding: Annotated[str | None, tyro.conf.arg(aliases=["--data.encoding"])] = None
+    """The text encoding of CSV and JSON files, such as cp1252. Default: detected."""
+    fps: float | None = None
+    """The control rate of the data, in frames a second. Default: what the files say."""
+
+    def read(self, path: str) -> Iterator["Episode"]:
+        """Stream the episodes in `path`. Each call reads them from the start."""
         from tokenloom.actions import read_episodes
 
         episodes = read_episodes(path, actions=self.actions, states=None, encoding=self.encoding)
@@ -42,111 +40,117 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit(Reading):
+class FitFlags(EpisodeFlags):
     """Fit an action codec. Without --space, the columns are plain numbers with tolerances from their ranges."""
 
     data: tyro.conf.Positional[str]
-    """A LeRobot folder, or a file, folder or glob of HDF5, zarr, npy, npz, CSV or JSON episodes."""
+    """The episodes to fit on: a LeRobot folder, or a file, folder or glob of HDF5, zarr, npy, npz, CSV or JSON."""
     out: str
     """The folder to save the codec in."""
     tolerance: tuple[float, ...] = ()
-    """For plain numbers, in stored units: one for all columns, or one for each."""
+    """The largest reconstruction error without --space, in stored units: one for all columns, or one for each."""
     order: int | None = None
-    """1 codes the steps, and 2 the change of step. Default: as the space says, or 1."""
+    """The order of the codec: 1 encodes each step, and 2 the change between steps. Default: the space's, or 1."""
     horizon: int | None = None
-    """The usual frames in a chunk. Default: one second, or 30."""
+    """The action horizon: the usual number of frames in one action chunk. Default: one second, or 30 frames."""
     vocab_size: int = 4096
-    """The number of ids."""
+    """The vocabulary size of the codec: the number of action tokens."""
     rate: float | None = None
-    """Resample to this many frames a second."""
+    """Resample the episodes to this many frames a second before fitting."""
     work_dir: str | None = None
-    """Where to stage the episodes. Default: the temporary folder."""
+    """The folder for temporary copies of the episodes. Default: the system's temporary folder."""
     overwrite: bool = False
-    """Replace another codec in --out."""
+    """Replace a different codec that --out already holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Show(Reading):
-    """Print a codec's figures. Given data, measure them on that, and plot true against decoded motion."""
+class ReportFlags(EpisodeFlags):
+    """Print a codec's compression and error. With DATA, measure them on it, and plot true against decoded motion."""
 
     codec: tyro.conf.Positional[str]
-    """A codec's folder, a policy's model/ folder, or a Hugging Face name."""
+    """The codec to report on: its folder, a policy's model/ folder, or a Hugging Face name."""
     data: tyro.conf.Positional[str | None] = None
-    """The episodes to measure and plot."""
+    """The robot episodes to measure the codec on, and to plot."""
     episode: int = 0
-    """Which of them to plot, counted from 0."""
+    """The number of the episode to plot, counted from 0."""
     plot: str | None = None
-    """The picture to write: PNG, SVG or PDF. Default: codec-motion.png in the codec's folder."""
+    """The PNG, SVG or PDF file to write the plot to. Default: codec-motion.png in the codec's folder."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    action, *rest = arguments or ["--help"]
-    if action == "fit":
-        _fit(parse(Fit, "codec fit", rest))
-    elif action == "report":
-        _report(parse(Show, "codec report", rest))
+Arguments = Annotated[FitFlags, tyro.conf.subcommand("fit")] | Annotated[ReportFlags, tyro.conf.subcommand("report")]
+
+
+def preprocess(words: Sequence[str]) -> Sequence[str]:
+    return words or ["--help"]
+
+
+def run(arguments: FitFlags | ReportFlags) -> None:
+    if isinstance(arguments, FitFlags):
+        _fit(arguments)
     else:
-        require(action in ("-h", "--help"), f"There is no action {action!r}.\n{_USAGE}")
-        print(_USAGE)
+        _report(arguments)
 
 
-def _fit(given: Fit) -> None:
+def _fit(arguments: FitFlags) -> None:
     from tokenloom.actions import ActionCodec
 
-    space = _space(given)
-    space = space if given.order is None else space.with_order(given.order)
-    options = {name: getattr(given, name) for name in ("horizon", "vocab_size", "rate", "work_dir")}
-    codec = ActionCodec.fit(given.episodes(given.data), space=space, **options)
-    codec.save(given.out, overwrite=given.overwrite)
-    _print(codec, codec.report, given.json)
-    log.info("Saved the codec in %s.", given.out)
+    space = _choose_space(arguments)
+    if arguments.order is not None:
+        space = space.with_order(arguments.order)
+    options = {name: getattr(arguments, name) for name in ("horizon", "vocab_size", "rate", "work_dir")}
+    codec = ActionCodec.fit(arguments.read(arguments.data), space=space, **options)
+    codec.save(arguments.out, overwrite=arguments.overwrite)
+    _print_report(codec, codec.report, arguments.json)
+    log.info("Saved the codec in %s.", arguments.out)
 
 
-def _space(given: Fit) -> "ActionSpace":
+def _choose_space(arguments: FitFlags) -> "ActionSpace":
+    """Return the action space that --space names, or else one of plain numbers that suits the data."""
     from tokenloom.actions.space import ActionSpace, as_space
     from tokenloom.actions.tolerances import assumptions, plain_space
 
-    if given.space:
-        require(not given.tolerance, "--tolerance is for plain numbers. A space has its own.")
-        return as_space(given.space)
-    first = next(episodes := given.episodes(given.data))
-    if given.tolerance:
-        tolerance = given.tolerance if len(given.tolerance) > 1 else given.tolerance[0]
+    if arguments.space:
+        require(not arguments.tolerance, "--tolerance is for plain numbers. A space has its own.")
+        return as_space(arguments.space)
+    episodes = arguments.read(arguments.data)
+    first = next(episodes)
+    if arguments.tolerance:
+        tolerance = arguments.tolerance if len(arguments.tolerance) > 1 else arguments.tolerance[0]
         return ActionSpace.vector(first.actions.shape[1], tolerance=tolerance)
     space = plain_space(episode.actions for episode in itertools.chain([first], episodes))
     log.info("%s --tolerance or --space changes that.", assumptions(space, first.action_names))
     return space
 
 
-def _report(given: Show) -> None:
+def _report(arguments: ReportFlags) -> None:
     from tokenloom.actions import ActionCodec
     from tokenloom.actions.plot import plot_motion
     from tokenloom.actions.space import as_space
 
-    codec = ActionCodec.load(given.codec)
-    if given.data is None:
-        require(codec.report and not given.plot, "That needs the episodes: tokenloom codec report CODEC DATA.")
-        _print(codec, codec.report, given.json)
+    codec = ActionCodec.load(arguments.codec)
+    if arguments.data is None:
+        require(codec.report and not arguments.plot, "That needs the episodes: tokenloom codec report CODEC DATA.")
+        _print_report(codec, codec.report, arguments.json)
         log.info("To plot true against decoded motion, add the data: tokenloom codec report CODEC DATA")
         return
-    report = codec.measure(given.episodes(given.data), space=given.space)
-    space = next((each for each in codec.spaces if given.space in (None, each.name)), None) or as_space(
-        given.space or ""
-    )
-    require(0 <= given.episode < report.episodes, f"--episode must be between 0 and {report.episodes - 1}.")
-    _print(codec, report, given.json)
-    folder = Path(given.codec).expanduser()
-    path = Path(given.plot) if given.plot else (folder if folder.is_dir() else Path()) / "codec-motion.png"
+    report = codec.measure(arguments.read(arguments.data), space=arguments.space)
+    matching = [space for space in codec.spaces if arguments.space in (None, space.name)]
+    space = matching[0] if matching else as_space(arguments.space or "")
+    require(0 <= arguments.episode < report.episodes, f"--episode must be between 0 and {report.episodes - 1}.")
+    _print_report(codec, report, arguments.json)
+    folder = Path(arguments.codec).expanduser()
+    path = Path(arguments.plot) if arguments.plot else (folder if folder.is_dir() else Path()) / "codec-motion.png"
     try:
-        plot_motion(codec, space, next(itertools.islice(given.episodes(given.data), given.episode, None)), path)
-        log.info("Plotted episode %d in %s.", given.episode, path)
+        episode = next(itertools.islice(arguments.read(arguments.data), arguments.episode, None))
+        plot_motion(codec, space, episode, path)
+        log.info("Plotted episode %d in %s.", arguments.episode, path)
     except MissingExtra as error:
-        if given.plot:
+        if arguments.plot:
             raise
         log.warning("%s", error)
 
 
-def _print(codec: "ActionCodec", report: "Report | None", as_json: bool) -> None:
+def _print_report(codec: "ActionCodec", report: "Report | None", as_json: bool) -> None:
     assert report
     if as_json:
         about = {"horizon": codec.horizon, "vocab_size": codec.vocab_size, "fingerprint": codec.fingerprint}

@@ -1,54 +1,39 @@
 """tokenloom eval MODEL [--data.path PATH]"""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-import tyro
-
-from tokenloom.cli.parsing import parse, print_result
+from tokenloom.cli.shared import DeviceFlags, OutputFlags, print_result
 
 
 @dataclass(frozen=True)
-class Data:
-    """The data to score."""
+class DataFlags:
+    """The data to evaluate on."""
 
     path: str | None = None
-    """A file, folder or glob. Default: the run's whole validation split."""
+    """The data to evaluate on: a file, folder or glob. Default: the run's whole validation split."""
     column: str | None = None
-    """The column or field that holds the text. Default: the obvious one."""
+    """The column or field that holds the text. Default: detected from its name and its content."""
     encoding: str | None = None
-    """The encoding of the files. Default: detected."""
+    """The text encoding of the data files, such as cp1252. Default: detected."""
 
 
-@dataclass(frozen=True)
-class Arguments:
+@dataclass(frozen=True, kw_only=True)
+class Arguments(OutputFlags, DeviceFlags):
     """Measure a model's loss on every token of some text, or a policy's loss and error on some episodes."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder; or a Hugging Face name or folder."""
-    data: Data = Data()
-    rule: str | None = None
-    """Which checkpoint of a run: latest, best, step:N, epoch:N. Default: its checkpoint.test."""
-    device: str | None = None
-    """Default: cuda where there is one."""
-    json: bool = False
-    """Print JSON."""
+    data: DataFlags = DataFlags()
 
 
-def run(arguments: Sequence[str]) -> None:
-    given = parse(Arguments, "eval", arguments)
+def run(arguments: Arguments) -> None:
     from tokenloom.tasks.evaluate import evaluate
 
-    data = given.data
+    data = arguments.data
     result = evaluate(
-        given.model,
+        arguments.model,
         data.path,
         column=data.column,
         encoding=data.encoding,
-        rule=given.rule,
-        device=given.device,
+        rule=arguments.rule,
+        device=arguments.device,
     )
-    values = asdict(result)
-    print_result(
-        values if given.json else {name: each for name, each in values.items() if each is not None}, given.json
-    )
+    print_result(asdict(result), arguments.json)

@@ -1,32 +1,26 @@
 """tokenloom export MODEL OUT"""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tyro
 
-from tokenloom.cli.parsing import parse
+from tokenloom.cli.shared import CheckpointFlags
 
 
-@dataclass(frozen=True)
-class Arguments:
+@dataclass(frozen=True, kw_only=True)
+class Arguments(CheckpointFlags):
     """Write a GPT as a Hugging Face folder. An LSTM or a policy is written as its stand-alone model/ folder."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder."""
     out: tyro.conf.Positional[str]
-    """A new or empty folder."""
-    rule: str | None = None
-    """Which checkpoint of a run: latest, best, step:N, epoch:N. Default: its checkpoint.deploy."""
+    """The folder to write the model to. It must be new or empty."""
     adapter: bool = False
-    """Write a LoRA as an adapter for peft. Default: merge it into its base."""
+    """Write a LoRA as a peft adapter, instead of merging it into its base model."""
     base: str | None = None
-    """Where a LoRA's base is now, if it has moved."""
+    """The present location of a LoRA's base model, if it has moved since training."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    given = parse(Arguments, "export", arguments)
+def run(arguments: Arguments) -> None:
     from tokenloom.inference.export import export
 
-    export(given.model, given.out, rule=given.rule, adapter=given.adapter, base=given.base)
-    print(given.out)
+    export(arguments.model, arguments.out, rule=arguments.rule, adapter=arguments.adapter, base=arguments.base)
+    print(arguments.out)

@@ -1,54 +1,48 @@
 """tokenloom generate MODEL --prompt TEXT"""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Any
 
-import tyro
-
-from tokenloom.cli.parsing import parse
+from tokenloom.cli.shared import InferenceFlags
 
 
 @dataclass(frozen=True, kw_only=True)
-class Writing:
-    model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder; or a Hugging Face name or folder."""
+class GenerationFlags(InferenceFlags):
+    """The flags that `generate` and `chat` share."""
+
     max_tokens: int = 200
-    """The most tokens to write."""
+    """The most new tokens to generate."""
     temperature: float = 0.8
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy decoding."""
     top_k: int | None = None
-    """Choose among this many of the likeliest tokens."""
+    """Top-k sampling: sample only from this many of the likeliest tokens."""
     top_p: float | None = None
-    """Choose among the likeliest tokens that together have this probability."""
+    """Nucleus (top-p) sampling: sample only from the likeliest tokens that together have this probability."""
     stop: tuple[str, ...] = ()
-    """End before the first of these strings."""
+    """Stop sequences: end the text just before the first of these strings."""
     seed: int | None = None
-    """Makes the text repeatable."""
-    rule: str | None = None
-    """Which checkpoint of a run: latest, best, step:N, epoch:N. Default: its checkpoint.deploy."""
-    device: str | None = None
-    """Default: cuda where there is one."""
-    int8: bool = False
-    """Round the weights to 8 bits, which decodes large models more quickly on a CPU."""
+    """The random seed of sampling, which makes the text repeatable."""
+
+    def load_model(self) -> Any:
+        from tokenloom.inference.load import load_text_model
+
+        return load_text_model(self.model, rule=self.rule, device=self.device, int8=self.int8)
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "stop", "seed")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(Writing):
-    """Write a continuation of the prompt to standard output, as it is generated."""
+class Arguments(GenerationFlags):
+    """Generate a continuation of the prompt, and stream it to standard output."""
 
     prompt: str = ""
-    """The text to continue. Default: the start of a document."""
+    """The text for the model to continue. Default: the start of a document."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    options = asdict(parse(Arguments, "generate", arguments))
-    from tokenloom.inference.load import load_text_model
-
-    model = load_text_model(
-        options.pop("model"), rule=options.pop("rule"), device=options.pop("device"), int8=options.pop("int8")
-    )
-    for piece in model.stream(**options):
+def run(arguments: Arguments) -> None:
+    for piece in arguments.load_model().stream(arguments.prompt, **arguments.sampling_options()):
         print(piece, end="", flush=True)
     if sys.stdout.isatty():
         print()

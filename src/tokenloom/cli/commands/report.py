@@ -1,11 +1,8 @@
 """tokenloom report RUN... [--out FILE]"""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tyro
-
-from tokenloom.cli.parsing import parse
 
 
 @dataclass(frozen=True)
@@ -13,13 +10,12 @@ class Arguments:
     """Write one self-contained HTML page about a run, finished or in progress. Several runs are overlaid."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
-    """Run folders."""
+    """The run folders to report on."""
     out: str = "report.html"
-    """The page to write."""
+    """The HTML file to write the report to."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    given = parse(Arguments, "report", arguments)
+def run(arguments: Arguments) -> None:
     from tokenloom.report.page import write_report
 
-    print(write_report(given.runs, given.out))
+    print(write_report(arguments.runs, arguments.out))

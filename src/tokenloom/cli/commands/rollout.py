@@ -1,75 +1,66 @@
 """tokenloom rollout MODEL --env ID"""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import tyro
-
-from tokenloom.cli.parsing import parse, print_result
+from tokenloom.cli.shared import DeviceFlags, OutputFlags, print_result
 from tokenloom.core.errors import InputError, require
 
 
-@dataclass(frozen=True)
-class Arguments:
+@dataclass(frozen=True, kw_only=True)
+class Arguments(OutputFlags, DeviceFlags):
     """Run a policy in a Gymnasium environment. The score is the mean of each episode's best reward."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder."""
     env: str
-    """A Gymnasium id such as gym_pusht/PushT-v0, or MODULE:ID to import the module that registers it."""
+    """The Gymnasium environment: an id such as gym_pusht/PushT-v0, or MODULE:ID to import its module first."""
     episodes: int = 50
+    """The number of episodes to run."""
     seed: int = 0
-    """The seed of the first episode. The others count up from it."""
+    """The random seed of the first episode. The seeds of the other episodes count up from it."""
     options: str = "{}"
-    """A JSON object of arguments for gymnasium.make."""
+    """The keyword arguments of `gymnasium.make`, as a JSON object."""
     max_steps: int | None = None
     """The most steps in an episode. Default: the environment's time limit."""
     video: str | None = None
-    """A .gif or .mp4 file, to show the first four episodes side by side."""
+    """Record the first four episodes side by side in this .gif or .mp4 file."""
     task: str | None = None
-    """The task text to give the policy."""
+    """The task instruction to give a policy that has learned several tasks."""
     command: tuple[float, ...] | None = None
-    """The command in force before the first action, for a policy that cannot take it from the state."""
+    """The action in force before the first step, for a policy with absolute actions and no matching state columns."""
     robot: str | None = None
-    """Which robot to drive, for a policy trained on several."""
+    """The name of the robot to drive, for a policy that was trained on several."""
     temperature: float | None = None
-    """0 takes the likeliest token. Default: the one saved in the policy."""
-    rule: str | None = None
-    """Which checkpoint of a run: latest, best, step:N, epoch:N."""
-    device: str | None = None
-    """Where the policy runs, such as cpu or cuda."""
-    json: bool = False
-    """Print JSON, with each episode's score."""
+    """The sampling temperature of action tokens. 0 is greedy decoding. Default: the one saved in the policy."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    given = parse(Arguments, "rollout", arguments)
-    options = _options(given.options)
-    require(0 <= (given.temperature or 0) < float("inf"), "--temperature must be a finite number of at least 0.")
+def run(arguments: Arguments) -> None:
+    options = _parse_options(arguments.options)
+    require(0 <= (arguments.temperature or 0) < float("inf"), "--temperature must be a finite number of at least 0.")
     from tokenloom.inference.load import load_policy
     from tokenloom.inference.policy.rollout import rollout
 
-    policy = load_policy(given.model, rule=given.rule, device=given.device)
-    if given.temperature is not None:
-        policy.temperature = given.temperature
-    reset = {name: value for name in ("task", "command", "robot") if (value := getattr(given, name)) is not None}
+    policy = load_policy(arguments.model, rule=arguments.rule, device=arguments.device)
+    if arguments.temperature is not None:
+        policy.temperature = arguments.temperature
+    reset = {name: value for name in ("task", "command", "robot") if (value := getattr(arguments, name)) is not None}
     result = rollout(
         policy,
-        given.env,
-        episodes=given.episodes,
-        seed=given.seed,
+        arguments.env,
+        episodes=arguments.episodes,
+        seed=arguments.seed,
         options=options,
-        max_steps=given.max_steps,
-        video=given.video,
+        max_steps=arguments.max_steps,
+        video=arguments.video,
         **reset,
     )
-    shown = {name: value for name, value in asdict(result).items() if name != "scores" and value is not None}
-    print_result(asdict(result) if given.json else shown, given.json)
+    values = asdict(result)
+    if not arguments.json:  # The score of each episode would flood the table.
+        del values["scores"]
+    print_result(values, arguments.json)
 
 
-def _options(text: str) -> dict[str, Any]:
+def _parse_options(text: str) -> dict[str, Any]:
     try:
         options = json.loads(text)
     except ValueError:

@@ -1,44 +1,32 @@
 """tokenloom serve MODEL"""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import tyro
-
-from tokenloom.cli.parsing import parse
+from tokenloom.cli.shared import InferenceFlags
 from tokenloom.core.errors import import_extra, require
 from tokenloom.serve.config import ServeConfig, is_loopback
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(ServeConfig):
-    """Serve a text model by OpenAI's API, or a policy by openpi's WebSocket protocol."""
+class Arguments(ServeConfig, InferenceFlags):
+    """Serve a text model over an OpenAI-compatible API, or a policy over openpi's WebSocket protocol."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, a checkpoint, or its model/ folder; or a Hugging Face name or folder."""
     name: str | None = None
-    """What clients are told that the model is called. Default: the last part of its path."""
-    rule: str | None = None
-    """Which checkpoint of a run: latest, best, step:N, epoch:N. Default: its checkpoint.deploy."""
-    device: str | None = None
-    """Default: cuda where there is one."""
-    int8: bool = False
-    """Round the weights to 8 bits, which decodes large models more quickly on a CPU."""
+    """The model name that the server reports to its clients. Default: the last part of the model's path."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    given = parse(Arguments, "serve", arguments)
-    given = replace(given, api_key=given.api_key or os.environ.get("TOKENLOOM_API_KEY"))
+def run(arguments: Arguments) -> None:
+    arguments = replace(arguments, api_key=arguments.api_key or os.environ.get("TOKENLOOM_API_KEY"))
     require(
-        given.api_key or is_loopback(given.host),
-        f"Other machines can reach {given.host!r}, so it needs a key. Set TOKENLOOM_API_KEY, or give --api-key.",
+        arguments.api_key or is_loopback(arguments.host),
+        f"Other machines can reach {arguments.host!r}, so it needs a key. Set TOKENLOOM_API_KEY, or give --api-key.",
     )
     for module in ("fastapi", "uvicorn", "websockets", "msgpack"):
         import_extra(module, "serve", "Serving")
     from tokenloom.inference.load import load
     from tokenloom.serve import server
 
-    model = load(given.model, rule=given.rule, device=given.device, int8=given.int8)
-    server.run(model, given.name or Path(given.model).absolute().name, given)
+    model = load(arguments.model, rule=arguments.rule, device=arguments.device, int8=arguments.int8)
+    server.run(model, arguments.name or Path(arguments.model).absolute().name, arguments)

@@ -1,13 +1,82 @@
 """tokenloom train [CONFIG.toml] --data.path PATH --out DIR"""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
-from tokenloom.cli.settings import read_arguments
+import tyro
+
+from tokenloom.cli.settings import is_boolean_flag, settings_as_flags
+from tokenloom.config.other_trainers import refuse_foreign_names
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.settings import to_dict
 
 
-def run(arguments: Sequence[str]) -> None:
-    config, dry = read_arguments(arguments)
-    if dry:
+@dataclass(frozen=True)
+class Arguments(settings_as_flags(TrainConfig)):  # type: ignore[misc]
+    """Train a model on your files, or resume the run in --out.
+
+    For example:
+      # Pretrain on text. Every setting that you leave out is chosen from the data.
+      tokenloom train --data.path books/ --out runs/books
+      # Choose the model's size and the training budget.
+      tokenloom train --data.path web/ --out big --model.size 50m --train.tokens 1B
+      # Fine-tune with LoRA. Chats give SFT, and preference pairs give DPO.
+      tokenloom train --data.path chat.jsonl --out sft --init big --lora.rank 16
+      # Resume a run.
+      tokenloom train --out runs/books
+
+    The flags that most runs need:
+      --data.path books/          The training data: a file, a folder or a glob.
+      --out runs/books            The run folder. A run that it holds is resumed.
+      --init runs/base            Fine-tune this run or Hugging Face model.
+      --lora.rank 16              Train LoRA adapters instead of all the weights.
+      --model.size 50m            The size of a new model, in parameters.
+      --model.context 1024        The context length, in tokens.
+      --train.steps 20k           The budget; or --train.tokens, --train.epochs.
+      --train.batch-size 64       The global batch size, over all workers.
+      --train.micro-batch-size 8  Gradient accumulation: lower it to save memory.
+      --train.precision bf16      Mixed precision; or fp32.
+      --optimizer.lr 3e-4         The peak learning rate.
+      --dry-run                   Show the settings, memory and time, and stop.
+
+    Counts may be written as 20k, 10M or 1e7. All the flags follow, by group.
+    """
+
+    file: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="[CONFIG.toml]")] = None
+    """A TOML file of settings, which the flags override."""
+    dry_run: bool = False
+    """Show the resolved settings and the estimated memory and time, without training or writing anything."""
+
+
+def preprocess(words: Sequence[str]) -> list[str]:
+    """Refuse other trainers' flags with our names for them, and give each bare boolean flag the value true."""
+    refuse_foreign_names(word.partition("=")[0] for word in words if word.startswith("--"))
+    rewritten = []
+    for word, following in itertools.pairwise([*words, ""]):
+        # tyro's optional values would swallow CONFIG.toml. A plain word such as "false" is a value, and a path is not.
+        is_bare = is_boolean_flag(TrainConfig, word) and not following.isalnum()
+        rewritten.append(f"{word}=true" if is_bare else word)
+    return rewritten
+
+
+def read_config(arguments: Arguments) -> TrainConfig:
+    """Apply the flags to the settings file. With no file and no data, apply them to the stored settings of the run."""
+    changes = to_dict(arguments)
+    del changes["dry_run"]
+    if "file" in changes:
+        return TrainConfig.from_toml(changes.pop("file")).override(changes)
+    if "path" in changes["data"]:
+        return TrainConfig().override(changes)
+    from tokenloom.trainer.setup.resume import settings_to_continue
+
+    return settings_to_continue(arguments.out, arguments.resume_from).override(changes)
+
+
+def run(arguments: Arguments) -> None:
+    config = read_config(arguments)
+    if arguments.dry_run:
         from tokenloom.trainer.dry_run import dry_run
 
         print(dry_run(config))
@@ -16,7 +85,7 @@ def run(arguments: Sequence[str]) -> None:
 
     context = train(config)
     if context.rank == 0:
-        outcome = "Stopped" if not context.finished else "Finished"
+        outcome = "Finished" if context.finished else "Stopped"
         early = " early" if context.finished and context.step < (context.config.train.steps or 0) else ""
         loss = context.metrics.get("val_loss")
         score = "" if loss is None else f", validation loss {loss:.4f}"

@@ -75,9 +75,10 @@ def settings(cls, prefix=""):
 def flags(cls, prefix="--"):
     """The flags that tyro makes of a dataclass's fields, with their aliases."""
     for name, hint in typing.get_type_hints(cls, include_extras=True).items():
-        flag, annotations = prefix + name.replace("_", "-"), getattr(hint, "__metadata__", ())
-        if dataclasses.is_dataclass(hint):
-            yield from flags(hint, f"{flag}.")
+        flag = prefix + name.replace("_", "-")
+        inner, *annotations = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else [hint]
+        if dataclasses.is_dataclass(inner):
+            yield from flags(inner, f"{flag}.")
         elif tyro.conf.Positional not in annotations:
             yield flag
             for annotation in annotations:

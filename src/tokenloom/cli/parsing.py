@@ -24,11 +24,13 @@ def parse(arguments_type: Any, program: str, words: Sequence[str]) -> Any:
 def _reader(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
     """Choose how one word becomes a value of this type. None leaves the type to tyro."""
     hint = info.type
-    if hint == bool | None:  # A plain bool is a switch, such as --json, and takes no value.
+    if typing.get_args(hint)[1:] == (types.NoneType,):  # None cannot be typed, so `X | None` is read as X.
+        hint = typing.get_args(hint)[0]
+    if hint is bool:  # This is for settings. tyro itself reads a switch such as --json, which takes no value.
         return _spec("[true|false]", lambda word: convert(Literal["true", "false"], word, "It") == "true")
     if hint == int | str:  # A column is given by number or by name, and "2k" is a name.
         return _spec("INT|STR", lambda word: int(word) if re.fullmatch(r"[-+]?\d(_?\d)*", word) else word)
-    if hint in (int, int | None):
+    if hint is int:
         return _spec("INT", lambda word: convert(int, word, "It"))
     if typing.get_origin(hint) is Literal:
         return _spec("{" + ",".join(typing.get_args(hint)) + "}", lambda word: convert(hint, word, "It"))

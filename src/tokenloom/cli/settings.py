@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import itertools
+import sys
 import typing
 from typing import Annotated, Any
 
@@ -22,12 +23,12 @@ def settings_as_flags(cls: Any) -> Any:
         hint: Any = field.type
         if dataclasses.is_dataclass(hint):
             section = settings_as_flags(hint)
-            fields.append((field.name, section, section()))
+            heading = tyro.conf.arg(help=" ".join(str(hint.__doc__).split()))
+            fields.append((field.name, Annotated[section, heading], section()))
         elif not any(map(dataclasses.is_dataclass, typing.get_args(hint))):  # Tables such as data.mix have no flag.
             option = tyro.conf.arg(help=docs[field.name], help_behavior_hint=_default_hint(field.default))
             fields.append((field.name, Annotated[hint | None, option, tyro.conf.FlagConversionOff], None))
-    doc = " ".join(cls.__doc__.split())
-    return dataclasses.make_dataclass(cls.__name__, fields, frozen=True, namespace={"__doc__": doc})
+    return dataclasses.make_dataclass(cls.__name__, fields, frozen=True)
 
 
 def _default_hint(default: Any) -> str:
@@ -40,8 +41,9 @@ def _default_hint(default: Any) -> str:
 
 def field_docs(cls: type) -> dict[str, str]:
     """Return the docstring under each field of a dataclass, on one line. Python keeps these only in the source."""
-    definition = ast.parse(inspect.getsource(cls)).body[0]
-    assert isinstance(definition, ast.ClassDef)
+    # Asking `inspect` for the source of the class itself is several times slower, and help would wait for it.
+    module = ast.parse(inspect.getsource(sys.modules[cls.__module__]))
+    definition = next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == cls.__name__)
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(doc.value).split())
         for field, doc in itertools.pairwise(definition.body)

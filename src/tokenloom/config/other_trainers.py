@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 _BATCH = (
     "Our batch size is global. Set `train.micro_batch_size` to their batch size per device, and `train.batch_size` to "
-    "that x gradient accumulation steps x devices. For nanoGPT leave out the devices, which its steps already count."
+    "that x gradient accumulation steps x devices. For nanoGPT, leave out the devices: its steps already count them."
 )
 _SCHEDULE = "Their linear, cosine and polynomial are linear_with_warmup, cosine_with_warmup and polynomial_with_warmup."
 _RESUME = "Give the run's own folder to resume it. To branch a new run from a checkpoint, add `resume_from`."

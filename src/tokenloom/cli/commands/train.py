@@ -12,6 +12,8 @@ from tokenloom.config.other_trainers import refuse_foreign_names
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import to_dict
 
+_FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help_behavior_hint="")
+
 
 @dataclass(frozen=True)
 class Arguments(settings_as_flags(TrainConfig)):  # type: ignore[misc]
@@ -44,7 +46,7 @@ class Arguments(settings_as_flags(TrainConfig)):  # type: ignore[misc]
     Counts may be written as 20k, 10M or 1e7. All the flags follow, by group.
     """
 
-    file: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="[CONFIG.toml]")] = None
+    file: Annotated[str | None, tyro.conf.Positional, _FILE] = None
     """A TOML file of settings, which the flags override."""
     dry_run: bool = False
     """Show the resolved settings and the estimated memory and time, without training or writing anything."""

@@ -26,16 +26,16 @@ from robots import reaching, tiny_policy
 
 from tokenloom import TrainConfig, export, load, train
 from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
-from tokenloom.tasks.trained.summary import summarize
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.data.chat.dataset import ChatDataset
-from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.robot.dataset import RobotExamples
 from tokenloom.data.store import Store
+from tokenloom.data.text.dataset import TextDataset
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.sources.text.chats import chat_kind, read_chats
 from tokenloom.sources.text.documents import read_documents
+from tokenloom.tasks.trained.summary import summarize
 
 VALUES = [None, True, -1, 0, 1, 3, 255, 10**5, 2**31, 10**30, 0.5, 1e300, float("nan"), "", "x", "..", "\ud800"]
 VALUES += [[], [0], [[-9, 9]], {}, {"a": 1}]

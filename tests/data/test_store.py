@@ -8,9 +8,9 @@ import pytest
 from helpers import flip_byte, sentences, write_jsonl
 
 from tokenloom.data.config import DataConfig
-from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text import spool
 from tokenloom.data.text import writer as prepare
+from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text.writer import prepare_store
 from tokenloom.text.config import TokenizerConfig
 

@@ -7,17 +7,17 @@ from helpers import public_data, random_model, tiny
 from pretrained import CHATML, MARKED, save_tiny, write_records
 
 from tokenloom import Conversation, InputError, TextModel, load, train
-from tokenloom.models.losses import IGNORE_INDEX
 from tokenloom.data.batches import collate
 from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.config import DataConfig
 from tokenloom.data.text.writer import prepare_store
 from tokenloom.inference.text import decoders as decoding
+from tokenloom.models.losses import IGNORE_INDEX
 from tokenloom.sources.text.chats import Chat, chat_kind, read_chats
 from tokenloom.text.chat import ChatFormat
-from tokenloom.text.template import Template
 from tokenloom.text.files import open_tokenizer
 from tokenloom.text.fit import byte_tokenizer
+from tokenloom.text.template import Template
 
 TURNS = [
     ("system", "be old"),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.core.errors import DamagedError, malformed
+from tokenloom.core.errors import DamagedError
 from tokenloom.storage.integrity import confine, verify_checksums
 from tokenloom.storage.records import parse_record, read_record
 

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import safetensors
 
@@ -15,15 +15,13 @@ from tokenloom.checkpoint.format import MANIFEST, MODEL_RECORD, WEIGHTS, Checkpo
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
 from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
-from tokenloom.core.errors import DamagedError, InputError, malformed, require
+from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import from_dict
 from tokenloom.core.toml import parse_toml
 from tokenloom.models.config import ModelConfig
-from tokenloom.models.family import count_parameters
 from tokenloom.models.family import get_family, resolve_model
-from tokenloom.storage.integrity import verify_checksums
-from tokenloom.storage.integrity import confine
+from tokenloom.storage.integrity import confine, verify_checksums
 from tokenloom.storage.records import read_record
 from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION, is_run
 
@@ -111,7 +109,9 @@ def locate_base(lora: LoraRecord, moved_to: str | None = None) -> Located:
 
 def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "deploy"] = "deploy") -> Located:
     """Find the weights that `model` names. In a run, `rule` picks them, or else the run's own rule."""
-    require(not re.search(_UNUSABLE, str(model)), f"{str(model)!r:.80} does not exist: its name is too long, or not valid.")
+    require(
+        not re.search(_UNUSABLE, str(model)), f"{str(model)!r:.80} does not exist: its name is too long, or not valid."
+    )
     found = _locate(model, rule, purpose)
     if found.folder and not found.lora and found.folder.settings.kind:
         found.check_size(found.folder.settings)

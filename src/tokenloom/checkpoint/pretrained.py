@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.models.config import ModelConfig
 from tokenloom.core.registry import MODEL_FAMILIES
+from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import HuggingFaceFormat, get_family
 from tokenloom.storage import hub
 from tokenloom.storage.records import read_json
@@ -53,7 +53,9 @@ def open_pretrained(name: str) -> Pretrained:
 def _format_of(model_type: object) -> HuggingFaceFormat:
     formats = filter(None, (get_family(kind).hugging_face for kind in MODEL_FAMILIES))
     known = {name: format for format in formats for name in format.ARCHITECTURES}
-    require(str(model_type) in known, f"the architecture {model_type!r} is not supported. These are: {', '.join(known)}")
+    require(
+        str(model_type) in known, f"the architecture {model_type!r} is not supported. These are: {', '.join(known)}"
+    )
     return known[str(model_type)]
 
 

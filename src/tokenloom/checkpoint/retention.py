@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenloom.checkpoint.format import Checkpoint, scan
+from tokenloom.checkpoint.format import scan
 from tokenloom.checkpoint.rules import Rule, StrPath
 from tokenloom.core.errors import DamagedError, require_integer
 from tokenloom.storage.atomic import discard, unused_name

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tokenloom.checkpoint.format import OPTIMIZER_TENSORS, OPTIMIZER_VALUES, VERSION
 from tokenloom.checkpoint.rules import StrPath
-from tokenloom.core.errors import DamagedError, InputError, malformed, require
+from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.models.lora import LoraLinear
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.records import parse_record, read_json

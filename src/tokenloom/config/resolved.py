@@ -4,7 +4,6 @@ A run stores its choices as a `TrainConfig`, which is also what callbacks and tr
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.config.train import TrainConfig

@@ -1,23 +1,15 @@
 """Collating examples into a micro-batch of padded tensors."""
 
-import random
-import signal
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
 
 from tokenloom.core.errors import InputError
-from tokenloom.core.seeds import derive_seed
-from tokenloom.data.config import LoaderConfig
-from tokenloom.data.examples import Examples, ExampleGroup, as_example
-from tokenloom.data.order.plan import Indices
-
+from tokenloom.data.examples import ExampleGroup, Examples, as_example
 from tokenloom.models.losses import IGNORE_INDEX
 
 
@@ -69,5 +61,3 @@ def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None =
         for name in chosen[0].features
     }
     return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), features, owners)
-
-

@@ -63,7 +63,10 @@ class CorpusWriter(StoreWriter):
         # A user's own tokenizer may have changed in ways that cannot be seen from here.
         if not isinstance(tokenizer, JsonTokenizer) or store.tokenizer is None:
             return False
-        return (store.tokenizer.fingerprint, store.tokenizer.conventions) == (tokenizer.fingerprint, tokenizer.conventions)
+        return (store.tokenizer.fingerprint, store.tokenizer.conventions) == (
+            tokenizer.fingerprint,
+            tokenizer.conventions,
+        )
 
     def write(self, folder: Path) -> dict[str, Any]:
         inputs = self._fingerprint_inputs({})

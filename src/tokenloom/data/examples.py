@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -69,5 +68,3 @@ def examples_fingerprint(examples: Examples) -> str:
             for values in (example.ids, scored, *example.features.values()):
                 digest.update(np.asarray(values, dtype="<f8").tobytes() + b"|")
     return digest.hexdigest()
-
-

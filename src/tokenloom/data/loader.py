@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from tokenloom.core.errors import InputError
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.batches import Batch, collate
-from tokenloom.distributed.signals import STOP_SIGNALS
 from tokenloom.data.config import LoaderConfig
-from tokenloom.data.examples import Examples, ExampleGroup, as_example
+from tokenloom.data.examples import Examples
 from tokenloom.data.order.plan import Indices
+from tokenloom.distributed.signals import STOP_SIGNALS
 
 
 @dataclass(frozen=True)

@@ -163,5 +163,3 @@ def mapped(path: Path, dtype: str, width: int) -> NDArray[Any]:
 
 def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 1 << 16 else "<u4"
-
-

@@ -34,7 +34,9 @@ class Collectives:
 
     def any(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any worker. Clocks and signals differ between them, but decisions must not."""
-        return [bool(flag) for flag in (self.merge_disjoint(torch.tensor(flags).int()) if self.world_size > 1 else flags)]
+        return [
+            bool(flag) for flag in (self.merge_disjoint(torch.tensor(flags).int()) if self.world_size > 1 else flags)
+        ]
 
     def barrier(self) -> None:
         self.any(False)

@@ -65,7 +65,9 @@ def _name_this_attempt(store: dist.Store, rank: int, world_size: int) -> str:
 
 
 @contextlib.contextmanager
-def _joined(store: dist.Store, rank: int, world_size: int, device: torch.device, timeout: datetime.timedelta) -> Iterator[Collectives]:
+def _joined(
+    store: dist.Store, rank: int, world_size: int, device: torch.device, timeout: datetime.timedelta
+) -> Iterator[Collectives]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     hook = sys.excepthook  # PyTorch wraps it, and would leave it wrapped.
     with reporting_lost_workers():

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,17 +12,15 @@ from tokenloom.checkpoint.pretrained import CONFIG, WEIGHTS, is_hub_name
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import read_tensors, write_tensors
 from tokenloom.checkpoint.trainer_state import trainer_state
-from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
-from tokenloom.storage.records import write_json
-from tokenloom.core.errors import InputError, TokenloomError, malformed, require
-from tokenloom.core.settings import from_dict
+from tokenloom.core.errors import InputError, TokenloomError, require
 from tokenloom.inference.load import Artifact, load_network
 from tokenloom.models.config import LoraConfig
-from tokenloom.models.gpt.hugging_face import their_name, write_config
+from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.storage.atomic import atomic_write
-from tokenloom.text.template import PLAIN_TEMPLATE
+from tokenloom.storage.records import write_json
 from tokenloom.text.chat import ChatFormat
 from tokenloom.text.files import export_tokenizer
+from tokenloom.text.template import PLAIN_TEMPLATE
 from tokenloom.text.tokenizer import JsonTokenizer
 
 _CPU = torch.device("cpu")

@@ -3,32 +3,25 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tokenloom.checkpoint.locate import Located, locate, locate_base
 from tokenloom.checkpoint.rules import StrPath
-from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.checkpoint.weights import fill_network
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, from_dict
 from tokenloom.core.toml import parse_toml
-from tokenloom.data.store import Store
-from tokenloom.inference.text.model import TextModel
-from tokenloom.models.build import build_model, build_policy, pick_device
+from tokenloom.data.store import STORE_RECORD, Store
+from tokenloom.models.build import build_model, pick_device
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import resolve_model
-from tokenloom.models.int8 import quantize_int8
-from tokenloom.models.lstm.network import LSTM
-from tokenloom.storage.run_folder import STORE
-from tokenloom.text.files import open_tokenizer
-from tokenloom.text.tokenizer import Tokenizer
-
-from tokenloom.data.store import STORE_RECORD
 from tokenloom.models.network import Logits, Network
-from tokenloom.text.files import read_tokenizer
+from tokenloom.storage.run_folder import STORE
+from tokenloom.text.files import open_tokenizer, read_tokenizer
+from tokenloom.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,9 @@ def load_artifact(
     if form == "training":
         return artifact
     network = artifact.model.requires_grad_(False)
-    return replace(artifact, model=(network.for_inference() if isinstance(network, Network) else Logits(network)).eval())
+    return replace(
+        artifact, model=(network.for_inference() if isinstance(network, Network) else Logits(network)).eval()
+    )
 
 
 def load_network(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tokenloom.core.errors import require, require_integer
-from tokenloom.core.resume_rules import by_content, fixed, permanent
 from tokenloom.core.registry import ModelKind
+from tokenloom.core.resume_rules import by_content, fixed, permanent
 
 Size = Literal["1m", "5m", "15m", "50m", "125m", "350m", "1b"]
 
@@ -130,5 +130,3 @@ class ModelConfig:
     def positions(self) -> int:
         """The longest context, in training or at inference."""
         return max(self.context or 1, self.max_context or 1)
-
-

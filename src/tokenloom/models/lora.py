@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import LoraConfig
+from tokenloom.models.layers import linear
 from tokenloom.models.network import Network, find_linear_layers
-from tokenloom.models.layers import Linear, linear
 
 
 class LoraLinear(nn.Module):

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
-from tokenloom.inference.text.batcher import Generation, ContinuousBatcher
+from tokenloom.inference.text.batcher import ContinuousBatcher, Generation
 from tokenloom.inference.text.generator import TextGenerator
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import Refusal
@@ -101,7 +101,9 @@ class Engine:
                 if not taken:
                     continue
                 for generation, piece in batcher.step():
-                    submission = self._submissions.pop(generation) if generation.finish_reason else self._submissions[generation]
+                    submission = (
+                        self._submissions.pop(generation) if generation.finish_reason else self._submissions[generation]
+                    )
                     submission.deliver(generation, piece, bool(generation.finish_reason))
             except Exception:
                 log.exception("Decoding failed.")

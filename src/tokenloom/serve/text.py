@@ -11,8 +11,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from tokenloom.inference.text.batcher import Generation
-from tokenloom.inference.text.generator import Options
-from tokenloom.inference.text.generator import TextGenerator
+from tokenloom.inference.text.generator import Options, TextGenerator
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.engine import Engine, Submission
 from tokenloom.serve.guard import Refusal
@@ -92,7 +91,9 @@ async def _watch(request: Request, submission: Submission) -> None:
 
 
 class _Reply:
-    def __init__(self, model: str, chat: bool, submission: Submission, prompt_tokens: int, watcher: asyncio.Task[None]) -> None:
+    def __init__(
+        self, model: str, chat: bool, submission: Submission, prompt_tokens: int, watcher: asyncio.Task[None]
+    ) -> None:
         self._chat, self._submission, self._prompt_tokens, self._watcher = chat, submission, prompt_tokens, watcher
         self._introduced: set[int] = set()
         prefix = "chatcmpl" if chat else "cmpl"
@@ -107,7 +108,8 @@ class _Reply:
         finally:
             self._close()
         choices = [
-            self._choice(i, "message", text, generation.finish_reason) for i, (generation, text) in enumerate(zip(generations, texts, strict=True))
+            self._choice(i, "message", text, generation.finish_reason)
+            for i, (generation, text) in enumerate(zip(generations, texts, strict=True))
         ]
         return self._object("chat.completion", choices) | {"usage": self._usage(generations)}
 
@@ -119,7 +121,9 @@ class _Reply:
             async for index, text, finish_reason in self._submission.updates():
                 yield event(self._object("chat.completion.chunk", [self._choice(index, "delta", text, finish_reason)]))
             if with_usage:
-                yield event(self._object("chat.completion.chunk", []) | {"usage": self._usage(self._submission.generations)})
+                yield event(
+                    self._object("chat.completion.chunk", []) | {"usage": self._usage(self._submission.generations)}
+                )
         except Refusal as refusal:
             yield event(refusal.body)
         finally:

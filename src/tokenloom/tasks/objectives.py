@@ -41,5 +41,7 @@ def summed_loss(model: nn.Module, examples: Examples, longest: int, device: torc
     """The cross-entropy of a whole data set, whose longest example has this many tokens."""
     lengths = lengths_of(examples)
     order = np.arange(len(examples)) if lengths is None else np.argsort(lengths)
-    batches = (collate(examples, each.tolist()) for each in in_chunks(order, ceil_div(_EVALUATION_BATCH_TOKENS, longest)))
+    batches = (
+        collate(examples, each.tolist()) for each in in_chunks(order, ceil_div(_EVALUATION_BATCH_TOKENS, longest))
+    )
     return math.fsum(float(next_token(model, batch.to(device))[0]) for batch in batches)

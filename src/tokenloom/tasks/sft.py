@@ -73,7 +73,9 @@ class SFT(LanguageModelTask):
         config, samples = self.config.samples, []
         prompts = [generator.chat_prompt([{"role": "user", "content": text}]) for text in config.prompts]
         if not prompts:
-            prompts = [np.asarray(e.ids)[: np.asarray(e.scored).argmax()].tolist() for e in self.draw_examples(datasets)]
+            prompts = [
+                np.asarray(e.ids)[: np.asarray(e.scored).argmax()].tolist() for e in self.draw_examples(datasets)
+            ]
         for ids in prompts:
             reply = generator.replies([ids], max_tokens=config.tokens, temperature=config.temperature, seed=0)
             samples.append({"prompt": generator.tokenizer.decode(ids), "text": generator.complete(reply)[0]})

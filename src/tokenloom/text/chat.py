@@ -2,24 +2,20 @@
 
 import contextlib
 import datetime
-import json
 import os
 import re
-import secrets
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
 import numpy as np
 import tokenizers
-from jinja2 import nodes, visitor
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.sources.text.chats import Chat, Message
+from tokenloom.text.template import GENERATION_END, GENERATION_START, MARK, PLAIN_TEMPLATE, TRAINING_DATE, Template
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, is_unicode
-from tokenloom.text.template import GENERATION_END, MARK, GENERATION_START, PLAIN_TEMPLATE, TRAINING_DATE, Template
 
 _LONGEST_OPENING = 32  # The characters of a generation prompt that may be absent from the finished conversation.
 
@@ -118,5 +114,3 @@ class ChatFormat:
 def common_prefix_length(first: Any, second: Any) -> int:
     """The length of the common prefix of two strings or two lists."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (These are no paths.)
-
-

@@ -1,6 +1,5 @@
 """Reading and writing tokenizers: our own, and those of Hugging Face models."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -8,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 import tokenizers
 
-from tokenloom.core.errors import InputError, malformed, require
+from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.storage import hub
 from tokenloom.storage.integrity import confine

@@ -1,24 +1,17 @@
 """Rendering a Jinja chat template as transformers does, in a sandbox that also limits time and memory."""
 
-import contextlib
 import datetime
 import json
-import os
 import re
 import secrets
 from collections.abc import Sequence, Sized
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2.sandbox
-import numpy as np
-import tokenizers
 from jinja2 import nodes, visitor
-from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.text.chats import Chat, Message
-from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
+from tokenloom.sources.text.chats import Message
 
 PLAIN_TEMPLATE = (
     "{% if tools %}Tools:\n{{ tools | tojson }}\n\n{% endif %}"
@@ -105,7 +98,12 @@ class Template:
             "it has tool calls, and this model's chat template cannot spell them. Use a model that knows tools.",
         )
         try:
-            given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+            given = {
+                "messages": messages,
+                "tools": tools,
+                "documents": None,
+                "add_generation_prompt": add_generation_prompt,
+            }
             return self._template.render(given | {" spent": [0]})
         except Exception as error:  # A template is a program, and may fail in any way.
             raise InputError(f"the model's chat template refuses it: {error}") from None

@@ -68,7 +68,9 @@ def train(
     require(examples is None or documents is None, "Give documents or examples, not both.")
     require(examples is not None or validation_examples is None, "validation_examples go with examples.")
     folder = RunFolder(Path(config.out).expanduser().absolute())
-    datasets = None if examples is None else Datasets(examples, () if validation_examples is None else validation_examples)
+    datasets = (
+        None if examples is None else Datasets(examples, () if validation_examples is None else validation_examples)
+    )
     overrides = Overrides(documents, datasets, tokenizer, model, objective, optimizer)
     deadline = time.monotonic() + 60 * (config.stop_after_minutes or math.inf)
     start = _join_torchrun if "RANK" in os.environ and "MASTER_ADDR" in os.environ else _launch_locally

@@ -12,12 +12,12 @@ from tokenloom.checkpoint.retention import prune_checkpoints
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.checkpoint.save import Snapshot
 from tokenloom.checkpoint.tensors import copy_optimizer, copy_weights
+from tokenloom.checkpoint.trainer_state import TrainerState
+from tokenloom.config.stored import storable
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.settings import to_dict
 from tokenloom.storage.atomic import sync
 from tokenloom.trainer.state import WorkerState
-from tokenloom.checkpoint.trainer_state import TrainerState
-from tokenloom.config.stored import storable
 
 
 class Checkpointer:
@@ -73,7 +73,9 @@ class Checkpointer:
             optimizer=(tensors, values),
             epoch=context.step / epoch if epoch else None,
             metrics={name: value for name, value in context.metrics.items() if isinstance(value, float)},
-            extra=asdict(TrainerState(to_dict(storable(context.config)), state.progress, state.data, state.environment)),
+            extra=asdict(
+                TrainerState(to_dict(storable(context.config)), state.progress, state.data, state.environment)
+            ),
             save_assets=self._save_assets,
             task_state=state.training.state,
         )

@@ -72,5 +72,3 @@ class TrainContext:
 
 
 Callback = Callable[[TrainContext], object]
-
-

@@ -1,7 +1,6 @@
 """`tokenloom train --dry-run`: prepare the run in a temporary folder, and time a few of its steps."""
 
 import datetime
-import itertools
 import math
 import shutil
 import statistics

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from tokenloom.config.resolved import ResolvedOptimizer
-from tokenloom.models.network import Network, find_hidden_matrices
 from tokenloom.models.layers import matmul
+from tokenloom.models.network import Network, find_hidden_matrices
 
 _STACK = 4  # Matrices of one shape are orthogonalized this many at a time.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

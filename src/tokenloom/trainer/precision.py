@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from tokenloom.config.train import LoopConfig, TrainConfig
-from tokenloom.core.errors import require
-from tokenloom.models.gpt.network import GPT
-
 from tokenloom.config.resolved import ResolvedConfig
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.errors import require
 from tokenloom.models.network import Network
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`.

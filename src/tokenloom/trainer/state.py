@@ -55,7 +55,12 @@ class WorkerState:
 
 
 def build_state(
-    run: PreparedRun, overrides: Overrides, collectives: Collectives, device: torch.device, stop: Event, dry: bool = False
+    run: PreparedRun,
+    overrides: Overrides,
+    collectives: Collectives,
+    device: torch.device,
+    stop: Event,
+    dry: bool = False,
 ) -> WorkerState:
     """The state at the start of the run, or at its checkpoint. A `dry` one is only good for timing steps."""
     config, saved = run.config, run.checkpoint
@@ -96,7 +101,12 @@ def build_state(
                 *(", ".join(each.values()) for each in (stored.environment, environment)),
             )
     loader = BatchLoader(
-        training.datasets.train, batcher.for_step, resolved.seed, config.model.vocab_size, collectives.rank, collectives.world_size
+        training.datasets.train,
+        batcher.for_step,
+        resolved.seed,
+        config.model.vocab_size,
+        collectives.rank,
+        collectives.world_size,
     )
     context = TrainContext(
         config=config,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ import numpy as np
 from tokenloom.actions.inputs import initial_state
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
-from tokenloom.core.seeds import permute
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.splits import held_out_episodes, validation_share
@@ -22,7 +21,6 @@ from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.fit import RobotEpisodes, check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
 from tokenloom.sources.robot.episodes import Episode, read_episodes
-from tokenloom.storage.atomic import atomic_write, discard
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +59,9 @@ class EpisodeWriter(StoreWriter):
         known = [robot.name for robot in processor.robots]
         for name in names:
             require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
-        counts = [_encode(folder, n, processor, known.index(name), sources[n], splits[n]) for n, name in enumerate(names)]
+        counts = [
+            _encode(folder, n, processor, known.index(name), sources[n], splits[n]) for n, name in enumerate(names)
+        ]
         return {
             "kind": self.kind,
             "asked": self._asked,

@@ -5,7 +5,6 @@ import torch
 from tokenloom.checkpoint.locate import Located
 from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.core.errors import require
-from tokenloom.inference.policy.policy import Policy
 from tokenloom.models.build import build_policy
 from tokenloom.models.family import Shape, get_family, resolve_model
 from tokenloom.models.policy import PolicyNetwork

@@ -45,7 +45,11 @@ class ContinuousBatcher:
 
     @torch.no_grad()
     def add(self, generations: Sequence[Generation]) -> None:
-        self._decoder.add([generation.prompt for generation in generations], max(generation.max_tokens for generation in generations), keep=bool(self.active))
+        self._decoder.add(
+            [generation.prompt for generation in generations],
+            max(generation.max_tokens for generation in generations),
+            keep=bool(self.active),
+        )
         self.active += generations
 
     @torch.no_grad()

@@ -1,17 +1,12 @@
 """Incremental decoding of a batch of sequences: prefill each one, then decode all together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tokenloom.models.network import DecodeStep, Model, RewindableState, is_stock
-from tokenloom.models.network import StatefulModel
-from tokenloom.models.gpt.cuda_graph import CudaGraphStep
-from tokenloom.models.gpt.network import GPT, KVCache
-from tokenloom.models.layers import Linear
-from tokenloom.models.lstm.network import LSTM
+from tokenloom.models.network import DecodeStep, Model, RewindableState, StatefulModel, is_stock
 from tokenloom.text.chat import common_prefix_length
 
 

@@ -80,5 +80,3 @@ def _resolve_attention(config: ModelConfig, width: int) -> ModelConfig:
     kv_heads = config.kv_heads or (heads // 4 if heads >= 16 and heads % 4 == 0 else heads)
     require(heads % kv_heads == 0, f"model.kv_heads ({kv_heads}) must divide model.heads ({heads}).")
     return fill(config, heads=heads, kv_heads=kv_heads, head_width=head_width)
-
-

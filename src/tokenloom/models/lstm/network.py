@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tokenloom.models.config import ModelConfig
 from tokenloom.core.errors import require
+from tokenloom.models.config import ModelConfig
+from tokenloom.models.layers import Linear, linear
 from tokenloom.models.lstm.family import LSTMShape
 from tokenloom.models.network import Network
-from tokenloom.models.layers import Linear, linear
 
 
 class LSTMState(NamedTuple):
@@ -81,5 +81,3 @@ class Stepper(nn.Module):
         require((hidden is None) == (cell is None), "Give both the hidden and the cell state, or neither.")
         logits, state = self.network(ids.reshape(len(ids), -1), None if hidden is None else (hidden, cell))
         return logits[:, -1], state.hidden, state.cell
-
-

@@ -36,8 +36,12 @@ def evaluate(
     among a run's checkpoints; by default its `checkpoint.test` does.
     """
     found, where = locate(path, rule, "test"), pick_device(device)
-    trained = stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
-    source = replace(trained, path=str(data) if data else None, mix=(), validation=0.0, column=column, encoding=encoding)
+    trained = (
+        stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
+    )
+    source = replace(
+        trained, path=str(data) if data else None, mix=(), validation=0.0, column=column, encoding=encoding
+    )
     own_kind = kind_of_model(found.folder)
     kinds = [kind for kind in TASKS if get_task(kind).asset == get_task(own_kind).asset]  # Those that fit the model.
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:

@@ -38,7 +38,9 @@ def load(
     """
     found = locate(path, rule)
     task = get_task(kind_of_model(found.folder))
-    return task.load(found, pick_device(device), settings=settings, tokenizer=tokenizer, model=model, base=base, int8=int8)
+    return task.load(
+        found, pick_device(device), settings=settings, tokenizer=tokenizer, model=model, base=base, int8=int8
+    )
 
 
 def load_text_model(
@@ -55,5 +57,3 @@ def load_policy(path: StrPath, *, rule: str | None = None, device: str | None = 
     if isinstance(loaded, TextModel):
         raise InputError(f"{path} is a text model, not a robot policy. Try: tokenloom generate")
     return loaded
-
-

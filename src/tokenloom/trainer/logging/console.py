@@ -90,5 +90,3 @@ def _status_line(steps: int, start: int) -> Iterator[Callable[[int, str], None]]
             log.info(f"step {step:,}/{steps:,}  {text}")
 
     yield draw
-
-

@@ -4,12 +4,11 @@ import os
 import sys
 from pathlib import Path
 
-from tokenloom.config.train import TrainConfig
 from tokenloom.config.resolved import resolve_batching
+from tokenloom.config.train import TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
-from tokenloom.models.family import activation_bytes
-from tokenloom.models.family import count_parameters
+from tokenloom.models.family import activation_bytes, count_parameters
 
 _GPU_DRIVERS = ("nvidiactl", "dxg", "kfd")  # NVIDIA, WSL and ROCm.
 _PROCESS_BYTES = 400e6
@@ -64,7 +63,9 @@ def worker_bytes(config: TrainConfig) -> float:
     model, batching = config.model, resolve_batching(config)
     if model.kind is None:
         return _PROCESS_BYTES
-    examples = batching.micro_batch_size if batching.batch_tokens else min(batching.micro_batch_size, batching.batch_size)
+    examples = (
+        batching.micro_batch_size if batching.batch_tokens else min(batching.micro_batch_size, batching.batch_size)
+    )
     per_parameter = _BYTES_PER_FROZEN_PARAMETER if config.lora.rank else _BYTES_PER_PARAMETER
     activations = examples * activation_bytes(model, config.train.recompute)
     return _PROCESS_BYTES + per_parameter * count_parameters(model) + activations

@@ -44,7 +44,9 @@ class PreparedRun:
     @property
     def resumes(self) -> bool:
         """Whether the checkpoint is the run's own, and not that of a run which it branches from."""
-        return self.checkpoint is not None and self.checkpoint.path.parent.resolve() == self.folder.checkpoints.resolve()
+        return (
+            self.checkpoint is not None and self.checkpoint.path.parent.resolve() == self.folder.checkpoints.resolve()
+        )
 
 
 def prepare_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> PreparedRun:
@@ -67,7 +69,9 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> 
     elif checkpoint:
         given = inherit(given, stored_config(checkpoint))
     config = _with_absolute_paths(given, folder)
-    require(config.data.sources or overrides.has_data, "Nothing to train on. Give a file, folder or glob as --data.path.")
+    require(
+        config.data.sources or overrides.has_data, "Nothing to train on. Give a file, folder or glob as --data.path."
+    )
     require(not (config.data.sources and overrides.has_data), "Give data.path, or data from Python, not both.")
 
     initial = locate(config.init) if config.init and checkpoint is None else None

@@ -98,5 +98,3 @@ def _refusal(checkpoint: Checkpoint, changes: Sequence[object]) -> InputError:
         + "\nNothing was changed. Undo that to resume, or give a new --out to start afresh.\n"
         f"To go on from its weights with the change, branch: --resume-from {checkpoint.path} --out NEW_FOLDER"
     )
-
-

@@ -25,7 +25,8 @@ class Shards:
 
     def buffers(self, dtype: torch.dtype) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
         """An uninitialized flat buffer for each rank's shard, and each parameter's view into its buffer."""
-        flats, views = [], {}
+        flats: list[Tensor] = []
+        views: dict[Tensor, Tensor] = {}
         for shard in self._by_rank:
             flats.append(torch.empty(_numel(shard), dtype=dtype, device=self.device))
             pieces = flats[-1].split_with_sizes([p.numel() for p in shard])

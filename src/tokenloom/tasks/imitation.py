@@ -94,8 +94,8 @@ class Imitation(Task):
         acting = {name: value for name, value in to_dict(config.policy).items() if may_change(PolicyConfig, name)}
         robots = list(dataset.processor.robots)
         for source, number in zip(config.data.sources, dataset.source_robots, strict=True):
-            given = to_dict(source.robot or config.robot)
-            limits = {name: tuple(value) for name, value in given.items() if value and may_change(RobotConfig, name)}
+            given = vars(source.robot or config.robot)
+            limits = {name: value for name, value in given.items() if value and may_change(RobotConfig, name)}
             robots[number] = replace(robots[number], settings=replace(robots[number].settings, **limits))
         return replace(dataset.processor, settings=replace(dataset.processor.settings, **acting), robots=tuple(robots))
 

@@ -48,7 +48,7 @@ class MicroBatcher:
         batching, lengths = self.batching, self._lengths
         if not batching.weights:
             return self._plan(len(self.datasets.train) if lengths is None else lengths, batching.seed)
-        counts = self.datasets.train.counts  # type: ignore[attr-defined]
+        counts = self.datasets.train.counts
         sources: Sequence[Indices | int] = counts if lengths is None else np.split(lengths, np.cumsum(counts)[:-1])
         plans = [self._plan(each, derive_seed(batching.seed, "mix", i)) for i, each in enumerate(sources)]
         return Mixture(plans, batching.weights, batching.batch_size if lengths is None else None)

@@ -8,7 +8,7 @@ from tokenloom.inference.text.model import TextModel, generator_of
 
 
 class Conversation:
-    """A chat with a `TextModel`. Each turn prefills only the new tokens. Past the model's context, old turns are left out."""
+    """A chat with a `TextModel`. Each turn prefills only its new tokens. Past the context, old turns are left out."""
 
     def __init__(self, model: TextModel, system: str | None = None) -> None:
         self._generator = generator_of(model)

@@ -13,7 +13,7 @@ from tokenloom.text.tokenizer import Tokenizer, encode_prompt
 
 @dataclass(frozen=True)
 class TextModel:
-    """What `load` returns for a language model. Generation ends at the end-of-text token, a stop string or `max_tokens`."""
+    """A language model, as `load` returns it. It stops at an EOS token, a stop string or `max_tokens`."""
 
     model: nn.Module
     tokenizer: Tokenizer

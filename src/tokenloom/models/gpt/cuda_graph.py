@@ -7,7 +7,7 @@ from tokenloom.models.gpt.network import GPT, KVCache
 
 
 class CudaGraphStep:
-    """A graph has fixed addresses and shapes, so each KV cache gets its own, which attends to all slots under a mask."""
+    """A graph has fixed addresses and shapes, so each KV cache gets its own. It attends to all slots, masked."""
 
     def __init__(self, model: GPT) -> None:
         self._model = model

@@ -9,7 +9,7 @@ from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.models.config import MAX_PARAMETERS, ModelConfig
 from tokenloom.models.family import ModelFamily, Shape
-from tokenloom.models.gpt import hugging_face
+from tokenloom.models.gpt import hugging_face as llama_format
 
 if TYPE_CHECKING:
     from tokenloom.models.network import Network
@@ -38,7 +38,7 @@ class GPTFamily(ModelFamily):
         "1b": (20, 2048, 2048),
     }
     has_position_limit = True
-    hugging_face = hugging_face
+    hugging_face = llama_format
 
     def network_class(self) -> type[Network]:
         from tokenloom.models.gpt.network import GPT

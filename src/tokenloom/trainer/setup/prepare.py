@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.locate import locate
+from tokenloom.checkpoint.locate import Origin, locate
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
 from tokenloom.config.stored import inherit, storable, stored_config
 from tokenloom.config.train import TrainConfig
@@ -75,7 +75,7 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> 
     require(not (config.data.sources and overrides.has_data), "Give data.path, or data from Python, not both.")
 
     initial = locate(config.init) if config.init and checkpoint is None else None
-    origin = ModelFolder.open(checkpoint.path / "model") if checkpoint else None
+    origin: Origin | None = ModelFolder.open(checkpoint.path / "model") if checkpoint else None
     if initial:
         config, origin = with_architecture(initial, config), initial.folder
     config = with_kind(config, origin)

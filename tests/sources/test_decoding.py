@@ -54,7 +54,7 @@ def test_setting_that_contradicts_the_file_warns(read, caplog):
         (b"one\n\0two and three\n", "line 2: this is binary"),
         (b"\x7fELF\x02\x01\x01" + bytes(9) + bytes(range(256)), "binary"),
         (b"%PDF-1.4\n", "binary"),
-        (gzip.compress(FRENCH.encode())[:-9], "truncated"),
+        pytest.param(gzip.compress(FRENCH.encode(), mtime=0)[:-9], "truncated", id="truncated-gzip"),
         (b"", "no text"),
         (b"\xef\xbb\xbf \n", "no text"),
     ],

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test wheel chaos fuzz lint
+.PHONY: install demo robot-demo test wheel install-check chaos fuzz lint
 
 install: .venv/.installed
 
@@ -37,8 +37,13 @@ chaos: install
 fuzz: install
 	$(BIN)/python tests/fuzz.py
 
-wheel: install
-	tests/wheel.sh
+wheel:
+	$(PYTHON) tests/install/check.py wheel
+
+# Every case, or only some, as in: make install-check CASES="serve lowest"
+# PyTorch is the version in constraints.txt, unless TORCH names another.
+install-check:
+	$(PYTHON) tests/install/check.py $(CASES) $(if $(TORCH),--torch $(TORCH))
 
 lint: install
 	$(BIN)/ruff check .

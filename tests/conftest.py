@@ -1,16 +1,43 @@
 import logging
+import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import sentences, tiny, write_jsonl
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tokenloom import train
 from tokenloom.cli.main import run
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],  # It reads the clock, and so fails on a busy machine.
+)
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever of our modules are imported, so a test's examples would depend on
+# the tests before it. No setting turns that off. This gives it an empty pool of them.
+assert callable(providers._get_local_constants)
+providers._get_local_constants = providers.Constants
 torch.set_num_threads(1)  # The tests themselves run in parallel.
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Keep bytes out of test ids. They may hold a timestamp, as gzip's do, and xdist needs the same ids everywhere."""
+    return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True)
+def _seed_global_generators():
+    """What a test draws must not depend on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -131,7 +131,9 @@ def test_a_batch_acts_as_its_rows_do_alone_and_can_reset_one(policy):
 
 def test_even_wild_samples_keep_to_the_steps_of_the_data_and_the_limits(episodes, tmp_path):
     train(tiny_policy(tmp_path, episodes, {"robot.low": [-0.3, -9], "robot.high": [0.2], "policy.temperature": 50.0}))
-    chunks = load(tmp_path).plan(np.zeros((1000, 4)))
+    policy = load(tmp_path)
+    policy.reset(seed=0)
+    chunks = policy.plan(np.zeros((1000, 4)))
     assert 0.1 < np.abs(np.diff(chunks, axis=1, prepend=0)).max() <= 0.15 + 0.02 + 1e-9
     assert (chunks[..., 0].min(), chunks.max()) == (-0.3, 0.2) and chunks[..., 1].min() < -0.3
 

@@ -25,7 +25,7 @@ def dial():
     with contextlib.ExitStack() as stack:
 
         def open_connection(address, **options):
-            socket = stack.enter_context(connect(f"ws://{address}", proxy=None, **options))
+            socket = stack.enter_context(connect(f"ws://{address}", proxy=None, open_timeout=120, **options))
 
             def pack(a):
                 return {b"__ndarray__": True, b"data": a.tobytes(), b"dtype": a.dtype.str, b"shape": a.shape}

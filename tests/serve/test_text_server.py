@@ -2,7 +2,7 @@ import json
 import re
 import signal
 import socket
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -35,11 +35,11 @@ def client(address, key="none"):
 
 
 def post(address, route="completions", **options):
-    return httpx.post(f"http://{address}/v1/{route}", trust_env=False, **options)
+    return httpx.post(f"http://{address}/v1/{route}", trust_env=False, timeout=120, **options)
 
 
 def load_of(address):
-    return httpx.get(f"http://{address}/health", trust_env=False).json()["texts"]
+    return httpx.get(f"http://{address}/health", trust_env=False, timeout=120).json()["texts"]
 
 
 def test_completions_are_the_models_own(model, serve):
@@ -81,13 +81,23 @@ def test_clients_share_batches_and_get_their_own_answers(model, serve, monkeypat
     address, sizes, step = serve(model, max_batch=4), [], Writer.step
     prompts = [str(n) * (n + 1) for n in range(8)]
     expected = [model.generate(prompt, max_tokens=20 + 9 * len(prompt), temperature=0) for prompt in prompts]
-    monkeypatch.setattr(Writer, "step", lambda self: time.sleep(0.005) or sizes.append(len(self.jobs)) or step(self))
+    all_have_asked = threading.Event()
+
+    def step_once_all_have_asked(writer):
+        assert all_have_asked.wait(120)
+        sizes.append(len(writer.jobs))
+        return step(writer)
+
+    monkeypatch.setattr(Writer, "step", step_once_all_have_asked)
 
     def ask(prompt):
         return post(address, json={"prompt": prompt, "max_tokens": 20 + 9 * len(prompt), "temperature": 0})
 
     with ThreadPoolExecutor(8) as pool:
-        assert [answer.json()["choices"][0]["text"] for answer in pool.map(ask, prompts)] == expected
+        answers = pool.map(ask, prompts)
+        wait_until(lambda: load_of(address) == len(prompts))
+        all_have_asked.set()
+        assert [answer.json()["choices"][0]["text"] for answer in answers] == expected
     assert max(sizes) == 4
 
 

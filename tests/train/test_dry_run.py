@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -10,7 +11,9 @@ from tokenloom.checkpoint.locate import locate
 from tokenloom.train import dry_run
 
 
-def test_it_shows_what_the_run_then_uses(tmp_path, corpus, finished_run, command):
+def test_it_shows_what_the_run_then_uses(tmp_path, corpus, finished_run, command, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr("time.perf_counter", lambda: next(ticks) / 1000)  # However busy the machine is.
     status, shown, _ = command(*flags(tmp_path / "new/run", corpus), "--dry-run")
     assert status == 0 and not list(tmp_path.iterdir())
     stored = tomllib.loads((finished_run / "config.toml").read_text())

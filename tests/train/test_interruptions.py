@@ -1,9 +1,11 @@
 """Signals and kills, sent to the real command."""
 
+import contextlib
 import os
 import signal
 import socket
 
+import psutil
 import pytest
 from chaos import SETTINGS, chaos
 from helpers import flags, outcome, saved_steps, tiny
@@ -34,7 +36,10 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_go_on(tmp_path, corpus
     assert outcome(run) == outcome(tmp_path / "unbroken")
 
 
-def test_a_second_ctrl_c_leaves_at_once(tmp_path, corpus):
+def test_a_second_ctrl_c_leaves_at_once(tmp_path, corpus, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores SIGINT.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def press_twice(context):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
@@ -73,8 +78,11 @@ def node(port, number, *arguments):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A free port. It stays bound, so that no other test is given it, and SO_REUSEADDR lets PyTorch listen on it."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
 
 
 def test_two_torchrun_nodes_survive_the_death_of_one(tmp_path, corpus, port, monkeypatch):
@@ -87,9 +95,13 @@ def test_two_torchrun_nodes_survive_the_death_of_one(tmp_path, corpus, port, mon
     with running(tmp_path / "0.log", *node(port, 0, *command), module=torchrun) as first:
         with running(tmp_path / "1.log", *node(port, 1, *command), module=torchrun) as second:
             wait_until(lambda: steps_logged(run) >= 12)
+            (survivor,) = first.children()
+            survivor.suspend()  # Or a quick machine could finish the run before the orphan ends.
             everyone = family(second)
             kill(everyone[:1])  # The agent alone: its worker must not stay behind.
             wait_until(lambda: not any(map(alive, everyone)), 20)
+            with contextlib.suppress(psutil.NoSuchProcess):  # Its agent may have ended it by now.
+                survivor.resume()
         assert steps_logged(run) < 150
         with running(tmp_path / "2.log", *node(port, 1, *command), module=torchrun) as again:
             assert (first.wait(180), again.wait(60)) == (0, 0), (tmp_path / "0.log").read_text()

@@ -13,6 +13,13 @@ from helpers import metrics, outcome, tiny
 from tokenloom import Example, InputError, TokenloomError, train
 
 
+@pytest.fixture
+def new_children():
+    """A function that lists this process's children, without any that earlier tests have left running."""
+    earlier = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - earlier
+
+
 @pytest.mark.parametrize(
     ("kind", "optimizer", "packing", "workers"),
     [
@@ -22,7 +29,7 @@ from tokenloom import Example, InputError, TokenloomError, train
         ("lstm", "adamw", "windows", [2, 1, 4]),
     ],
 )
-def test_any_number_of_workers_gives_the_same_bytes(tmp_path, corpus, kind, optimizer, packing, workers):
+def test_any_number_of_workers_gives_the_same_bytes(tmp_path, corpus, kind, optimizer, packing, workers, new_children):
     """With dropout, and three micro-batches a step, so that a fourth worker has none."""
     changes = {"model.kind": kind, "optimizer.kind": optimizer, "data.packing": packing, "validation.every": 2}
     train(tiny(tmp_path / "one", corpus, changes))
@@ -31,7 +38,7 @@ def test_any_number_of_workers_gives_the_same_bytes(tmp_path, corpus, kind, opti
         assert context.world_size == count
         assert (len(context.optimizer.state) < len(list(context.model.parameters()))) == (count > 1)
     assert outcome(tmp_path / "many") == outcome(tmp_path / "one")
-    assert not psutil.Process().children()
+    assert not new_children()
 
 
 def test_idle_workers_unscored_examples_own_parts_and_a_bad_step(tmp_path):
@@ -51,11 +58,13 @@ def test_idle_workers_unscored_examples_own_parts_and_a_bad_step(tmp_path):
     assert lines[-1]["val_tokens"] == sum(len(row) - 1 for row in rows)
 
 
-def test_float_sums_keep_the_data_order_and_workers_listen_on_loopback_only(tmp_path, corpus, finished_run):
+def test_float_sums_keep_the_data_order_and_workers_listen_on_loopback_only(
+    tmp_path, corpus, finished_run, new_children
+):
     addresses = set()
 
     def look(context):
-        for process in [psutil.Process(), *psutil.Process().children()]:
+        for process in [psutil.Process(), *new_children()]:
             addresses.update(c.laddr.ip for c in process.net_connections("tcp") if c.status == "LISTEN")
 
     train(tiny(tmp_path / "run", corpus, {"train.exact": False, "workers": 2}), callbacks=[look])
@@ -72,7 +81,7 @@ def test_float_sums_keep_the_data_order_and_workers_listen_on_loopback_only(tmp_
         (lambda: os.kill(os.getpid(), 9), "killed by SIGKILL"),
     ],
 )
-def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, message):
+def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, message, new_children):
     leader = os.getpid()
 
     def objective(model, batch):
@@ -80,7 +89,7 @@ def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, 
 
     with pytest.raises(TokenloomError, match=message):
         train(tiny(tmp_path / "run", corpus, {"workers": 2}), objective=objective)
-    assert not psutil.Process().children()
+    assert not new_children()
 
 
 def test_workers_check_that_they_have_the_same_data(tmp_path):

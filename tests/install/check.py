@@ -61,7 +61,7 @@ def lowest_pins(requirements):
     """Turn each `name>=1.2,<2` into `name==1.2`. A lower bound must therefore be a release that exists."""
     pins = []
     for requirement in requirements:
-        match = re.fullmatch(r"([^<>=]+)>=([^,]+),[^;]+(;.*)?", requirement)
+        match = re.fullmatch(r"([^<>=]+)>=([^,]+),[^;]*<[^;]+(;.*)?", requirement)
         if not match:
             sys.exit(f"Write {requirement!r} in pyproject.toml as NAME>=LOWEST,<CAP.")
         name, version, marker = match.groups(default="")
@@ -76,7 +76,9 @@ def git_url():
 
     if git("status", "--porcelain", "--", "src", "pyproject.toml"):
         print("The git URL installs the last commit, without your uncommitted changes.", flush=True)
-    return f"git+{ROOT.as_uri()}@{git('rev-parse', 'HEAD')}"
+    # Older versions of pip refuse `name[extra] @ URL` when the URL has no host.
+    url = ROOT.as_uri().replace("file://", "file://localhost", 1)
+    return f"git+{url}@{git('rev-parse', 'HEAD')}"
 
 
 def check_lowest(environment):
@@ -135,6 +137,12 @@ def main():
     for case in options.cases:
         if case not in CASES:
             parser.error(f"there is no case {case!r}; choose from {', '.join(CASES)}")
+    for requirements in (
+        PYPROJECT["build-system"]["requires"],
+        PYPROJECT["project"]["dependencies"],
+        *OPTIONAL.values(),
+    ):
+        lowest_pins(requirements)  # It refuses a requirement that lacks a bound, so CI does too.
     if data := os.environ.get("TOKENLOOM_DATA"):
         os.environ["TOKENLOOM_DATA"] = str(Path(data).resolve())  # The jobs run in another folder.
 

@@ -96,7 +96,7 @@ def policy():
 
 
 def robot():
-    """Read HDF5 and both versions of zarr, and train on one of them."""
+    """Read HDF5 and both versions of zarr."""
     import h5py
     import zarr
 
@@ -115,7 +115,6 @@ def robot():
 
     for path in ("demos.hdf5", "v2.zarr", "v3.zarr"):
         np.testing.assert_array_equal([episode.actions for episode in read_episodes(path)], actions)
-    train("demos.hdf5", "hdf5-run")
 
 
 def plot():

@@ -63,9 +63,10 @@ def text():
     assert tokenloom("--version").stdout.startswith("tokenloom ")
     assert (importlib.resources.files("tokenloom") / "py.typed").is_file()
     run = train(corpus(), "text-run", "--train.batch-size", 8, "--train.micro-batch-size", 4, workers=2)
-    prompt = "It was"
-    written = tokenloom("generate", run, "--prompt", prompt, "--max-tokens", 20, "--seed", 0).stdout
-    assert written.removeprefix(prompt).strip(), "The model wrote nothing."
+    generate = "generate", run, "--prompt", "It was", "--max-tokens", 20, "--seed", 0
+    written = tokenloom(*generate).stdout
+    assert written.strip(), "The model wrote nothing."
+    assert tokenloom(*generate).stdout == written  # This time the compiled decoding step comes from numba's cache.
 
     tokenloom("export", run, "exported")
     assert Path("exported/model.safetensors").is_file()

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test wheel install-check chaos fuzz lint
+.PHONY: install demo robot-demo test wheel install-check compat chaos fuzz lint
 
 install: .venv/.installed
 
@@ -28,6 +28,10 @@ robot-demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --quiet
+
+# Checks this code against the released commit. Select some cases with: make compat CASES="sft policy*"
+compat: install
+	$(BIN)/python tests/compat/check.py $(CASES)
 
 # About a quarter of an hour on two cores.
 chaos: install

@@ -9,19 +9,36 @@ import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
+from threading import Event
 
 from measure import public_data, python
 
 from tokenloom import TrainConfig, train
-from tokenloom.trainer.loop import take_step
+from tokenloom.checkpoint.locate import locate
+from tokenloom.distributed.collectives import Collectives
+from tokenloom.storage.run_folder import RunFolder
+from tokenloom.tasks.overrides import Overrides
+from tokenloom.trainer.loop import train_step
+from tokenloom.trainer.setup.prepare import PreparedRun
+from tokenloom.trainer.state import build_state
 
 PAIRS = 40
 SETTINGS = {"tokenizer.kind": "char", "model.context": 64, "train.batch_size": 48, "train.steps": 1000, "stop_at": 2}
 
 
-def seconds(context):
-    share, start = context.batches[context.step], time.perf_counter()
-    take_step(context, share)
+def warmed_up(config):
+    """The state of this worker after the first steps of a run."""
+    context = train(config)
+    run = PreparedRun(
+        context.config, RunFolder(Path(config.out)), locate(config.out).checkpoint, context.tokenizer, None
+    )
+    return build_state(run, Overrides(), Collectives(context.rank, context.world_size), context.device, Event())
+
+
+def seconds(state):
+    batches, start = state.context.batches[state.context.step], time.perf_counter()
+    train_step(state, batches)
     return time.perf_counter() - start
 
 
@@ -31,12 +48,13 @@ def compare(out):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo")
     config = TrainConfig().override(SETTINGS | {"data.path": public_data("text/shakespeare.txt"), "device": "cpu"})
-    runs = [train(config.override({"out": f"{out}/{exact}", "train.exact": exact})) for exact in (True, False)]
+    runs = [warmed_up(config.override({"out": f"{out}/{exact}", "train.exact": exact})) for exact in (True, False)]
     pairs = [list(map(seconds, runs)) for _ in range(PAIRS)]
-    if runs[0].rank == 0:
+    context = runs[0].context
+    if context.rank == 0:
         low, median, high = statistics.quantiles([1 - plain / exact for exact, plain in pairs])
         speed = 3072 / statistics.median(exact for exact, _ in pairs)
-        print(f"{runs[0].world_size} worker(s): {speed:,.0f} tokens/s; cost {median:.1%} ({low:.1%} to {high:.1%})")
+        print(f"{context.world_size} worker(s): {speed:,.0f} tokens/s; cost {median:.1%} ({low:.1%} to {high:.1%})")
 
 
 if "RANK" in os.environ:

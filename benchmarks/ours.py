@@ -62,14 +62,15 @@ def tokenizing(text, tokenizer):
     from tokenizers import Tokenizer
 
     from tokenloom.data.config import DataConfig
-    from tokenloom.data.text.writer import prepare_store
+    from tokenloom.data.store import prepare_store
+    from tokenloom.data.text.writer import TextWriter
     from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer
 
     backend = Tokenizer.from_file(tokenizer)
     fitted = JsonTokenizer(backend, backend.token_to_id(END_OF_TEXT))
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
-        prepare_store(Path(out, "store"), DataConfig(text), fitted)
+        prepare_store(Path(out, "store"), TextWriter(DataConfig(text), fitted))
         return Path(text).stat().st_size / 1e6 / (time.perf_counter() - start)
 
 

@@ -14,9 +14,10 @@ PREPARE = """
 import sys
 from pathlib import Path
 from tokenloom.data.config import DataConfig
-from tokenloom.data.prepare import prepare_store
+from tokenloom.data.store import prepare_store
+from tokenloom.data.text.writer import TextWriter
 from tokenloom.text.config import TokenizerConfig
-prepare_store(Path(sys.argv[1]), DataConfig(sys.argv[2]), TokenizerConfig(sys.argv[3]))
+prepare_store(Path(sys.argv[1]), TextWriter(DataConfig(sys.argv[2]), TokenizerConfig(sys.argv[3])))
 """
 
 kind, *sizes = sys.argv[1:] or ["bpe"]

@@ -29,13 +29,17 @@ from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.data.chat.dataset import ChatDataset
+from tokenloom.data.chat.writer import ChatWriter
 from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.writer import EpisodeWriter
 from tokenloom.data.store import Store
 from tokenloom.data.text.dataset import TextDataset
+from tokenloom.data.text.writer import TextWriter
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.sources.text.chats import chat_kind, read_chats
 from tokenloom.sources.text.documents import read_documents
 from tokenloom.tasks.trained.summary import summarize
+from tokenloom.text.files import read_tokenizer
 
 VALUES = [None, True, -1, 0, 1, 3, 255, 10**5, 2**31, 10**30, 0.5, 1e300, float("nan"), "", "x", "..", "\ud800"]
 VALUES += [[], [0], [[-9, 9]], {}, {"a": 1}]
@@ -106,8 +110,8 @@ def use_codec(folder):
 
 def use_store(folder):
     store = Store.open(folder)
-    store.verify()
-    store.tokenizer()
+    store.verify({"robot": EpisodeWriter, "text": TextWriter}.get(store.kind, ChatWriter))
+    read_tokenizer(folder, store.tokenizer)
     if store.kind == "robot":
         examples = RobotExamples(store, "train", 0.01)
     elif store.kind == "text":

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tokenloom import ModelConfig, TrainConfig
-from tokenloom.checkpoint.locate import locate
+from tokenloom import ModelConfig, TrainConfig, find_checkpoint
 from tokenloom.core.settings import flatten
 from tokenloom.models.build import build_model
 
@@ -56,7 +55,7 @@ def metrics(run):
 
 def outcome(run):
     """All that two runs must share to be the same: the last checkpoint's bytes, and every logged number."""
-    checkpoint = locate(run, "latest").checkpoint
+    checkpoint = find_checkpoint(Path(run, "checkpoints"))
     return checkpoint.step, checkpoint.files, metrics(run)
 
 

@@ -16,7 +16,7 @@ import tokenloom
 import tokenloom.actions
 from tokenloom.cli.main import COMMANDS, import_command
 from tokenloom.inference.policy.rollout import Rollout
-from tokenloom.inference.text.generator import Options
+from tokenloom.inference.text.generator import Options, TextGenerator
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import HEALTH
 from tokenloom.serve.text import text_routes
@@ -106,7 +106,7 @@ def surface():
         yield from (f"{returned.__name__}.{name}" for name in returned.__annotations__)
     yield from settings(tokenloom.TrainConfig)
     yield from (f"tokenloom {command} {flag}" for command, names in command_flags().items() for flag in names)
-    routes = text_routes(tokenloom.TextModel(random_model("gpt"), byte_tokenizer(), 16), "", None, ServeConfig()).routes
+    routes = text_routes(TextGenerator(random_model("gpt"), byte_tokenizer(), 16), "", None, ServeConfig()).routes
     yield from (f"{method} {route.path}" for route in routes for method in route.methods)
     yield from (f"GET {path}" for path in HEALTH)
 

@@ -7,20 +7,26 @@ import numpy as np
 import pytest
 from helpers import flip_byte, sentences, write_jsonl
 
+from tokenloom.data import corpus
 from tokenloom.data.config import DataConfig
+from tokenloom.data.store import prepare_store
 from tokenloom.data.text import spool
-from tokenloom.data.text import writer as prepare
 from tokenloom.data.text.dataset import TextDataset
-from tokenloom.data.text.writer import prepare_store
+from tokenloom.data.text.writer import TextWriter
 from tokenloom.text.config import TokenizerConfig
+from tokenloom.text.files import read_tokenizer
 
 
 def build(folder, path, kind="char", **data):
-    return prepare_store(folder, DataConfig(str(path), **data), TokenizerConfig(kind))
+    return prepare_store(folder, TextWriter(DataConfig(str(path), **data), TokenizerConfig(kind)))
+
+
+def tokenizer_of(store):
+    return read_tokenizer(store.folder, store.tokenizer)
 
 
 def texts(store, split):
-    tokens, ends, tokenizer = store.tokens(0, split), store.boundaries(0, split), store.tokenizer()
+    tokens, ends, tokenizer = store.tokens(0, split), store.boundaries(0, split), tokenizer_of(store)
     assert (tokens[ends] == tokenizer.eot_id).all() and ends[-1] == len(tokens) - 1 == store.count(split, "tokens")
     return [tokenizer.decode(tokens[start + 1 : stop].tolist()) for start, stop in itertools.pairwise(ends)]
 
@@ -48,12 +54,12 @@ def test_two_books_each_give_their_tail_rather_than_one_book(tmp_path):
 @pytest.mark.parametrize("text", [" ".join(sentences(300)), "春眠不觉晓，🙂\n" * 300, "春🙂" * 900])
 def test_a_long_document_is_tokenized_in_chunks_and_stays_one(tmp_path, monkeypatch, text):
     monkeypatch.setattr(spool, "CHUNK_BYTES", 101)
-    monkeypatch.setattr("tokenloom.data.store._BATCH_CHUNKS", 7)
+    monkeypatch.setattr("tokenloom.data.text.writer._BATCH_CHUNKS", 7)
     (tmp_path / "a.txt").write_text(text)
     store = build(tmp_path / "store", tmp_path / "a.txt", "bpe", validation=0.0)
     assert texts(store, "train") == [text]
     if " " in text:
-        assert store.tokens(0, "train")[1:-1].tolist() == store.tokenizer().encode(text)
+        assert store.tokens(0, "train")[1:-1].tolist() == tokenizer_of(store).encode(text)
 
 
 def test_the_store_depends_on_the_text_and_not_on_names_formats_or_encodings(tmp_path, corpus):
@@ -68,7 +74,7 @@ def test_the_store_depends_on_the_text_and_not_on_names_formats_or_encodings(tmp
 
 @pytest.mark.parametrize("large", [False, True])
 def test_a_store_is_reused_until_an_input_changes(tmp_path, monkeypatch, caplog, large):
-    monkeypatch.setattr(prepare, "_ALWAYS_HASH_BYTES", 0 if large else 1e9)
+    monkeypatch.setattr(corpus, "_ALWAYS_HASH_BYTES", 0 if large else 1e9)
     path = write_jsonl(tmp_path / "a.jsonl", sentences(40))
 
     def rewritten(*kind, **data):
@@ -94,5 +100,5 @@ def test_examples_score_each_token_exactly_once(tmp_path, corpus, packing):
     assert np.array_equal(np.concatenate([ids[1:] for ids in rows]), store.tokens(0, "train")[1:])
     assert max(map(len, rows)) == 17
     if packing == "documents":
-        assert not any(store.tokenizer().eot_id in ids[1:-1] for ids in rows)
+        assert not any(tokenizer_of(store).eot_id in ids[1:-1] for ids in rows)
         assert examples.lengths.tolist() == [len(ids) - 1 for ids in rows]

@@ -9,9 +9,10 @@ from pretrained import CHATML, MARKED, save_tiny, write_records
 from tokenloom import Conversation, InputError, TextModel, load, train
 from tokenloom.data.batches import collate
 from tokenloom.data.chat.dataset import ChatDataset
+from tokenloom.data.chat.writer import ChatWriter
 from tokenloom.data.config import DataConfig
-from tokenloom.data.text.writer import prepare_store
-from tokenloom.inference.text import decoders as decoding
+from tokenloom.data.store import prepare_store
+from tokenloom.inference.text import decoders
 from tokenloom.models.losses import IGNORE_INDEX
 from tokenloom.sources.text.chats import Chat, chat_kind, read_chats
 from tokenloom.text.chat import ChatFormat
@@ -55,21 +56,21 @@ def test_text_that_spells_a_special_token_stays_text(base):
 
 def test_a_two_turn_chat_cut_at_every_length(base, tmp_path):
     data = DataConfig(str(write_records(tmp_path / "a.jsonl", [{"messages": MESSAGES}])), "chat")
-    store = prepare_store(tmp_path / "store", data, tokenizer := open_tokenizer(str(base)))
+    store = prepare_store(tmp_path / "store", ChatWriter(data.kind, data, tokenizer := open_tokenizer(str(base))))
     ids, scored = ChatFormat(tokenizer).example(Chat(MESSAGES))
     for context in range(1, len(ids) + 2):
         examples, useful = ChatDataset(store, "train", context), scored[: context + 1].any()
         assert (len(examples), examples.dropped) == (useful, not useful)
         if useful:
             kept = examples[0]
-            assert examples.cut == scored[context + 1 :].any() and len(kept.ids) == examples.lengths[0] + 1
+            assert examples.truncated == scored[context + 1 :].any() and len(kept.ids) == examples.lengths[0] + 1
             assert kept.ids[kept.scored].tolist() == np.array(ids[: context + 1])[scored[: context + 1]].tolist()
 
 
 def test_a_pair_scores_only_its_answers_and_is_dropped_when_either_is_cut_off(base, tmp_path):
     record = {"prompt": MESSAGES[:4], "chosen": "red", "rejected": [*ASKED[1:], *ASKED]}
     data = DataConfig(str(write_records(tmp_path / "a.jsonl", [record])), "preference")
-    store = prepare_store(tmp_path / "store", data, tokenizer := open_tokenizer(str(base)))
+    store = prepare_store(tmp_path / "store", ChatWriter(data.kind, data, tokenizer := open_tokenizer(str(base))))
     batch = collate(ChatDataset(store, "train", 999), [0])
     scored = batch.targets != IGNORE_INDEX
     answers = [tokenizer.decode(row[own].tolist()) for row, own in zip(batch.targets, scored, strict=True)]
@@ -115,7 +116,7 @@ def test_each_layout_is_recognised_by_its_keys(record, tmp_path):
 def test_a_bad_record_is_named_with_the_reason(record, reason, base, tmp_path):
     data = DataConfig(str(write_records(tmp_path / "a.jsonl", [{"messages": ASKED}, record])), "chat")
     with pytest.raises(InputError, match=rf"a\.jsonl, line 2: .*{reason}"):
-        prepare_store(tmp_path / "store", data, open_tokenizer(str(base)))
+        prepare_store(tmp_path / "store", ChatWriter(data.kind, data, open_tokenizer(str(base))))
 
 
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% include 'x' %}"])
@@ -130,7 +131,7 @@ def test_a_template_stays_in_its_sandbox(source):
 def test_public_chats_train_a_model_from_scratch(name, tmp_path):
     changes = {"tokenizer.kind": "bpe", "model.context": None, "train.steps": 4}
     context = train(tiny(tmp_path, public_data(f"text/{name}"), changes))
-    assert context.metrics["samples"][0]["prompt"].endswith("Assistant:\n") and not context._task.examples.dropped
+    assert context.metrics["samples"][0]["prompt"].endswith("Assistant:\n") and not context.batches.examples.dropped
     assert isinstance(load(tmp_path).chat([{"role": "user", "content": "Hi"}], max_tokens=3), str)
 
 
@@ -141,8 +142,10 @@ def test_a_conversation_reads_only_what_is_new(kind, monkeypatch):
         TextModel(network, byte_tokenizer(), 256, _quick=False),
         {"max_tokens": 5, "sampler": lambda x, _: 97 + x[97:123].argmax()},
     )
-    conversation, read, plain = Conversation(model, "be a cat " * 5), [], decoding._read
-    monkeypatch.setattr(decoding, "_read", lambda m, ids, state: read.append(ids.shape[1]) or plain(m, ids, state))
+    conversation, read, plain = Conversation(model, "be a cat " * 5), [], decoders._prefill_forward
+    monkeypatch.setattr(
+        decoders, "_prefill_forward", lambda m, ids, state: read.append(ids.shape[1]) or plain(m, ids, state)
+    )
     replies = ["".join(conversation.say(text, **options)) for text in ("one", "two", "three")]
     assert read[0] > 70 and max(read[1:]) < 35
     assert replies == [model.chat(conversation.messages[:n], **options) for n in (2, 4, 6)]

@@ -11,8 +11,8 @@ from tokenloom import Batch, InputError, evaluate, export, load, train
 from tokenloom.checkpoint.tensors import read_tensors
 from tokenloom.models.config import LoraConfig
 from tokenloom.models.lora import LoraLinear
-from tokenloom.tasks import dpo_loss as preferences
-from tokenloom.tasks.dpo_loss import Preference
+from tokenloom.tasks import dpo_loss
+from tokenloom.tasks.dpo_loss import DPOLoss
 
 LORA = {"lora": {"rank": 2, "alpha": 6, "dropout": 0.1}, "optimizer.lr": 0.02}
 
@@ -43,7 +43,7 @@ def test_the_dpo_loss_of_a_worked_example():
 
     targets = torch.tensor([[0, 0], [1, -100]])
     batch = Batch(targets.clamp(0), targets, {"reference": torch.full((2, 1), math.log(0.25))}, [0, 0])
-    loss, count, margin, right, tokens = Preference(beta=0.5)(model, batch)
+    loss, count, margin, right, tokens = DPOLoss(beta=0.5)(model, batch)
     # The margin is 0.5 * (log((9/16) / (1/4)) - log(1)) = log(1.5), and its sigmoid is 0.6.
     assert (float(loss), float(margin)) == pytest.approx((-math.log(0.6), math.log(1.5)))
     assert (count, right, tokens) == (1, 1, 3)
@@ -52,7 +52,7 @@ def test_the_dpo_loss_of_a_worked_example():
 def test_dpo_starts_at_its_reference_and_computes_that_once(base, pairs, tmp_path, monkeypatch):
     changes = {"model.dropout": 0.0, "optimizer.lr": 1e-3}
     train(tuning(tmp_path, pairs, base, changes | {"stop_at": 2}))
-    monkeypatch.setattr(preferences, "_score", None)
+    monkeypatch.setattr(dpo_loss, "reference_log_probabilities", None)
     train(tuning(tmp_path, pairs, base, changes))
     lines = metrics(tmp_path)
     assert (lines[0]["loss"], lines[0]["reward_margin"]) == pytest.approx((math.log(2), 0), abs=1e-5)

@@ -43,7 +43,8 @@ def test_smollm2(command):
     )
     messages = [{"role": "user", "content": "What is the capital of France? It has 12 letters, or 2024."}]
     assert (
-        ours._chat_prompt(messages) == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        ours._generator.chat_prompt(messages)
+        == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
     assert "Paris" in ours.chat(messages, temperature=0, max_tokens=30)
 

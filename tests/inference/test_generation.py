@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tokenloom import InputError, TextModel
 from tokenloom.inference.text.decoders import CachedDecoder
-from tokenloom.inference.text.detokenize import TextStream
+from tokenloom.inference.text.detokenize import Detokenizer
 from tokenloom.inference.text.sampling import Sampling
 from tokenloom.text.fit import byte_tokenizer, fit_bpe, fit_chars
 
@@ -82,7 +82,7 @@ def test_streaming_never_splits_a_character(tokenizer):
 
 @given(st.lists(st.integers(0, 255)))
 def test_streamed_pieces_join_to_the_whole_decode_of_any_bytes(ids):
-    stream = TextStream(BYTES, BYTES.encode("🙂春"), ())
+    stream = Detokenizer(BYTES, BYTES.encode("🙂春"), ())
     assert "".join(map(stream.push, ids)) + stream.flush() == BYTES.decode(ids)
 
 

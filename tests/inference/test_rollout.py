@@ -22,7 +22,7 @@ PICK_PLACE = {"env_name": "pick-place-v3", "num_goals": 1}
 class Line(gymnasium.Env):
     """Walk from 0 to a goal at seed + 1. The reward is minus the distance."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
     action_space = Box(-1, 1, (1,))
     observation_space = Box(-np.inf, np.inf, (2,))
 
@@ -152,7 +152,7 @@ def test_videos_show_the_first_episodes_to_their_ends(tmp_path):
 
 def test_command(command, monkeypatch):
     policy = Scripted()
-    loading = importlib.import_module("tokenloom.inference.load")
+    loading = importlib.import_module("tokenloom.tasks.trained.load")
     monkeypatch.setattr(loading, "load_policy", lambda model, rule, device: policy, raising=False)
     base = ["rollout", "model", "--env", LINE, "--episodes", 2, "--seed", 4]
     status, out, _ = command(*base, "--json", "--temperature", 0, "--command", 1, -2, "--options", '{"stop": false}')

@@ -9,7 +9,8 @@ from helpers import outcome, random_model, tiny
 
 from tokenloom import Example, load, train
 from tokenloom.data.batches import collate
-from tokenloom.inference.text.decoders import quick_step
+from tokenloom.inference.text.decoders import decode_step
+from tokenloom.models import losses
 from tokenloom.models.gpt.cuda_graph import fixed_step
 from tokenloom.models.int8 import quantize_int8
 from tokenloom.tasks import objectives
@@ -29,7 +30,8 @@ def close(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_the_loss_and_its_gradient_are_those_of_stock_float64(kind, chunked, device, monkeypatch):
     if chunked:
-        monkeypatch.setattr(objectives, "_MOST_LOGITS", dict.fromkeys((False, True), 1031 * 25))
+        monkeypatch.setattr(losses, "_MAX_LOGITS_ON_CPU", 1031 * 25)
+        monkeypatch.setattr(losses, "_MAX_LOGITS_ON_GPU", 1031 * 25)
     model, generator = random_model(kind, **WIDE).to(device).train(), torch.Generator().manual_seed(0)
     ids = torch.randint(1031, (8, 17), generator=generator)
     batch = collate([Example(row.numpy(), (row % 5 > 0).numpy()) for row in ids], range(8)).to(torch.device(device))
@@ -56,7 +58,7 @@ def test_a_quick_step_equals_the_models_own(int8, device):
     model = random_model("gpt", tied=False, **WIDE).to(device)
     if int8:
         quantize_int8(model)
-    ids, step = torch.randint(1031, (3, 9), device=device), quick_step(model)
+    ids, step = torch.randint(1031, (3, 9), device=device), decode_step(model)
     assert step is not model
     state = model.new_state(3, 12)
     for row in range(3):  # Rows of different lengths.

@@ -3,9 +3,9 @@ import torch
 from helpers import random_model
 
 from tokenloom import InputError, ModelConfig
+from tokenloom.core.registry import MODEL_FAMILIES
 from tokenloom.models.build import build_model
-from tokenloom.models.config import SIZES
-from tokenloom.models.family import count_parameters, resolve_model
+from tokenloom.models.family import count_parameters, get_family, resolve_model
 
 IDS = torch.randint(50, (3, 12), generator=torch.Generator().manual_seed(0))
 
@@ -42,9 +42,9 @@ def test_parameters_are_counted_without_building(kind, tied):
     assert count_parameters(model.config) == sum(p.numel() for p in model.parameters())
 
 
-@pytest.mark.parametrize("kind", SIZES)
+@pytest.mark.parametrize("kind", MODEL_FAMILIES)
 def test_named_sizes_are_near_their_names(kind):
-    for size, vocab_size in zip(SIZES[kind], [1024, 4096, 8192, 16384, 32768, 32768, 32768], strict=True):
+    for size, vocab_size in zip(get_family(kind).sizes, [1024, 4096, 8192, 16384, 32768, 32768, 32768], strict=True):
         named = float(size.replace("m", "e6").replace("b", "e9"))
         assert count_parameters(resolve_model(ModelConfig(kind, size, vocab_size=vocab_size))) == pytest.approx(
             named, 0.2

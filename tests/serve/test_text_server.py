@@ -13,7 +13,7 @@ from helpers import random_model
 from processes import running, wait_until
 
 from tokenloom import TextModel
-from tokenloom.inference.text.batcher import Writer
+from tokenloom.inference.text.batcher import ContinuousBatcher
 from tokenloom.text.fit import byte_tokenizer
 
 MESSAGES = [{"role": "user", "content": "hello"}]
@@ -78,17 +78,17 @@ def test_chats_keep_to_the_limits_and_take_top_k(model, serve):
 
 
 def test_clients_share_batches_and_get_their_own_answers(model, serve, monkeypatch):
-    address, sizes, step = serve(model, max_batch=4), [], Writer.step
+    address, sizes, step = serve(model, max_batch=4), [], ContinuousBatcher.step
     prompts = [str(n) * (n + 1) for n in range(8)]
     expected = [model.generate(prompt, max_tokens=20 + 9 * len(prompt), temperature=0) for prompt in prompts]
     all_have_asked = threading.Event()
 
     def step_once_all_have_asked(writer):
         assert all_have_asked.wait(120)
-        sizes.append(len(writer.jobs))
+        sizes.append(len(writer.active))
         return step(writer)
 
-    monkeypatch.setattr(Writer, "step", step_once_all_have_asked)
+    monkeypatch.setattr(ContinuousBatcher, "step", step_once_all_have_asked)
 
     def ask(prompt):
         return post(address, json={"prompt": prompt, "max_tokens": 20 + 9 * len(prompt), "temperature": 0})
@@ -155,7 +155,7 @@ def test_bad_requests_get_openais_error_shape(model, serve):
 def test_a_failing_model_tells_the_client_nothing_and_the_server_goes_on(model, serve, monkeypatch):
     address = serve(model)
     with monkeypatch.context() as patch:
-        patch.setattr(Writer, "step", lambda _: {}["secret"])
+        patch.setattr(ContinuousBatcher, "step", lambda _: {}["secret"])
         answer = post(address, json={"prompt": "a"})
     assert answer.status_code == 500 and "secret" not in answer.text
     assert post(address, json={"prompt": "a"}).status_code == 200

@@ -18,14 +18,14 @@ def test_it_shows_what_the_run_then_uses(tmp_path, corpus, finished_run, command
     assert status == 0 and not list(tmp_path.iterdir())
     stored = tomllib.loads((finished_run / "config.toml").read_text())
     assert tomllib.loads(shown) == stored | {"out": str(tmp_path / "new/run"), "workers": 1, "device": "cpu"}
-    assert f"{locate(finished_run).folder.record['parameters']:,} parameters" in shown
+    assert f"{locate(finished_run).folder.record.parameters:,} parameters" in shown
     assert "training tokens" in shown and "warmup 1-2, stable 3-6, decay 7-8" in shown
     assert re.search(r"Memory: +about 0\.\d GB", shown) and re.search(r"Time: +about 0:00:\d\d for 8 steps", shown)
 
 
 def test_long_steps_are_cut_short_and_inferred(corpus, command, monkeypatch):
     clock = []  # A micro-batch takes 10 seconds, and nothing else takes any.
-    monkeypatch.setattr(dry_run, "add_gradient", lambda *_: clock.append(10))
+    monkeypatch.setattr(dry_run, "forward_backward", lambda *_: clock.append(10))
     monkeypatch.setattr(dry_run.time, "perf_counter", lambda: sum(clock))
     shown = command(*flags(None, corpus, {"workers": 2}), "--dry-run")[1]
     assert "about 0:02:40 for 8 steps, at 20 s each" in shown and len(clock) == 6

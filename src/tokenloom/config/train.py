@@ -76,7 +76,7 @@ class LoopConfig:
     GPU that supports that."""
     compile: bool = fixed(False)
     """Compile each transformer block with torch.compile. It takes a minute, pays off in long runs and on GPUs, and
-    changes the bits."""
+    changes the rounding of the results."""
     recompute: bool = fixed(False)
     """Activation checkpointing (gradient checkpointing): recompute each transformer block in the backward pass, which
     saves memory for a third more compute."""
@@ -228,7 +228,7 @@ class TrainConfig:
     resume_from: str | None = free(None)
     """Branch: start a new run from this checkpoint of another run, with its optimizer state and its step."""
     threads: int | None = fixed(None, automatic=True)
-    """The CPU threads of each worker. The number changes the bits, so a run keeps it. Default: 1."""
+    """The CPU threads of each worker. The number changes the rounding of the results, so a run keeps it. Default: 1."""
     workers: int | None = per_launch(None)
     """The number of data-parallel processes. It never changes the result. Default: one for each core or GPU."""
     device: str | None = per_launch(None)

@@ -78,16 +78,16 @@ class ModelConfig:
     size: Size | None = by_content(None, automatic=True)
     """A named model size, in parameters. Default: chosen from the size of the data."""
     layers: int | None = permanent(None, automatic=True)
-    """The number of transformer blocks or LSTM layers."""
+    """The number of transformer blocks or LSTM layers. Default: that of model.size."""
     width: int | None = permanent(None, automatic=True)
-    """The hidden size: the width of a GPT's residual stream, or of an LSTM's state."""
+    """The hidden size: the width of a GPT's residual stream, or of an LSTM's state. Default: that of model.size."""
     context: int | None = fixed(None, automatic=True)
-    """The context length in training: the most tokens in one example."""
+    """The context length in training: the most tokens in one example. Default: chosen from model.size and the data."""
     max_context: int | None = fixed(None, automatic=True)
     """The context length of a GPT at inference, if that is longer than model.context. Default: a pretrained model's
     own."""
     heads: int | None = permanent(None, automatic=True)
-    """The number of attention heads of a GPT."""
+    """The number of attention heads of a GPT. Default: as many as make each 32 wide, or 64 in a wide model."""
     kv_heads: int | None = permanent(None, automatic=True)
     """The key and value heads of a GPT, for grouped-query attention. It must divide model.heads. Default: model.heads,
     or a quarter of it from 16 heads up."""

@@ -69,7 +69,7 @@ class ModelFamily(ABC):
     """A factor on the default learning rate for pretraining."""
     has_position_limit: ClassVar[bool] = False
     """Whether the network can read at most `ModelConfig.positions` tokens, as one with a KV cache can."""
-    hugging_face: ClassVar[HuggingFaceFormat | None] = None
+    hugging_face: HuggingFaceFormat | None = None
     """None if transformers has no such architecture."""
 
     @abstractmethod

@@ -55,11 +55,11 @@ class PolicyConfig:
     history: int | None = permanent(None, automatic=True)
     """The observation history: how many observations the policy sees, the present one included. Default: 2."""
     vocab_size: int | None = permanent(None, automatic=True)
-    """The vocabulary size of the action codec. Default: 1,024 for each of its profiles."""
+    """The vocabulary size of the action codec. Default: 1,024 for each kind of arm."""
     motion_embeddings: bool | None = permanent(None, automatic=True)
     """Compute each action token's embedding from the motion that it stands for. Default: true."""
     cursor: bool | None = permanent(None, automatic=True)
-    """Give the policy, at every action token, the observation and how far the chunk has come. Default: true."""
+    """Condition every action token on the observation and on the motion decoded so far. Default: true."""
     noise: float | None = fixed(None, automatic=True)
     """State noise for data augmentation in training, as a fraction of half of each column's range. Default: 0.005."""
     execute: int | None = free(None, automatic=True)

@@ -53,7 +53,7 @@ class Scheduler(LRScheduler):
 
 def _reapply(reference: weakref.ref[Scheduler], _: Optimizer) -> None:
     if scheduler := reference():  # One that has been discarded no longer has a say.
-        scheduler._apply()
+        scheduler._apply()  # noqa: SLF001 (A hook must not hold a bound method.)
 
 
 def get_scheduler(

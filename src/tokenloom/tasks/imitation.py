@@ -194,9 +194,9 @@ class Imitation(Task):
             if not may_change(PolicyConfig, name) and stored[name] != value
         ]
         for source in self.config.data.sources:
-            changes += min(
-                (disagreements(robot, source.robot or self.config.robot) for robot in processor.robots), key=len
-            )
+            given = source.robot or self.config.robot
+            nearest = min((disagreements(robot, given) for robot in processor.robots), key=len)
+            changes += nearest
         require(
             not changes,
             f"These settings would give other meanings to the inputs and ids of {origin.path}: {'; '.join(changes)}. "

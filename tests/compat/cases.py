@@ -15,6 +15,8 @@ class Case:
     """What the release changes in the launch that the present code continues. Default: it stops halfway."""
     also_by_command: bool = False
     """Also resume with `tokenloom train --out RUN`, which has only the stored settings to go by."""
+    reuses_store: bool = True
+    """False where the release itself writes the store again on a resume, with other bookkeeping in store.json."""
     episodes: list = field(default_factory=lambda: [({}, [0.1, 0.2, 0.5, -0.5])])
     """For a policy, the arguments of `reset` and the first state of each episode to act in."""
 
@@ -117,8 +119,7 @@ CASES = {
     "policy-plain-embeddings": Case(POLICY | {"policy.motion_embeddings": False, "robot.order": 2}, "policy"),
     "policy-init": Case(LOOP | {"data.path": "reach-more.jsonl", "init": "base-policy"}, "policy"),
     # Parts that are given from Python.
-    # A resume writes the store of `documents` again, and records the validation share as given. So it is given here.
-    "python-documents": Case(TEXT | {"data.path": None, "data.validation": 0.1}, parts="documents"),
+    "python-documents": Case(TEXT | {"data.path": None}, parts="documents", reuses_store=False),
     "python-examples": Case(LOOP | NETWORK | {"model.vocab_size": 20, "model.context": 16}, "ids", parts="examples"),
     "python-own-model": Case(LOOP | {"data.path": "text.jsonl", "tokenizer.kind": "byte"}, "own", parts="own_model"),
 }

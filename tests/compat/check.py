@@ -73,7 +73,8 @@ def check_present(jobs, source, cache, scratch):
     failures = 0
     for job, error, seconds in run_jobs(jobs, [release.ROOT / "src"], source, cache, scratch):
         if not error and job.name in CASES:
-            error = first_difference(Job("reference", job.name).folder(cache), job.folder(scratch))
+            ignored = [] if job.action == "fresh" or CASES[job.name].reuses_store else ["store.json"]
+            error = first_difference(Job("reference", job.name).folder(cache), job.folder(scratch), ignored)
         print(f"{'FAIL' if error else 'ok':4} {seconds:5.1f} s  {describe(job, source)}", flush=True)
         if error:
             failures += 1

@@ -82,7 +82,7 @@ def explain(name, released, present):
     return f"from byte {offset}, the release has {released[offset:][:40]!r} and this has {present[offset:][:40]!r}."
 
 
-def first_difference(released, present):
+def first_difference(released, present, ignored=()):
     """Describe the first difference between two jobs' folders, or return None if there is none."""
     if not (released / "complete").exists():
         return "The release's own run failed, so there is nothing to compare with."
@@ -91,6 +91,6 @@ def first_difference(released, present):
         if name not in found:
             return f"{name} is missing."
         contents = comparable_bytes(released, name), comparable_bytes(present, name)
-        if contents[0] != contents[1]:
+        if contents[0] != contents[1] and name.name not in ignored:
             return f"{name}: {explain(name, *contents)}"
     return next((f"{name} is not among the release's files." for name in found if name not in expected), None)

@@ -14,6 +14,9 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
     "MPLBACKEND": "agg",
+    # The thread count changes the last bit of some logits. Numba sets it for the whole process when its pool starts,
+    # so without both limits a case's results would depend on the cases before it.
+    "NUMBA_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "SDL_AUDIODRIVER": "dummy",
     "SDL_VIDEODRIVER": "dummy",

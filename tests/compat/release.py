@@ -18,7 +18,7 @@ COMMIT = "17df1a68d9d62f926e5b422ce5037fbe6b8a90c8"
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 # A change to any of these files or libraries can change what the release writes, so it starts a new cache.
-KEY_FILES = ("cases.py", "command.py", "inputs.py", "own_parts.py", "results.py", "runs.py", "worker.py")
+KEY_FILES = ("cases.py", "command.py", "inputs.py", "jobs.py", "own_parts.py", "results.py", "runs.py", "worker.py")
 KEY_LIBRARIES = ("torch", "numpy", "numba", "safetensors", "tokenizers")
 
 

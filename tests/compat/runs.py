@@ -57,8 +57,7 @@ def finish_stopped_run(name, folders, finish):
     finish(run)
     # The line holds a measured speed, which would change if the run had started again from step 0.
     assert first_metrics_line(run) == first_line, "The run started again instead of resuming."
-    # Texts from Python cannot be checked without reading them, so the release writes their store again too.
-    if case.parts != "documents":
+    if case.reuses_store:
         assert store_stamps(run) == store, "The release's token store was rewritten instead of reused."
     write_results(case, folders.out)
 

@@ -103,7 +103,7 @@ class Baseline:
         if not self.queue:
             observations = [Observation(0, history, None) for history in np.stack(self.history, axis=1)]
             coder = self.processor.coders[0]
-            start = coder.at_origin(len(states), None)
+            start = coder.initial_state(len(states), states[:, :2], None)
             seen = self.processor.encode(observations, start).features(coder.cursors(start)[:, None])["observations"]
             rows = [self.features(each, len(each)) for each in seen]
             features = {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}

@@ -16,17 +16,16 @@ from numpy.typing import ArrayLike
 from tokenloom.actions.coder import CodecSpec, Coder
 from tokenloom.actions.fit.api import WorkDir, fit_codec, measure_codec
 from tokenloom.actions.fit.episodes import checked_episodes
-from tokenloom.actions.geometry.paths import BadValue, offsets_of
+from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.grammar import Grammar, LogitsProcessor
-from tokenloom.actions.inputs import as_array, as_batch, as_ids, boundary_after, depth, locate_error
+from tokenloom.actions.inputs import as_array, as_batch, as_ids, depth
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.report import Report
-from tokenloom.actions.space import ActionSpace, check_space
+from tokenloom.actions.space import ActionSpace, Space, check_space
 from tokenloom.actions.storage import RECORD, read_codec, write_codec
 from tokenloom.actions.streams import StreamDecoder, StreamEncoder
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 
-Space = ActionSpace | str | None
 Given = ArrayLike | None
 
 
@@ -188,13 +187,8 @@ class ActionCodec:
         coder = self._coder(space, fps)
         rows, offsets, batched = as_batch(executed, coder.space.width)
         rest = np.zeros(coder.space.width) if coder.space.needs_previous else None
-        starts, ends = coder.initial_state(len(offsets) - 1, current_state, rest).points, offsets[1:] - 1
-        try:
-            path = coder.geometry.path(rows, offsets, starts)
-        except BadValue as error:
-            raise locate_error(error, offsets) from None
-        before = np.where((ends > offsets[:-1])[:, None], path[ends - 1], starts)
-        boundary = boundary_after(coder.space, coder.geometry, before, path[ends])
+        start = coder.initial_state(len(offsets) - 1, current_state, rest)
+        boundary = coder.geometry.boundary_after(rows, offsets, start.points)
         return boundary if batched else {name: values[0] for name, values in boundary.items()}
 
     def encoder(
@@ -239,7 +233,8 @@ class ActionCodec:
         """
         require_integer("batch_size", batch_size)
         coder = self._coder(space, fps)
-        state, frames = coder.at_origin(batch_size, previous_first_order), coder.frames(frames)
+        anywhere = coder.geometry.zero_action if coder.space.needs_state else None  # The masks do not depend on it.
+        state, frames = coder.initial_state(batch_size, anywhere, previous_first_order), coder.frames(frames)
         rules = coder.rules if max_step is None else coder.rules_within(max_step, frames)
         return Grammar(coder, rules, coder.cursors(state), frames, max_tokens)
 
@@ -283,8 +278,7 @@ class ActionCodec:
 
     def _coder(self, space: Space, fps: float | None) -> Coder:
         """The coder for a space and a rate. They are checked first, as the cache cannot hash a dict or an array."""
-        if space is not None:
-            check_space(space)
+        check_space(space)
         if fps is not None and not (isinstance(fps, (float, int, numbers.Real)) and 0 < fps < np.inf):
             raise InputError(f"fps must be one number above 0, not {fps!r:.60}.")
         return self._cached_coder(space, fps)

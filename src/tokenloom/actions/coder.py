@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.geometry.paths import BadValue, CodecState, Geometry
-from tokenloom.actions.inputs import as_array, as_boundary, initial_state, locate_error
+from tokenloom.actions.geometry.paths import CodecState, Geometry
+from tokenloom.actions.inputs import as_array, as_boundary
 from tokenloom.actions.kernels import motion, parse, segment
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.space import ActionSpace, arms_of, find_space
@@ -56,7 +56,7 @@ class Coder:
     def __init__(self, spec: CodecSpec, space: ActionSpace | str | None, fps: float | None) -> None:
         rates = {fitted.space: fitted.fps for fitted in spec.spaces}
         self.vocabulary, self.horizon, self.space = spec.vocabulary, spec.horizon, find_space(list(rates), space)
-        self.geometry = Geometry(self.space.components, fps or rates.get(self.space), spec.rate)
+        self.geometry = Geometry(self.space, fps or rates.get(self.space), spec.rate)
         self.arms = self.vocabulary.route(arms_of(self.space), self.geometry)
         self.rules = self.rules_within(None, self.horizon)
 
@@ -69,23 +69,16 @@ class Coder:
         return int(frames)
 
     def initial_state(self, count: int, current_state: Any, previous_first_order: Any) -> CodecState:
-        return initial_state(self.geometry, count, as_boundary(self.space, count, current_state, previous_first_order))
-
-    def at_origin(self, count: int, previous_first_order: Any) -> CodecState:
-        """An initial state for the grammar, which does not depend on where a chunk starts."""
-        anywhere = self.geometry.from_points(self.geometry.origin[None], self.space.width)[0]
-        return self.initial_state(count, anywhere if self.space.needs_state else None, previous_first_order)
+        """The decoder's state before each of `count` chunks, from a caller's arguments."""
+        return self.geometry.initial_state(count, as_boundary(self.space, count, current_state, previous_first_order))
 
     def encode(self, rows: Floats, offsets: Integers, starts: Floats, state: CodecState) -> tuple[Integers, Integers]:
         """The ids of a ragged batch of chunks, and their offsets.
 
         `starts` holds the true point before each chunk, and `state` the decoder's. Both move to the chunk's end.
         """
-        try:
-            path = self.geometry.path(rows, offsets, starts)
-            cells = self.geometry.quantize(path, offsets, state)
-        except BadValue as error:
-            raise locate_error(error, offsets) from None
+        path = self.geometry.path(rows, offsets, starts)
+        cells = self.geometry.quantize(path, offsets, state)
         starts[:] = path[offsets[1:] - 1]
         # In a short chunk the last token may not overhang: decoded without `frames`, that would pass for motion.
         exact = offsets[1:] - offsets[:-1] < self.horizon
@@ -111,7 +104,7 @@ class Coder:
                 f"Chunk {chunk}: the tokens end before its {offsets[chunk + 1] - offsets[chunk]} frames do. "
                 "They are cut short, or the chunk is shorter and needs `frames`."
             )
-        return self.geometry.actions(self.geometry.dequantize(cells, offsets, state), offsets, starts, self.space.width)
+        return self.geometry.actions(self.geometry.dequantize(cells, offsets, state), offsets, starts)
 
     def invalid_token(self, chunk: int, place: int, token: int, finished: bool) -> InputError:
         why = "comes after the end of the chunk. A longer chunk needs `frames`" if finished else "cannot come there"

@@ -1,21 +1,13 @@
-"""Validation of what callers pass: arrays, tensors or lists, for one action chunk or a batch of them.
+"""Validation of what callers pass: arrays, tensors or lists, for one action chunk or a batch of them."""
 
-A chunk's *boundary* is what the codec must know of the motion before it: `current_state` for absolute components,
-and `previous_first_order` for second-order ones.
-"""
-
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.geometry.paths import BadValue, CodecState, Geometry, offsets_of
-from tokenloom.actions.kernels import motion
+from tokenloom.actions.geometry.paths import Boundary, offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.space import ActionSpace
 from tokenloom.core.errors import InputError, require
-
-Boundary = dict[str, Floats]  # Those of the two arguments that the space needs, each (chunks, D).
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -52,9 +44,8 @@ def depth(value: Any) -> int:
 def as_batch(actions: Any, width: int) -> tuple[Floats, Integers, bool]:
     """The rows of one chunk or of several, their offsets, and whether they came as a batch."""
     batched = depth(actions) == 3
-    if batched and hasattr(actions, "ndim"):
-        actions = as_array(actions, "actions")
     if batched:
+        actions = as_array(actions, "actions") if hasattr(actions, "ndim") else actions
         chunks = [as_chunk(chunk, width, f"Chunk {i}") for i, chunk in enumerate(actions)]
     else:
         chunks = [as_chunk(actions, width, "The chunk")]
@@ -86,42 +77,7 @@ def as_boundary(space: ActionSpace, count: int, current_state: Any, previous_fir
     return boundary
 
 
-def initial_state(
-    geometry: Geometry, count: int, boundary: Boundary, row_name: Callable[[int], str] = "Chunk {}".format
-) -> CodecState:
-    """The decoder's state before each of `count` chunks. `row_name` names a chunk in an error message."""
-    anchored = [c for c in geometry.components if c.mode == "absolute" and c.kind != "level"]
-    second_order = [c for c in geometry.components if c.order == 2]
-    name = "current_state"
-    try:
-        points = geometry.to_points(boundary.get(name, np.empty((count, 0))), anchored)
-        name = "previous_first_order"
-        deltas = geometry.to_points(boundary[name], second_order, zeros_are_rest=True) if second_order else None
-    except BadValue as error:
-        raise InputError(f"{row_name(error.row)}: {name}, {error}.") from None
-    return geometry.state(points, deltas)
-
-
 def boundary_at_rest(space: ActionSpace, action: Floats) -> Boundary:
     """The boundary of a robot that stands still where `action` puts it."""
     boundary = {"current_state": action} if space.needs_state else {}
     return boundary | ({"previous_first_order": np.zeros(space.width)} if space.needs_previous else {})
-
-
-def boundary_after(space: ActionSpace, geometry: Geometry, before: Floats, last: Floats) -> Boundary:
-    """The boundary of the chunks that follow the points `last`, each of which came after its row of `before`."""
-    boundary = {}
-    if space.needs_state:
-        boundary["current_state"] = geometry.from_points(last, space.width)
-    if space.needs_previous:
-        boundary["previous_first_order"] = geometry.from_points(
-            motion.changes(geometry.axes, before, last), space.width
-        )
-    return boundary
-
-
-def locate_error(error: BadValue, offsets: Integers, names: Sequence[tuple[str, int]] | None = None) -> InputError:
-    """The error with its chunk and frame. `names` gives each chunk's name, and the number of its first frame."""
-    chunk = int(np.searchsorted(offsets, error.row, side="right")) - 1
-    name, first = names[chunk] if names else (f"Chunk {chunk}", 0)
-    return InputError(f"{name}, frame {first + error.row - offsets[chunk]}, {error}.")

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from tokenloom.actions.codec import ActionCodec
 from tokenloom.actions.geometry.paths import Geometry, offsets_of
 from tokenloom.actions.inputs import boundary_at_rest
@@ -16,26 +14,19 @@ _MAX_FRAMES, _MAX_PANELS = 600, 48
 
 
 def plot_motion(codec: ActionCodec, space: ActionSpace, episode: Episode, path: Path) -> None:
-    """Stream the start of an episode through the codec, and draw each dimension of its path."""
+    """Encode and decode the start of an episode, and draw each dimension of its path."""
     figures = import_extra("matplotlib.figure", "plot", "A plot")
     true, fps = episode.actions[:_MAX_FRAMES], episode.fps
     options: dict = {"space": space, "fps": fps, **boundary_at_rest(space, true[0])}
-    chunks = np.split(true, range(codec.horizon, len(true), codec.horizon))
-    encoder, decoder = codec.encoder(**options), codec.decoder(frames=len(chunks[0]), **options)
-    decoded: list[np.ndarray] = []
-    for number, chunk in enumerate(chunks):
-        if number:
-            decoder.next_chunk(len(chunk))
-        decoded += map(decoder.push, encoder.encode(chunk))
-
-    geometry = Geometry(space.components, fps, None)
-    paths = [geometry.path(rows, offsets_of([len(true)]), geometry.origin[None]) for rows in (true, np.vstack(decoded))]
+    decoded = codec.decode(codec.encode(true, **options), frames=len(true), **options)
+    geometry = Geometry(space, fps, None)
+    paths = [geometry.path(rows, offsets_of([len(true)]), geometry.origin[None]) for rows in (true, decoded)]
     lines, panels = [geometry.vectors(each) for each in paths], []
     for c in space.components:
         for i, column in enumerate(c.columns[: dimensions(c)]):
             name = episode.action_names[column] if episode.action_names else f"{c.name}, column {column}"
             if c.levels:
-                panels.append((name, true[:, column], np.vstack(decoded)[:, column]))
+                panels.append((name, true[:, column], decoded[:, column]))
             else:
                 name = f"{c.name}, rotation vector {'xyz'[i]}" if c.format else name
                 wanted, got = (line[:, geometry.cells[c.name].start + i] for line in lines)

@@ -193,6 +193,10 @@ class ActionSpace:
         return any(component.order == 2 for component in self.components)
 
 
+Space = ActionSpace | str | None
+"""How callers give a space: itself, a name, a TOML file's path, or None for a codec's only one."""
+
+
 def dimensions(component: Component) -> int:
     """The number of cells that one frame of the component is encoded as."""
     return 3 if component.kind == "rotation" else len(component.columns)
@@ -245,7 +249,7 @@ def _plain(value: Any) -> Any:
 
 
 def check_space(space: object) -> None:
-    if not isinstance(space, (ActionSpace, str, os.PathLike)):
+    if space is not None and not isinstance(space, (ActionSpace, str, os.PathLike)):
         raise InputError(f"An action space or a preset's name is needed, not {space!r:.200}.")
 
 
@@ -253,11 +257,10 @@ def as_space(space: "ActionSpace | str") -> ActionSpace:
     """Resolve a space, a preset's name or a TOML file's path to the form in which a saved codec gives it back."""
     if isinstance(space, ActionSpace):
         return from_dict(ActionSpace, to_dict(space))
-    check_space(space)
     return ActionSpace.from_toml(space) if str(space).lower().endswith(".toml") else ActionSpace.preset(space)
 
 
-def find_space(known: Sequence[ActionSpace], space: ActionSpace | str | None) -> ActionSpace:
+def find_space(known: Sequence[ActionSpace], space: Space) -> ActionSpace:
     """The space that a caller means. None is the only known one, and a name is a known one before it is a preset."""
     named = [each for each in known if space in (None, each.name)]
     if space is not None and not named:

@@ -53,7 +53,7 @@ class StreamDecoder:
         path = geometry.dequantize(self._cells, self._offsets, self._end)
         before = path[first - 1 : first] if first else self._start.points
         new = path[first : self._frames_out]
-        return geometry.actions(new, offsets_of([len(new)]), before, coder.space.width)
+        return geometry.actions(new, offsets_of([len(new)]), before)
 
     def next_chunk(self, frames: int | None = None) -> None:
         """Begin the next chunk where the complete one ended, as a `StreamEncoder` does."""

@@ -5,8 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tokenloom.actions.geometry.paths import Geometry
-from tokenloom.actions.inputs import Boundary, boundary_after
+from tokenloom.actions.geometry.paths import Boundary, Geometry
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.space import ActionSpace
 from tokenloom.core.errors import InputError, require
@@ -44,7 +43,7 @@ class Robot:
 
     @cached_property
     def geometry(self) -> Geometry:
-        return Geometry(self.space.components, self.settings.fps, None)
+        return Geometry(self.space, self.settings.fps, None)
 
     @cached_property
     def anchored(self) -> list[int]:
@@ -58,7 +57,7 @@ class Robot:
 
     def at_rest(self, state: Floats, command: Floats | None) -> Floats:
         """The command that stands in for those before an episode: `command`, or else the pose that the state gives."""
-        rest = self.zero_action.copy()
+        rest = self.geometry.zero_action.copy()
         if command is not None:
             rest[self.anchored] = command[self.anchored]
         elif self.starts_from_state:
@@ -72,10 +71,8 @@ class Robot:
 
     def boundary(self, commands: Floats, states: Floats) -> Boundary:
         """The boundaries of the next chunks, from the last two commands (count, 2, D) and the states (count, S)."""
-        count, geometry = len(commands), self.geometry
-        origins = np.tile(geometry.origin, (count, 1))
-        path = geometry.path(commands.reshape(2 * count, -1), 2 * np.arange(count + 1), origins)
-        boundary = boundary_after(self.space, geometry, path[::2].copy(), path[1::2].copy())
+        count, origins = len(commands), np.tile(self.geometry.origin, (len(commands), 1))
+        boundary = self.geometry.boundary_after(commands.reshape(2 * count, -1), 2 * np.arange(count + 1), origins)
         for column, source in enumerate(self.settings.anchor):
             if source != -1:
                 boundary["current_state"][:, column] = states[:, int(source)]
@@ -96,10 +93,5 @@ class Robot:
         """The command that keeps the robot where `command` left it."""
         relative = [i for c in self.space.components if c.mode != "absolute" for i in c.columns]
         held = np.array(command)
-        held[..., relative] = self.zero_action[relative]
+        held[..., relative] = self.geometry.zero_action[relative]
         return held
-
-    @cached_property
-    def zero_action(self) -> Floats:
-        """The action at the origin: no motion in its relative columns, and no rotation."""
-        return self.geometry.from_points(self.geometry.origin[None], self.space.width)[0]

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,7 @@ from tokenloom.actions.coder import CodecSpec, Coder
 from tokenloom.actions.fit.api import fit_codec
 from tokenloom.actions.fit.episodes import checked_episodes
 from tokenloom.actions.fit.tolerances import assumptions, plain_space
-from tokenloom.actions.geometry.paths import BadValue, offsets_of
-from tokenloom.actions.inputs import Boundary, initial_state, locate_error
+from tokenloom.actions.geometry.paths import Boundary, offsets_of
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.presets import PRESETS
 from tokenloom.actions.space import ActionSpace, arms_of, as_space, per_column
@@ -38,34 +37,22 @@ _BATCH_NUMBERS = 1 << 20
 _TRACKING = 0.4  # A nameless state column matches an action if they differ by less than this share of its spread.
 
 
-@dataclass(frozen=True)
-class RobotEpisodes:
-    """The episodes of one robot, from one or more data sets. Every episode has states, if only of width 0."""
+def fit_processor(training: Sequence[tuple[RobotConfig, Sequence[Episode]]], config: PolicyConfig) -> Processor:
+    """Resolve a policy's settings, and fit its processor to each robot's settings and training episodes.
 
-    settings: RobotConfig
-    training: Sequence[Episode]
-    held_out: Sequence[Episode]
-
-
-def fit_processor(datasets: Sequence[RobotEpisodes], config: PolicyConfig) -> Processor:
-    """Resolve the policy's settings, and fit to the training episodes. The held-out ones are only checked."""
-    robots = tuple(_embodiment(dataset) for dataset in datasets)
-    for robot, dataset in zip(robots, datasets, strict=True):
-        for episode in (*dataset.training, *dataset.held_out):
-            check_episode(robot, episode)
+    Each robot must have a name, and each episode must have states, if only of width 0.
+    """
+    fitted = [(_embodiment(given, episodes), episodes) for given, episodes in training]
+    robots = tuple(robot for robot, _ in fitted)
     profiles = {arm.profile for robot in robots for arm in arms_of(robot.space)}
     horizon = config.horizon or max(16, *(round((robot.settings.fps or 0) / 2) for robot in robots))
     defaults = {"horizon": horizon, "execute": ceil_div(horizon, 2), "vocab_size": 1024 * len(profiles)}
     settings = PolicySettings(**(_DEFAULTS | defaults | to_dict(config)))
     log.info("Fitting the action codec.")
-    records = (
-        {"actions": chunks, "action_space": robot.space, "fps": robot.settings.fps, **boundary}
-        for robot, dataset in zip(robots, datasets, strict=True)
-        for chunks, boundary in _sampled_chunks(robot, dataset.training, horizon)
-    )
+    records = (record for robot, episodes in fitted for record in _sampled_chunks(robot, episodes, horizon))
     spec, _ = fit_codec(checked_episodes(records, None, {}, bootstrap=False), horizon, settings.vocab_size)
-    statistics = tuple(_statistics(robot, each.training, spec) for robot, each in zip(robots, datasets, strict=True))
-    tasks = fit_task_tokenizer({episode.task for dataset in datasets for episode in dataset.training})
+    statistics = tuple(_statistics(robot, episodes, spec) for robot, episodes in fitted)
+    tasks = fit_task_tokenizer({episode.task for _, episodes in fitted for episode in episodes})
     return Processor(settings, spec, robots, statistics, tasks)
 
 
@@ -74,10 +61,8 @@ def check_episode(robot: Robot, episode: Episode) -> None:
     found, wanted = (episode.actions.shape[1], _states(episode).shape[1]), (robot.space.width, robot.state_width)
     counts = "{} action and {} state columns".format
     require(found == wanted, f"{episode.name} has {counts(*found)}, but {robot.name!r} has {counts(*wanted)}.")
-    try:
-        robot.geometry.to_points(np.asarray(episode.actions))
-    except BadValue as error:
-        raise locate_error(error, offsets_of([len(episode.actions)]), [(episode.name, 0)]) from None
+    offsets, start = offsets_of([len(episode.actions)]), robot.geometry.origin[None]
+    robot.geometry.path(np.asarray(episode.actions), offsets, start, [(episode.name, 0)])
 
 
 def disagreements(robot: Robot, given: RobotConfig) -> list[str]:
@@ -116,16 +101,18 @@ def _stride(episodes: Sequence[Episode], width: int) -> int:
     return ceil_div(sum(len(episode.actions) for episode in episodes) * max(1, width), _SAMPLE_NUMBERS)
 
 
-def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> Iterator[tuple[Floats, Boundary]]:
+def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> Iterator[dict[str, Any]]:
+    """An even sample of the action chunks, as records to fit a codec to."""
     stride = _stride(episodes, horizon * robot.space.width)
     for number, episode in enumerate(episodes):
-        yield from episode_chunks(robot, episode, horizon, number % min(stride, len(episode.actions)), stride)
+        first = number % min(stride, len(episode.actions))
+        for chunks, boundary in episode_chunks(robot, episode, horizon, first, stride):
+            yield {"actions": chunks, "action_space": robot.space, "fps": robot.settings.fps, **boundary}
 
 
-def _embodiment(dataset: RobotEpisodes) -> Robot:
-    """Resolve a robot's settings against its data."""
-    given, first = dataset.settings, dataset.training[0]
-    width, names = _states(first).shape[1], first.state_names or ()
+def _embodiment(given: RobotConfig, episodes: Sequence[Episode]) -> Robot:
+    """Resolve a robot's settings against its episodes, and check each of those."""
+    width, names = _states(episodes[0]).shape[1], episodes[0].state_names or ()
 
     def number(column: Column) -> int:
         if isinstance(column, str):
@@ -135,9 +122,9 @@ def _embodiment(dataset: RobotEpisodes) -> Robot:
         require(0 <= column < width, f"There is no state column {column}: the states have {width}.")
         return column
 
-    space = _space(dataset)
+    space = _space(given, episodes)
     settings = replace(
-        fill(given, fps=first.fps),
+        fill(given, fps=episodes[0].fps),
         space=None,
         anchor=tuple(-1 if column == -1 else number(column) for column in given.anchor),
         angles=tuple(map(number, given.angles)),
@@ -146,24 +133,26 @@ def _embodiment(dataset: RobotEpisodes) -> Robot:
     if settings.anchor:
         require(space.needs_state, "robot.anchor is for absolute actions, and this space has none.")
         require(len(settings.anchor) == space.width, f"robot.anchor needs a column for each of {space.width} actions.")
-    matching = _matching(dataset.training)
+    matching = _matching(episodes)
     for column, named in enumerate(settings.anchor):
         if named != -1:
             matching[column] = int(named)
-    return Robot(settings, replace(given, space=None), space, width, tuple(matching))
+    robot = Robot(settings, replace(given, space=None), space, width, tuple(matching))
+    for episode in episodes:
+        check_episode(robot, episode)
+    return robot
 
 
-def _space(dataset: RobotEpisodes) -> ActionSpace:
-    given, first = dataset.settings, dataset.training[0]
+def _space(given: RobotConfig, episodes: Sequence[Episode]) -> ActionSpace:
+    first, width = episodes[0], episodes[0].actions.shape[1]
     if given.space:
         space = as_space(given.space)
     elif given.tolerance:
         tolerance: Any = given.tolerance if len(given.tolerance) > 1 else given.tolerance[0]
-        space = as_space(ActionSpace.vector(first.actions.shape[1], tolerance=tolerance, profile=given.name))
+        space = as_space(ActionSpace.vector(width, tolerance=tolerance, profile=given.name))
     else:
-        space = plain_space((episode.actions for episode in dataset.training), given.name)
+        space = plain_space((episode.actions for episode in episodes), given.name)
         log.info("%s --robot.tolerance or --robot.space changes that.", assumptions(space, first.action_names))
-    width = first.actions.shape[1]
     require(space.width == width, f"{first.name} has {width} action columns, and robot.space has {space.width}.")
     return space if given.order is None else space.with_order(given.order)
 
@@ -186,7 +175,7 @@ def _statistics(robot: Robot, episodes: Sequence[Episode], spec: CodecSpec) -> S
     stride = _stride(episodes, robot.state_width + robot.space.width)
     anchors, largest, max_tokens = [], np.zeros(len(geometry.grid)), 1
     for chunks, boundary in (batch for episode in episodes for batch in episode_chunks(robot, episode, spec.horizon)):
-        offsets, start = spec.horizon * np.arange(len(chunks) + 1), initial_state(geometry, len(chunks), boundary)
+        offsets, start = spec.horizon * np.arange(len(chunks) + 1), geometry.initial_state(len(chunks), boundary)
         rows = chunks.reshape(offsets[-1], -1)
         steps = geometry.vectors(geometry.deltas(geometry.path(rows, offsets, start.points), offsets, start.points))
         largest = np.maximum(largest, np.abs(steps).max(axis=0))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.actions.inputs import as_array
 from tokenloom.core.errors import InputError
 from tokenloom.sources.robot.keys import STATES, matching
 
@@ -26,18 +27,21 @@ class Observation:
     task: str | None
 
 
-def read_observation(observation: Any) -> tuple[list[Any], Any]:
+def read_observation(observation: Any) -> tuple[list[np.ndarray], Any]:
     """The arrays that make up the state, in order, and the task if there is one. Anything but a dict is the state."""
-    if not isinstance(observation, Mapping):
-        return [observation], None
-    task = observation.get("task", observation.get("prompt"))
+    fields = observation if isinstance(observation, Mapping) else {"state": observation}
+    arrays = [as_array(fields[key], "The observation") for key in _state_keys(fields)]
+    return arrays, fields.get("task", fields.get("prompt"))
+
+
+def _state_keys(observation: Mapping[Any, Any]) -> list[str]:
     for key in _EXACT_KEYS:
         if key in observation:
-            return [observation[key]], task
+            return [key]
     for layout in _LAYOUTS:
         found = [matching(pattern, (key for key in observation if isinstance(key, str))) for pattern in layout]
         if all(found):
-            return [observation[key] for keys in found for key in keys], task
+            return [key for keys in found for key in keys]
     raise InputError(
         f"The observation has the keys {', '.join(map(str, observation)) or '(none)'}, and none is clearly the state. "
         'Give it the key "state". For an environment, wrap it to do so, or choose --options that give a vector.'

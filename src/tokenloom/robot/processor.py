@@ -12,7 +12,7 @@ before its token ai. The vocabulary holds the codec's ids, then a placeholder fo
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -110,8 +110,8 @@ class Processor:
         """The inverse of `write`. Anyone may have edited the files, so all is checked before a kernel sees it."""
         source = f"The policy in {folder}"
         record = parse_record(content, _PolicyRecord, source)
-        if fault := next(_faults(content, to_dict(record)), None):
-            raise DamagedError(f"{source} is damaged: it has {fault}.")
+        if not _was_understood(content, to_dict(record)):
+            raise DamagedError(f"{source} is damaged: it has an unknown key, or a number that is not finite.")
         spec, _ = read_codec(folder)
         require(
             spec.fingerprint == record.codec,
@@ -184,17 +184,13 @@ class _PolicyRecord:
     tasks: dict[str, Any] | None
 
 
-def _faults(stored: Any, parsed: Any) -> Iterator[str]:
-    """What the schema lets pass: numbers that are not finite, and unknown keys, which might be a robot's limits."""
+def _was_understood(stored: Any, parsed: Any) -> bool:
+    """The schema lets two things pass: an unknown key, which might limit a robot, and a number that is not finite."""
     if isinstance(stored, dict):
-        for key, value in stored.items():
-            if value is not None:
-                yield from _faults(value, parsed[key]) if key in parsed else [f"the unknown key {key!r:.60}"]
-    elif isinstance(stored, list):
-        for pair in zip(stored, parsed, strict=True):
-            yield from _faults(*pair)
-    elif isinstance(stored, float) and not math.isfinite(stored):
-        yield f"the number {stored}"
+        return all(v is None or (key in parsed and _was_understood(v, parsed[key])) for key, v in stored.items())
+    if isinstance(stored, list):
+        return all(map(_was_understood, stored, parsed))
+    return not isinstance(stored, float) or math.isfinite(stored)
 
 
 def _is_consistent(robot: Robot, statistics: Statistics, coder: Coder) -> bool:

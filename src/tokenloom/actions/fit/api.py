@@ -67,7 +67,7 @@ def _cached(episodes: Iterable[CheckedEpisode], rate: float | None, work_dir: Wo
 
 def _report(cache: EpisodeCache, spec: CodecSpec, profiles: Sequence[ProfileReport]) -> Report:
     kept = tuple(profile.name for profile in spec.profiles if profile.name not in cache.files)
-    anomalies = cache.constant_columns, cache.jump_count, tuple(cache.jumps)
+    anomalies = tuple(cache.constant_columns()), cache.jump_count, tuple(cache.jumps)
     return Report(cache.episodes, cache.frames, tuple(profiles), kept, *anomalies)
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.actions.fit.episodes import CheckedEpisode
-from tokenloom.actions.geometry.paths import BadValue, CodecState, Geometry, offsets_of
-from tokenloom.actions.inputs import Boundary, boundary_after, initial_state, locate_error
+from tokenloom.actions.geometry.paths import Boundary, CodecState, Geometry, offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.report import ConstantColumns, Jump
 from tokenloom.actions.space import ActionSpace, Arm, arms_of, dimensions
@@ -28,7 +27,6 @@ _JUMP_FACTOR = 10  # A jump is this many times its column's 99th percentile of s
 class Track:
     """One arm of one space, at one frame rate."""
 
-    space: ActionSpace
     arm: Arm
     geometry: Geometry
 
@@ -50,9 +48,9 @@ class Block:
         offsets = offsets_of(np.minimum(horizon, self.offsets[pieces + 1] - rows))
         points = np.where(inside, self.path[rows - 1], self.starts[pieces])
         steps = self.steps[pieces]
-        if self.track.space.needs_previous:
+        if geometry.space.needs_previous:
             deltas = geometry.deltas(self.path, self.offsets, self.starts)[rows - 1]
-            steps = np.where(inside, geometry.state(points, deltas).steps, steps)
+            steps = np.where(inside, geometry.steps(deltas), steps)
         frames = np.arange(offsets[-1]) + np.repeat(rows - offsets[:-1], np.diff(offsets))
         return self.path.take(frames, axis=0), offsets, CodecState(points, steps)
 
@@ -94,7 +92,6 @@ class _Piece:
 class _Buffer:
     """The tracks of one space at one frame rate, and the pieces that will make their next blocks."""
 
-    space: ActionSpace
     geometry: Geometry
     tracks: list[Track]
     pieces: list[_Piece] = field(default_factory=list)
@@ -115,13 +112,10 @@ class EpisodeCache:
             self._add(episode, self._buffer(episode, folder, rate))
         self._flush_all()
 
-    @property
-    def constant_columns(self) -> tuple[ConstantColumns, ...]:
-        found = (
-            ConstantColumns(space.name, tuple(int(c) for c in np.flatnonzero(low == high) if c not in space.ignored))
-            for space, (low, high) in self._ranges.items()
-        )
-        return tuple(each for each in found if each.columns)
+    def constant_columns(self) -> Iterator[ConstantColumns]:
+        for space, (low, high) in self._ranges.items():
+            if columns := tuple(c for c in np.flatnonzero(low == high).tolist() if c not in space.ignored):
+                yield ConstantColumns(space.name, columns)
 
     def _buffer(self, episode: CheckedEpisode, folder: Path, rate: float | None) -> _Buffer:
         space, fps = key = episode.space, episode.fps
@@ -129,10 +123,10 @@ class EpisodeCache:
             if len(self._buffers) >= _MAX_BUFFERS:
                 self._flush_all()
             try:
-                tracks = [Track(space, arm, Geometry(arm.components, fps, rate)) for arm in arms_of(space)]
+                tracks = [Track(arm, Geometry(space, fps, rate, arm)) for arm in arms_of(space)]
             except InputError as error:
                 raise InputError(f"{episode.name}: {error}") from None
-            self._buffers[key] = _Buffer(space, Geometry(space.components, fps, rate), tracks)
+            self._buffers[key] = _Buffer(Geometry(space, fps, rate), tracks)
             self.rates.setdefault(space, set()).add(fps)
             for arm in arms_of(space):
                 self.files.setdefault(arm.profile, ProfileFile(folder / f"{len(self.files)}.blocks"))
@@ -141,16 +135,17 @@ class EpisodeCache:
     def _add(self, episode: CheckedEpisode, buffer: _Buffer) -> None:
         """A long episode is cut into pieces. Each takes its boundary from the two frames before it."""
         actions, numbers = episode.actions, {}
-        begin, size = 2 if episode.boundary is None else 0, max(1024, _BLOCK_NUMBERS // buffer.space.width)
+        begin, size = 2 if episode.boundary is None else 0, max(1024, _BLOCK_NUMBERS // episode.space.width)
         for name in dict.fromkeys(track.arm.profile for track in buffer.tracks):
             file = self.files[name]
             numbers[name] = file.episodes
             file.episodes, file.frames = file.episodes + 1, file.frames + len(actions)
         self.episodes, self.frames = self.episodes + 1, self.frames + len(actions)
         for first in range(begin, len(actions), size):
-            boundary = episode.boundary
+            boundary, geometry = episode.boundary, buffer.geometry
             if first or boundary is None:
-                boundary = _boundary_before(buffer, episode, first)
+                before, names = np.array(actions[first - 2 : first], np.float64), [(episode.name, first - 2)]
+                boundary = geometry.boundary_after(before, offsets_of([2]), geometry.origin[None], names)
             # A copy, as the source may fill the same array again.
             rows = np.array(actions[first : first + size], np.float64)
             buffer.pieces.append(_Piece(episode.name, first, numbers, rows, boundary))
@@ -168,18 +163,16 @@ class EpisodeCache:
         pieces, buffer.pieces, buffer.size = buffer.pieces, [], 0
         rows, offsets = np.concatenate([p.rows for p in pieces]), offsets_of([len(p.rows) for p in pieces])
         boundary = {key: np.concatenate([p.boundary[key] for p in pieces]) for key in pieces[0].boundary}
+        names = [(piece.name, piece.first) for piece in pieces]
         for track in buffer.tracks:
-            state = initial_state(track.geometry, len(pieces), boundary, lambda row: pieces[row].name)
-            try:
-                path = track.geometry.path(rows, offsets, state.points)
-                track.geometry.quantize(path, offsets, state.copy())  # Only to refuse a value out of range now.
-            except BadValue as error:
-                raise locate_error(error, offsets, [(p.name, p.first) for p in pieces]) from None
+            state = track.geometry.initial_state(len(pieces), boundary, names)
+            path = track.geometry.path(rows, offsets, state.points, names)
+            track.geometry.quantize(path, offsets, state.copy(), names)  # Only to refuse a value out of range now.
             episodes = np.array([p.numbers[track.arm.profile] for p in pieces])
             self.files[track.arm.profile].append(Block(track, episodes, offsets, path, state.points, state.steps))
             self._find_jumps(track.geometry, track.geometry.deltas(path, offsets, state.points), offsets, pieces)
-        low, high = self._ranges.get(buffer.space, rows[[0, 0]])
-        self._ranges[buffer.space] = np.array([np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))])
+        low, high = self._ranges.get(buffer.geometry.space, rows[[0, 0]])
+        self._ranges[buffer.geometry.space] = np.array([np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))])
 
     def _find_jumps(self, geometry: Geometry, deltas: Floats, offsets: Integers, pieces: list[_Piece]) -> None:
         sizes = np.abs(geometry.vectors(deltas))
@@ -191,13 +184,3 @@ class EpisodeCache:
             frame = pieces[number].first + row - int(offsets[number])
             self.jumps.append(Jump(pieces[number].name, frame, columns[cell], float(sizes[row, cell])))
         self.jump_count += len(found)
-
-
-def _boundary_before(buffer: _Buffer, episode: CheckedEpisode, first: int) -> Boundary:
-    """The boundary at frame `first`, from the two frames before it."""
-    geometry, offsets = buffer.geometry, offsets_of([2])
-    try:
-        path = geometry.path(np.array(episode.actions[first - 2 : first], np.float64), offsets, geometry.origin[None])
-    except BadValue as error:
-        raise locate_error(error, offsets, [(episode.name, first - 2)]) from None
-    return boundary_after(buffer.space, geometry, path[:1], path[1:])

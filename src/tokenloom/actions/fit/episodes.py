@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tokenloom.actions.coder import FittedSpace
-from tokenloom.actions.inputs import Boundary, as_array, as_boundary, as_chunk, boundary_at_rest, depth
-from tokenloom.actions.space import ActionSpace, check_space, find_space
+from tokenloom.actions.geometry.paths import Boundary
+from tokenloom.actions.inputs import as_array, as_boundary, as_chunk, boundary_at_rest, depth
+from tokenloom.actions.space import ActionSpace, Space, check_space, find_space
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 
@@ -32,11 +33,7 @@ class CheckedEpisode:
 
 
 def checked_episodes(
-    data: Any,
-    space: ActionSpace | str | None,
-    shared: dict[str, Any],
-    bootstrap: bool,
-    known: Sequence[FittedSpace] = (),
+    data: Any, space: Space, shared: dict[str, Any], bootstrap: bool, known: Sequence[FittedSpace] = ()
 ) -> Iterator[CheckedEpisode]:
     """Read `data` once. `space` and `shared` are the fields that were given as arguments, for all records.
 
@@ -91,8 +88,7 @@ def _fields(
             raise InputError(f"There is no field {key!r}. {suggest(str(key), _FIELDS)}")
         require(key not in own or key not in shared, f"{key} is given twice: in the record, and as an argument.")
     require("actions" in fields, "The record has no actions.")
-    if "action_space" in fields:
-        check_space(fields["action_space"])
+    check_space(fields.get("action_space"))  # First, as the cache of `resolve` cannot hash a dict.
     space = fields["action_space"] = resolve(fields.get("action_space"))
     if bootstrap:
         require("previous_first_order" not in fields, "bootstrap_context excludes previous_first_order.")

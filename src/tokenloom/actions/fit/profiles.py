@@ -47,7 +47,7 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
     """Tile every episode with chunks, moving the last one back so that it is whole, and encode and decode them."""
     vocabulary, tokens, chunks, seconds = Vocabulary((profile,)), 0, 0, 0.0
     tallies: dict[str, list[tuple[float, float, float, int]]] = defaultdict(list)
-    spaces = {track.space for track, _ in file.blocks}
+    spaces = {track.geometry.space for track, _ in file.blocks}
     for block in file.read():
         track, geometry, lengths = block.track, block.track.geometry, np.diff(block.offsets)
         pieces, tiles = ragged_range(ceil_div(lengths, horizon))
@@ -58,7 +58,7 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
         for c in (c for c in geometry.components if c.kind != "level"):
             error = errors[c.name]
             relative = (error / per_column(c, "tolerance")[: error.shape[1]]).max()
-            name = f"{track.space.name} {c.name}" if len(spaces) > 1 else c.name
+            name = f"{geometry.space.name} {c.name}" if len(spaces) > 1 else c.name
             tallies[name].append((error.max(), relative, np.square(error).sum(), error.size))
         arms = vocabulary.route([track.arm], geometry)
         exact = np.diff(offsets) < horizon

@@ -6,24 +6,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tokenloom.actions.kernels import motion
 from tokenloom.actions.kernels.motion import Floats, Integers
-from tokenloom.actions.space import Component, dimensions, per_column
+from tokenloom.actions.space import ActionSpace, Arm, Component, dimensions, per_column
 from tokenloom.core.errors import InputError, require
+
+Boundary = dict[str, Floats]
+"""What the codec must know of the motion before each chunk, as (chunks, D) arrays: `current_state` if the space has
+absolute components, and `previous_first_order` if it has second-order ones."""
+Names = Sequence[tuple[str, int]]
+"""For error messages: each chunk's name, and the number of its first frame. Without them, chunks are numbered."""
 
 # The grid is this much finer than the tolerance allows, which leaves room for float rounding.
 _MARGIN = 1 - 2.0**-10
 
 
-class BadValue(InputError):
-    """A bad value in one row of a batch. The caller, who knows the episode and frame, adds them to the message."""
-
-    def __init__(self, row: int | np.integer, problem: str) -> None:
-        super().__init__(problem)
-        self.row = int(row)
+class _BadValue(Exception):
+    """A bad value, raised with its row in a batch and the problem. Callers turn the row into a chunk and a frame."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,12 @@ class CodecState:
 
 
 class Geometry:
-    """The conversions for some components at one frame rate. `rate` is the codec's own rate, if it resamples."""
+    """The conversions for a space, or for one arm of it, at `fps`. `rate` is the codec's own rate, if it resamples."""
 
-    def __init__(self, components: Sequence[Component], fps: float | None, rate: float | None) -> None:
+    def __init__(self, space: ActionSpace, fps: float | None, rate: float | None, arm: Arm | None = None) -> None:
         require(fps is None or 0 < fps < math.inf, f"fps must be above 0, not {fps}.")
         require(fps or not rate, "This codec resamples to its own rate, so it needs the data's fps.")
-        self.components, self.fps = tuple(components), fps
+        self.space, self.components, self.fps = space, (arm or space).components, fps
         self.speedup = fps / rate if fps and rate else 1.0  # The data's frames in one frame of the codec.
         require(1e-6 <= self.speedup <= 1e6, f"The codec's rate, {rate}, is too far from the data's fps, {fps}.")
         self.points: dict[str, slice] = {}  # Each component's columns in a point.
@@ -55,7 +58,7 @@ class Geometry:
         axes: list[tuple[int, ...]] = []
         grid: list[float] = []
         origin: list[float] = []
-        for c in components:
+        for c in self.components:
             require(fps or c.mode != "velocity", f"Component {c.name!r} is a velocity, so fps is needed.")
             self._scales[c.name] = np.array(per_column(c, "scale")) / (fps if fps and c.mode == "velocity" else 1)
             at, cell, relative = len(origin), len(grid), c.mode != "absolute"
@@ -70,23 +73,22 @@ class Geometry:
                 origin += [0] * dimensions(c)
             self.points[c.name], self.cells[c.name] = slice(at, len(origin)), slice(cell, len(grid))
         self.axes, self.grid, self.origin = np.array(axes, np.int64), np.array(grid), np.array(origin, float)
-        self._columns = {c.name: np.array(c.columns) for c in components}
-        self.relative = np.zeros(len(origin), bool)  # The columns of a point that are stored as deltas or velocities.
-        for c in components:
-            self.relative[self.points[c.name]] = c.mode != "absolute"
+        self._columns = {c.name: np.array(c.columns) for c in self.components}
+        # The columns of a point that are stored as deltas or velocities.
+        widths = np.diff(self.axes[:, motion.POINT], append=len(origin))
+        self._relative = np.repeat(self.axes[:, motion.RELATIVE] > 0, widths)
 
-    def to_points(self, rows: Floats, only: Sequence[Component] | None = None, zeros_are_rest: bool = False) -> Floats:
+    def _to_points(self, rows: Floats, only: Sequence[Component], zeros_are_rest: bool = False) -> Floats:
         """Convert stored rows to physical units. Components outside `only` are not read, and stay at the origin.
 
         With `zeros_are_rest`, a rotation that is all zeros means the identity.
         """
-        points = np.empty((len(rows), len(self.origin)))
-        points[:] = self.origin
-        for c in self.components if only is None else only:
+        points = self.origin[None].repeat(len(rows), axis=0)
+        for c in only:
             values = rows.take(self._columns[c.name], axis=1) * self._scales[c.name]
             if not np.isfinite(values).all():
                 row, column = np.argwhere(~np.isfinite(values))[0]
-                raise BadValue(row, f"column {c.columns[column]}: {values[row, column]} is not a finite number")
+                raise _BadValue(row, f"column {c.columns[column]}: {values[row, column]} is not a finite number")
             if c.kind == "rotation":
                 values = _quaternions(c, values, zeros_are_rest)
             elif c.kind == "level":
@@ -94,9 +96,9 @@ class Geometry:
             points[:, self.points[c.name]] = values
         return points
 
-    def from_points(self, points: Floats, width: int) -> Floats:
-        """The inverse of `to_points`. Columns that belong to no component are NaN."""
-        rows = np.full((len(points), width), np.nan)
+    def _from_points(self, points: Floats) -> Floats:
+        """The inverse of `_to_points`. Columns that belong to no component are NaN."""
+        rows = np.full((len(points), self.space.width), np.nan)
         for c in self.components:
             values = points[:, self.points[c.name]]
             if c.kind == "rotation":
@@ -108,17 +110,25 @@ class Geometry:
             rows[:, self._columns[c.name]] = values / self._scales[c.name]
         return rows
 
-    def path(self, rows: Floats, offsets: Integers, starts: Floats) -> Floats:
+    @cached_property
+    def zero_action(self) -> Floats:
+        """The action at the origin: no motion in its relative columns, and no rotation."""
+        return self._from_points(self.origin[None])[0]
+
+    def path(self, rows: Floats, offsets: Integers, starts: Floats, names: Names = ()) -> Floats:
         """The path that stored actions describe: for deltas and velocities, their integral."""
-        points = self.to_points(rows)
+        try:
+            points = self._to_points(rows, self.components)
+        except _BadValue as error:
+            raise _located(offsets, names, *error.args) from None
         motion.integrate(self.axes, points, offsets, starts)
         return points
 
-    def actions(self, path: Floats, offsets: Integers, starts: Floats, width: int) -> Floats:
+    def actions(self, path: Floats, offsets: Integers, starts: Floats) -> Floats:
         """The inverse of `path`."""
-        if self.relative.any():
-            path = np.where(self.relative, self.deltas(path, offsets, starts), path)
-        return self.from_points(path, width)
+        if self._relative.any():
+            path = np.where(self._relative, self.deltas(path, offsets, starts), path)
+        return self._from_points(path)
 
     def deltas(self, path: Floats, offsets: Integers, starts: Floats) -> Floats:
         """The delta that leads to each point from the one before it."""
@@ -130,12 +140,33 @@ class Geometry:
         """Deltas in physical units, with a column for each cell."""
         return motion.as_vectors(self.axes, len(self.grid), deltas)
 
-    def state(self, points: Floats, deltas: Floats | None) -> CodecState:
-        """The state at these points, reached by these deltas in one frame of the data."""
-        if deltas is None:
-            return CodecState(points, np.zeros((len(points), len(self.grid)), np.int64))
+    def steps(self, deltas: Floats) -> Integers:
+        """Round the deltas of one frame of the data to steps of one frame of the codec."""
         steps = np.rint(self.vectors(deltas) * self.speedup / self.grid)
-        return CodecState(points, steps.clip(-motion.MAX_STEP, motion.MAX_STEP).astype(np.int64))
+        return steps.clip(-motion.MAX_STEP, motion.MAX_STEP).astype(np.int64)
+
+    def initial_state(self, count: int, boundary: Boundary, names: Names = ()) -> CodecState:
+        """The decoder's state before each of `count` chunks."""
+        anchored = [c for c in self.components if c.mode == "absolute" and c.kind != "level"]
+        key, steps = "current_state", np.zeros((count, len(self.grid)), np.int64)
+        try:
+            points = self._to_points(boundary.get(key, np.empty((count, 0))), anchored)
+            if second_order := [c for c in self.components if c.order == 2]:
+                key = "previous_first_order"
+                steps = self.steps(self._to_points(boundary[key], second_order, zeros_are_rest=True))
+        except _BadValue as error:
+            row, problem = error.args
+            raise InputError(f"{names[row][0] if names else f'Chunk {row}'}: {key}, {problem}.") from None
+        return CodecState(points, steps)
+
+    def boundary_after(self, rows: Floats, offsets: Integers, starts: Floats, names: Names = ()) -> Boundary:
+        """The boundary of the chunk that follows each of these chunks of actions."""
+        path, last, boundary = self.path(rows, offsets, starts, names), offsets[1:] - 1, {}
+        if self.space.needs_state:
+            boundary["current_state"] = self._from_points(path[last])
+        if self.space.needs_previous:
+            boundary["previous_first_order"] = self._from_points(self.deltas(path, offsets, starts)[last])
+        return boundary
 
     def codec_offsets(self, offsets: Integers) -> Integers:
         """Convert offsets in frames of the data to offsets in frames of the codec."""
@@ -147,7 +178,7 @@ class Geometry:
         """The length, in frames of the codec, of a chunk with this many frames of the data."""
         return int(self.codec_offsets(offsets_of([frames]))[1])
 
-    def quantize(self, path: Floats, offsets: Integers, state: CodecState) -> Integers:
+    def quantize(self, path: Floats, offsets: Integers, state: CodecState, names: Names = ()) -> Integers:
         """The cells of each chunk, in frames of the codec. `state` moves to the end of each."""
         coded = self.codec_offsets(offsets)
         if coded is not offsets:
@@ -158,7 +189,8 @@ class Geometry:
             c = next(c for c in self.components if at < self.points[c.name].stop)
             frame = min(offsets[chunk] + int((row - coded[chunk]) * self.speedup), offsets[chunk + 1] - 1)
             column = c.columns[at - self.points[c.name].start]
-            raise BadValue(frame, f"column {column}: the value is more than 2^31 tolerances away. Check its units")
+            problem = f"column {column}: the value is more than 2^31 tolerances away. Check its units"
+            raise _located(offsets, names, frame, problem)
         return cells
 
     def dequantize(self, cells: Integers, offsets: Integers, state: CodecState) -> Floats:
@@ -192,13 +224,20 @@ def ragged_range(counts: Integers) -> tuple[Integers, Integers]:
     return owners, np.arange(len(owners)) - offsets_of(counts)[owners]
 
 
+def _located(offsets: Integers, names: Names, row: int, problem: str) -> InputError:
+    """The error for a problem in one row of a ragged batch, with the row's chunk and frame."""
+    chunk = int(np.searchsorted(offsets, row, side="right")) - 1
+    name, first = names[chunk] if names else (f"Chunk {chunk}", 0)
+    return InputError(f"{name}, frame {first + row - offsets[chunk]}, {problem}.")
+
+
 def _quaternions(component: Component, values: Floats, zeros_are_rest: bool) -> Floats:
     from tokenloom.actions.geometry.rotations import degenerate, from_quaternions, to_quaternions
 
     if zeros_are_rest:
         values[~values.any(axis=1)] = from_quaternions(component, np.array([[0.0, 0, 0, 1]]))
     if (bad := degenerate(component, values)).any():
-        raise BadValue(bad.argmax(), f"columns {list(component.columns)}: {values[bad.argmax()]} is not a rotation")
+        raise _BadValue(bad.argmax(), f"columns {list(component.columns)}: {values[bad.argmax()]} is not a rotation")
     return to_quaternions(component, values)
 
 
@@ -209,9 +248,7 @@ def _level_indices(component: Component, values: Floats) -> Floats:
     slack = np.diff(np.sort(levels)).min() / 4 if component.tolerance is None else per_column(component, "tolerance")
     if (far := distances.min(axis=-1) > slack).any():
         row, column = np.argwhere(far)[0]
-        raise BadValue(
-            row,
-            f"column {component.columns[column]}: {values[row, column]:g} is far from each of the levels "
-            f"{list(component.levels)}. Correct the levels, or make a continuous gripper linear",
-        )
+        problem = f"{values[row, column]:g} is far from each of the levels {list(component.levels)}"
+        advice = "Correct the levels, or make a continuous gripper linear"
+        raise _BadValue(row, f"column {component.columns[column]}: {problem}. {advice}")
     return distances.argmin(axis=-1).astype(np.float64)

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from tokenloom.actions.geometry.paths import CodecState
@@ -31,10 +30,6 @@ class Sample:
     tokens: Integers
     actions: Floats  # The demonstrated actions of the chunk, as far as the episode goes.
     previous: Floats | None  # The action before the chunk, unless the episode begins here.
-
-
-class _SourceRecord(msgspec.Struct):
-    robot: int
 
 
 @dataclass(frozen=True)
@@ -128,15 +123,15 @@ class RobotExamples:
     def _sources(self) -> list[_Source]:
         folder, processor, sources = self.store.folder, self.processor, []
         damaged = DamagedError(f"{folder} is damaged: its chunks lie outside its files. Delete it.")
-        for number, record in enumerate(parse_record(self.store.record["sources"], list[_SourceRecord], folder)):
-            if record.robot not in range(len(processor.robots)):
+        for number, record in enumerate(self.store.record["sources"]):
+            if (index := parse_record(record.get("robot"), int, folder)) not in range(len(processor.robots)):
                 raise damaged
-            robot, stem = processor.robots[record.robot], f"{number}.{self.split}"
+            robot, stem = processor.robots[index], f"{number}.{self.split}"
             frames = _map(folder / f"{number}.frames", "<f8", robot.space.width + robot.state_width)
             chunks = _map(folder / f"{stem}.chunks", "<i8", 6)
             starts = _map(folder / f"{stem}.starts", "<f8", len(robot.geometry.origin) + len(robot.geometry.grid))
             tasks, tokens = _read_tasks(folder / f"{number}.tasks"), self.store.tokens(number, self.split)
-            sources.append(_Source(record.robot, tasks, frames, tokens, chunks, starts))
+            sources.append(_Source(index, tasks, frames, tokens, chunks, starts))
         if self.store.record["vocab_size"] != processor.vocab_size or not all(s.is_in_bounds() for s in sources):
             raise damaged
         return sources

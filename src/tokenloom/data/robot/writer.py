@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import initial_state
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.seeds import permute
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig, SourceConfig
-from tokenloom.data.store import SPLITS, Split, Store, intact_store, mapped, seal, token_dtype
+from tokenloom.data.store import Split, Store, intact_store, mapped, seal, token_dtype
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
-from tokenloom.robot.fit import RobotEpisodes, check_episode, episode_chunks, fit_processor
+from tokenloom.robot.fit import check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 from tokenloom.storage.atomic import atomic_write, discard
@@ -58,8 +57,8 @@ def prepare_demonstrations(
             fleets = []
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
-                parts = ([sources[i][n] for i in own for n in splits[i][split]] for split in SPLITS)
-                fleets.append(RobotEpisodes(fill(data.sources[own[0]].robot or robot, name=name), *parts))
+                training = [sources[i][n] for i in own for n in splits[i]["train"]]
+                fleets.append((fill(data.sources[own[0]].robot or robot, name=name), training))
             processor = fit_processor(fleets, processor)
         known = [each.name for each in processor.robots]
         for name in names:
@@ -161,7 +160,7 @@ def _encode(
                 episode, frame = episodes[place], firsts[place]
                 check_episode(robot, episode)
                 for chunks, context in episode_chunks(robot, episode, coder.horizon):
-                    state = initial_state(coder.geometry, len(chunks), context)
+                    state = coder.geometry.initial_state(len(chunks), context)
                     starts.write(np.hstack([state.points, state.steps]).astype("<f8").tobytes())
                     offsets = coder.horizon * np.arange(len(chunks) + 1)
                     ids, stops = coder.encode(chunks.reshape(offsets[-1], -1), offsets, state.points.copy(), state)

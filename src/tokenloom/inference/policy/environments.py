@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, TokenloomError, import_extra, require, require_integer
 from tokenloom.robot.observation import read_observation
@@ -68,21 +67,15 @@ def _register(env: str, registry: Mapping[str, Any]) -> str:
     return name
 
 
-def state_vector(observation: Any) -> NDArray[np.float64]:
+def state_vector(observation: Any) -> np.ndarray:
     """An environment's observation as one flat state, (S,)."""
-    parts, _ = read_observation(observation)
-    try:
-        arrays = [np.asarray(part, dtype=np.float64) for part in parts]
-    except (TypeError, ValueError):
-        raise InputError("The environment's state is not an array of numbers. Wrap it to give one.") from None
-    require(
-        all(array.ndim < 3 for array in arrays),
-        "The environment gives images, and policies see only state. Choose --options that give a vector.",
-    )
-    return np.concatenate([array.ravel() for array in arrays])
+    arrays, _ = read_observation(observation)
+    if any(array.ndim > 2 for array in arrays):
+        raise InputError("The environment gives images, and policies see only state. Choose --options for a vector.")
+    return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
 
 
-def env_action(action: NDArray[Any], space: Any) -> Any:
+def env_action(action: np.ndarray, space: Any) -> Any:
     """The member of `space` that is nearest to a policy's (D,) action."""
     from gymnasium.spaces import Box, Discrete
 

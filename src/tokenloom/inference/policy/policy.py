@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import as_array, initial_state
+from tokenloom.actions.inputs import as_array
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
@@ -143,7 +143,8 @@ class Policy:
             history = np.array(e.history)
             observations.append(Observation(e.robot, history if e.seen == e.executed else history[-e.seen :], e.task))
         boundary = robot.boundary(np.array(commands), np.array([each.states[-1] for each in observations]))
-        start = initial_state(robot.geometry, len(episodes), boundary, "Environment {}".format)
+        names = [(f"Environment {row}", 0) for row in range(len(episodes))]
+        start = robot.geometry.initial_state(len(episodes), boundary, names)
         queries = [
             ChunkQuery(observations[row], start.row(row), np.random.default_rng(derive_seed(e.seed, e.chunk_count)))
             for row, e in enumerate(episodes)
@@ -155,8 +156,7 @@ class Policy:
     def _record(self, observation: Any) -> bool:
         """Validate an observation and add it to the history. Returns whether it is a batch."""
         require(1 <= self.execute <= self.horizon, f"execute must be between 1 and {self.horizon}.")
-        parts, task = read_observation(observation)
-        arrays = [as_array(part, "The observation") for part in parts]
+        arrays, task = read_observation(observation)
         alike = all(array.ndim and array.shape[:-1] == arrays[0].shape[:-1] for array in arrays)
         require(alike, "The observation's state must be a vector, or a batch of them, under each of its keys.")
         states = np.concatenate(arrays, axis=-1, dtype=np.float64)
@@ -202,7 +202,7 @@ class Policy:
 def warm_up(policy: Policy) -> None:
     """Load the compiled kernels now, so that the first real action does not wait for them. This resets the policy."""
     for robot in policy._processor.robots:
-        policy.reset(robot=robot.name, task="", command=np.nan_to_num(robot.zero_action), seed=0)
+        policy.reset(robot=robot.name, task="", command=np.nan_to_num(robot.geometry.zero_action), seed=0)
         with contextlib.suppress(InputError):  # Zeros may be no valid state, as when they stand for a quaternion.
             policy.act(np.zeros(robot.state_width))
     policy.reset()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.inference.policy.environments import env_action, make_env, state_vector
@@ -27,7 +26,7 @@ class Actor(Protocol):
     def reset(self) -> Callable[..., object]:
         """Called as `reset(seed=[one for each row], **reset_options)` before each batch of episodes."""
 
-    def act(self, states: NDArray[np.float64], /) -> Any:
+    def act(self, states: np.ndarray, /) -> Any:
         """(N, S) states to (N, D) actions."""
 
 

@@ -14,7 +14,7 @@ import torch
 from measure import ROOT, public_data
 
 from tokenloom import Example, TrainConfig, load, rollout, train
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.models.build import build_policy
 from tokenloom.robot.observation import Observation
@@ -103,7 +103,7 @@ class Baseline:
         if not self.queue:
             observations = [Observation(0, history, None) for history in np.stack(self.history, axis=1)]
             coder = self.processor.coders[0]
-            start = coder.at_origin(len(states), None)
+            start = coder.initial_state(len(states), states[:, :2], None)
             seen = self.processor.encode(observations, start).features(coder.cursors(start)[:, None])["observations"]
             rows = [self.features(each, len(each)) for each in seen]
             features = {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
@@ -128,7 +128,7 @@ def run(variant, steps, out):
         policy = load(config.out)
     else:
         config = train(config.override({"stop_at": 1})).config
-        examples = RobotExamples(Store.open(out / "codec/data"), "train", config.policy.noise)
+        examples = RobotDataset(Store.open(out / "codec/data"), "train", config.policy.noise)
         policy = Baseline(examples, {"binning": Binning, "dct-bpe": DctBpe}[variant], config.model)
         own = TrainConfig(str(out / variant), model=policy.settings, train=config.train, optimizer=config.optimizer)
         own = replace(own, schedule=config.schedule)

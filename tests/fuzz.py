@@ -30,7 +30,7 @@ from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.chat.writer import ChatWriter
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.robot.writer import EpisodeWriter
 from tokenloom.data.store import Store
 from tokenloom.data.text.dataset import TextDataset
@@ -113,7 +113,7 @@ def use_store(folder):
     store.verify({"robot": EpisodeWriter, "text": TextWriter}.get(store.kind, ChatWriter))
     read_tokenizer(folder, store.tokenizer)
     if store.kind == "robot":
-        examples = RobotExamples(store, "train", 0.01)
+        examples = RobotDataset(store, "train", 0.01)
     elif store.kind == "text":
         examples = TextDataset(store, "train", 16, "documents")
     else:

@@ -7,7 +7,7 @@ from robots import demonstration, tiny_policy, write_episodes
 
 from tokenloom import InputError, load, train
 from tokenloom.data.batches import collate
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
 
@@ -37,7 +37,7 @@ def queries(monkeypatch):
 )
 def test_acting_gives_the_network_what_training_did(changes, episodes, tmp_path):
     train(tiny_policy(tmp_path, episodes, changes))
-    sampler, examples = load(tmp_path)._sampler, RobotExamples(Store.open(tmp_path / "data"), "train")
+    sampler, examples = load(tmp_path)._sampler, RobotDataset(Store.open(tmp_path / "data"), "train")
     for index in (0, 1, 7):
         sample, batch, logits, given = examples.sample(index), collate(examples, [index]), [], []
         expected = sampler.network(batch.inputs, **batch.features)[0][0, -len(sample.tokens) :]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tokenloom.actions import ActionSpace
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.robot.config import RobotConfig
 from tokenloom.robot.embodiment import Robot
@@ -24,7 +24,7 @@ def robot(space=PLAIN, matching=(0, 1), **settings):
 
 @pytest.fixture(scope="module")
 def examples(policy_run):
-    return RobotExamples(Store.open(policy_run / "data"), "train")
+    return RobotDataset(Store.open(policy_run / "data"), "train")
 
 
 def test_past_an_episodes_end_deltas_stop_and_the_gripper_stays():

@@ -10,7 +10,7 @@ from robots import ENV, demonstration, reaching, tiny_policy, write_episodes
 from tokenloom import InputError, evaluate, load, rollout, train
 from tokenloom.actions import ActionCodec
 from tokenloom.core.toml import to_toml
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.robot.normalize import Normalizer
 
@@ -23,7 +23,7 @@ LEARNING = {
 
 
 def stored(run, split="train"):
-    return RobotExamples(Store.open(run / "data"), split)
+    return RobotDataset(Store.open(run / "data"), split)
 
 
 @pytest.mark.parametrize("changes", [{}, {"model.kind": "lstm", "robot.order": 2, "robot.anchor": [0, 1]}], ids=str)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tokenloom.core.errors import DamagedError
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.robot.processor import Processor
 
@@ -18,8 +18,8 @@ from tokenloom.robot.processor import Processor
     [
         (lambda policy: policy["settings"].pop("history"), "history"),
         (lambda policy: policy["settings"].update(execute=None), "execute"),
-        (lambda policy: policy["robots"][0]["settings"].update(max_speed=1), "unknown key 'max_speed'"),
-        (lambda policy: policy["robots"][0]["settings"].update(low=[float("inf")]), "number inf"),
+        (lambda policy: policy["robots"][0]["settings"].update(max_speed=1), "unknown key"),
+        (lambda policy: policy["robots"][0]["settings"].update(low=[float("inf")]), "not finite"),
         (lambda policy: policy["robots"][0]["settings"].update(angles=["x"]), "disagree"),
         (lambda policy: policy["robots"][0]["settings"].pop("name"), "disagree"),
         (lambda policy: policy["robots"][0].update(matching=[0]), "disagree"),
@@ -38,7 +38,7 @@ def test_a_changed_file_is_named(policy_run, tmp_path, name, content):
     folder = shutil.copytree(policy_run / "data", tmp_path / "data")
     (folder / name).write_bytes(content)
     with pytest.raises(DamagedError, match=name):
-        RobotExamples(Store.open(folder), "train")[0]
+        RobotDataset(Store.open(folder), "train")[0]
 
 
 def test_a_summary_needs_neither_torch_nor_numba(policy_run):

@@ -29,7 +29,7 @@ from tokenloom.text.config import TokenizerConfig
 if TYPE_CHECKING:
     import torch
 
-    from tokenloom.data.robot.dataset import RobotExamples
+    from tokenloom.data.robot.dataset import RobotDataset
     from tokenloom.inference.policy.policy import Policy
     from tokenloom.models.policy import PolicyNetwork
     from tokenloom.robot.processor import Processor
@@ -84,7 +84,7 @@ class Imitation(Task):
         require(not asked or asked >= needed, f"model.context must be at least {needed}, for the longest chunk.")
         return replace(lengths, context=needed)
 
-    def datasets(self, context_length: int) -> Datasets[RobotExamples]:
+    def datasets(self, context_length: int) -> Datasets[RobotDataset]:
         return self._datasets
 
     @cached_property
@@ -128,7 +128,7 @@ class Imitation(Task):
 
         rollout_metrics(replica, self.processor, replace(self.config.rollout, episodes=1, max_steps=1))
 
-    def validation_extras(self, replica: Replica, datasets: Datasets[RobotExamples]) -> dict[str, Any]:
+    def validation_extras(self, replica: Replica, datasets: Datasets[RobotDataset]) -> dict[str, Any]:
         from tokenloom.tasks.policy_eval import open_loop_metrics, rollout_metrics
 
         errors = open_loop_metrics(replica, self.processor, datasets.validation)
@@ -154,7 +154,7 @@ class Imitation(Task):
         return Policy(*load_policy_parts(found, device))
 
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
-        from tokenloom.data.robot.dataset import RobotExamples
+        from tokenloom.data.robot.dataset import RobotDataset
         from tokenloom.inference.policy.load import load_policy_parts
         from tokenloom.inference.policy.open_loop import chunk_errors
         from tokenloom.tasks.objectives import summed_loss
@@ -163,7 +163,7 @@ class Imitation(Task):
         one_robot = len(processor.robots) == 1
         require(one_robot or not self.config.data.sources, "A policy of several robots is evaluated on its own split.")
         replace(self, config=replace(self.config, robot=processor.robots[0].asked)).open_for_evaluation(found.folder)
-        examples, tokens = RobotExamples(self.store, split), self.store.count(split, "tokens")
+        examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
         loss = summed_loss(network, examples, int(examples.lengths.max()), device) / tokens
         errors = chunk_errors(network, processor, examples, _EVALUATED_CHUNKS)
         return Evaluation(loss, perplexity(loss), None, tokens, 0, errors)
@@ -175,11 +175,11 @@ class Imitation(Task):
         return {"policy": to_dict(policy.settings), "robots": robots, "codec": policy.codec}
 
     @cached_property
-    def _datasets(self) -> Datasets[RobotExamples]:
-        from tokenloom.data.robot.dataset import RobotExamples
+    def _datasets(self) -> Datasets[RobotDataset]:
+        from tokenloom.data.robot.dataset import RobotDataset
 
-        train = RobotExamples(self.store, "train", self.config.policy.noise)
-        return Datasets(train, RobotExamples(self.store, "validation"))
+        train = RobotDataset(self.store, "train", self.config.policy.noise)
+        return Datasets(train, RobotDataset(self.store, "validation"))
 
     def _inherited_processor(self, origin: Origin) -> Processor:
         """Weights keep the codec and the normalization that they were trained with."""

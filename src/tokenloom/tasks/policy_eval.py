@@ -4,7 +4,7 @@ import json
 from typing import Any, cast
 
 from tokenloom.config.train import RolloutConfig
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.inference.policy.open_loop import chunk_errors
 from tokenloom.inference.policy.policy import Policy
 from tokenloom.inference.policy.rollout import groups, run_group, summarize
@@ -16,7 +16,7 @@ from tokenloom.tasks.base import Replica
 _VALIDATED_CHUNKS = 64
 
 
-def open_loop_metrics(replica: Replica, processor: Processor, held_out: RobotExamples) -> dict[str, float]:
+def open_loop_metrics(replica: Replica, processor: Processor, held_out: RobotDataset) -> dict[str, float]:
     if replica.collectives.rank:
         return {}
     with evaluating(replica.model):

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import initial_state
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.splits import held_out_episodes, validation_share
-from tokenloom.data.store import SPLITS, Split, Store, StoreWriter, mapped, split_file, token_dtype
+from tokenloom.data.store import Split, Store, StoreWriter, mapped, split_file, token_dtype
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
-from tokenloom.robot.fit import RobotEpisodes, check_episode, episode_chunks, fit_processor
+from tokenloom.robot.fit import check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
 from tokenloom.sources.robot.episodes import Episode, read_episodes
 
@@ -50,12 +49,12 @@ class EpisodeWriter(StoreWriter):
         splits = [_split(len(episodes), self._share) for episodes in sources]
         names, processor = _robot_names(self._robots, sources), self._processor
         if isinstance(processor, PolicyConfig):
-            datasets = []
+            training = []
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
-                episodes = ([sources[i][n] for i in own for n in splits[i][split]] for split in SPLITS)
-                datasets.append(RobotEpisodes(fill(self._robots[own[0]], name=name), *episodes))
-            processor = fit_processor(datasets, processor)
+                episodes = [sources[i][n] for i in own for n in splits[i]["train"]]
+                training.append((fill(self._robots[own[0]], name=name), episodes))
+            processor = fit_processor(training, processor)
         known = [robot.name for robot in processor.robots]
         for name in names:
             require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
@@ -84,9 +83,8 @@ class EpisodeWriter(StoreWriter):
 def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     """The part of a processor or of its settings that decides what the store holds."""
     if isinstance(given, Processor):
-        return fingerprint(
-            [given.codec.fingerprint, to_dict(given.statistics), _binding(PolicyConfig(**to_dict(given.settings)))]
-        )
+        settings = PolicyConfig(**to_dict(given.settings))
+        return fingerprint([given.codec.fingerprint, to_dict(given.statistics), _binding(settings)])
     values = {name: value for name, value in to_dict(given).items() if not may_change(type(given), name)}
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
@@ -146,11 +144,11 @@ def _encode(
     episodes: Sequence[Episode],
     splits: dict[Split, list[int]],
 ) -> dict[str, Any]:
-    """Write the files of one source, which `RobotExamples` describes. Returns its part of the record."""
+    """Write the files of one source, which `RobotDataset` describes. Returns its part of the record."""
     robot, coder = processor.robots[number], processor.coders[number]
     firsts = np.cumsum([0, *(len(episode.actions) for episode in episodes)])
     tasks = {task: place for place, task in enumerate(dict.fromkeys(episode.task for episode in episodes))}
-    about: dict[str, Any] = {"robot": number}
+    record: dict[str, Any] = {"robot": number}
     (folder / f"{source}.tasks").write_text(json.dumps(list(tasks)), encoding="utf-8")
     for split, chosen in splits.items():
         paths = [split_file(folder, source, split, name) for name in ("tokens", "chunks", "starts")]
@@ -159,8 +157,8 @@ def _encode(
             for place in chosen:
                 episode, frame = episodes[place], firsts[place]
                 check_episode(robot, episode)
-                for chunks, context in episode_chunks(robot, episode, coder.horizon):
-                    state = initial_state(coder.geometry, len(chunks), context)
+                for chunks, boundary in episode_chunks(robot, episode, coder.horizon):
+                    state = coder.geometry.initial_state(len(chunks), boundary)
                     starts.write(np.hstack([state.points, state.steps]).astype("<f8").tobytes())
                     offsets = coder.horizon * np.arange(len(chunks) + 1)
                     ids, stops = coder.encode(chunks.reshape(offsets[-1], -1), offsets, state.points.copy(), state)
@@ -169,5 +167,5 @@ def _encode(
                     row = np.broadcast_arrays(*spans, *firsts[place : place + 2], tasks[episode.task])
                     table.write(np.column_stack(row).astype("<i8").tobytes())
                     count, frame = count + len(ids), frame + len(chunks)
-        about[split] = {"tokens": count, "documents": len(chosen), "frames": int(np.diff(firsts)[chosen].sum())}
-    return about
+        record[split] = {"tokens": count, "documents": len(chosen), "frames": int(np.diff(firsts)[chosen].sum())}
+    return record

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.core.seeds import derive_seed
-from tokenloom.data.robot.dataset import RobotExamples
+from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
 from tokenloom.models.policy import PolicyNetwork
 from tokenloom.robot.processor import Processor
@@ -15,7 +15,7 @@ from tokenloom.robot.processor import Processor
 _BATCH_SIZE = 64
 
 
-def chunk_errors(network: PolicyNetwork, processor: Processor, examples: RobotExamples, count: int) -> dict[str, float]:
+def chunk_errors(network: PolicyNetwork, processor: Processor, examples: RobotDataset, count: int) -> dict[str, float]:
     """The RMS error of each component in physical units, on `count` evenly spread frames.
 
     "error/NAME" is the policy's error, and "still/NAME" that of a baseline that holds the last command.

@@ -1,1 +1,4 @@
-"""One self-contained HTML page about runs. It needs no PyTorch, no script and no network."""
+"""The HTML report: one offline file with the training curves of one or more runs. Writing it needs no PyTorch.
+
+`runs` reads the run folders, `charts` turns their metrics into Plotly figures, and `page` renders `page.html`.
+"""

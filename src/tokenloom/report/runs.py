@@ -1,89 +1,100 @@
-"""Reading what a run's folder says of its history, also while it is being written."""
+"""Reads the history of a run from its folder. The run may still be training."""
 
 import contextlib
 import itertools
-import json
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.checkpoint.format import scan
-from tokenloom.core.errors import require
+from tokenloom.checkpoint.format import MODEL_RECORD, VERSION, scan
+from tokenloom.core.errors import DamagedError, require
 from tokenloom.core.settings import flatten, from_dict
 from tokenloom.core.toml import parse_toml
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
-from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD
+from tokenloom.storage.records import read_record
+from tokenloom.storage.run_folder import RunFolder, is_run, read_log
 
-Series = NDArray[np.float64]  # (points, 2): the step and the value.
+_COLORS = ("#2f74d0", "#e0702a", "#1a9e77", "#c2509b", "#8465d6", "#b8960c", "#27a5bf", "#d4464b")
+_MAX_SAMPLED_STEPS = 12
+
+Series = NDArray[np.float64]
+"""The finite values of one metric, with shape (points, 2). Each row is a step and the value at that step."""
 
 
-@dataclass(frozen=True)
 class Run:
-    name: str
-    settings: dict[str, Any]  # By dotted key.
-    series: dict[str, Series]
-    samples: dict[int, list[dict[str, str]]]
-    launches: list[dict[str, Any]]
-    checkpoints: list[int]
-    phases: list[tuple[str, int, int]]  # The name, and the steps taken before and after it.
+    """Everything that the report shows about one run."""
 
-    @property
-    def step(self) -> int:
-        return max((int(points[-1, 0]) for points in self.series.values()), default=0)
+    def __init__(self, folder: RunFolder, name: str, color: str) -> None:
+        require(is_run(folder.path), f"{folder.path} is not a tokenloom run. Give a folder that was a run's --out.")
+        self.name = name
+        self.color = color
+        self.series, self.samples = _read_metrics(folder)
+        self.step = max((int(points[-1, 0]) for points in self.series.values()), default=0)
+        self.launches = [line for line, _ in read_log(folder.launches)]
+        self.checkpoints, _ = scan(folder.checkpoints)
+
+        # A run that is still preparing its data has no settings yet, and so no learning-rate schedule.
+        config = parse_toml(folder.config) if folder.config.exists() else {}
+        self.settings = {key: value for key, value in flatten(config).items() if key != "out"}
+        schedule = from_dict(ScheduleConfig, config.get("schedule", {}), "schedule.")
+        total_steps = self.settings.get("train.steps")
+        self.phases = Schedule(schedule, total_steps).phases() if total_steps else []
+
+    def parameter_count(self) -> int | None:
+        """The number of parameters, which is unknown until the first checkpoint is saved."""
+        for checkpoint in self.checkpoints:
+            with contextlib.suppress(DamagedError):  # A running trainer may delete a checkpoint at any moment.
+                return read_record(checkpoint.path / "model" / MODEL_RECORD, "model", VERSION).get("parameters")
+        return None
+
+    def tokens_at(self, steps: Any) -> NDArray[np.float64]:
+        """The number of tokens trained on after each of `steps`, interpolated where it was not logged."""
+        points = np.vstack([(0, 0), self.series.get("tokens", (0, 0))])
+        return np.interp(steps, points[:, 0], points[:, 1])
+
+    def wall_time(self) -> float:
+        """The seconds spent in the training loop, summed over launches.
+
+        A launch records its `seconds` when it ends. For one that has not (it is running, was killed, or is from an
+        older version), the time of its logged steps is recovered from their throughput. That is a lower bound,
+        because it leaves out validation, checkpointing and the steps that a later launch redid.
+        """
+        steps, throughput = self.series.get("tokens_per_second", np.empty((0, 2))).T
+        step_tokens = self.tokens_at(steps) - self.tokens_at(steps - 1)
+        step_seconds = step_tokens / np.where(throughput > 0, throughput, np.inf)
+        total, end = 0.0, math.inf
+        for launch in reversed(self.launches):
+            total += launch.get("seconds", step_seconds[(launch["step"] < steps) & (steps <= end)].sum())
+            end = min(end, launch["step"])
+        return total
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of the end of its path as tells them all apart."""
+    """Read each run once, and name it by the fewest trailing path components that tell all runs apart."""
     paths = list(dict.fromkeys(path.resolve() for path in paths))
     depth = next(n for n in itertools.count(1) if len({path.parts[-n:] for path in paths}) == len(paths))
-    return [_read_run(path, "/".join(path.parts[-depth:])) for path in paths]
+    colors = itertools.cycle(_COLORS)
+    return [Run(RunFolder(path), "/".join(path.parts[-depth:]), next(colors)) for path in paths]
 
 
-def _read_run(path: Path, name: str) -> Run:
-    require((path / RUN_RECORD).is_file(), f"{path} is not a tokenloom run. Give a folder that was a run's --out.")
-    table = parse_toml(path / CONFIG) if (path / CONFIG).exists() else {}  # Not while the data is prepared.
+def _read_metrics(folder: RunFolder) -> tuple[dict[str, Series], dict[int, list[dict[str, str]]]]:
+    """The numeric metrics by name, and the samples by step: the first, the last, and some spread evenly between."""
+    # An array takes 16 bytes a point, where a list of Python floats would take several times as much.
     columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    samples = {}
-    for line in _lines(path / "metrics.jsonl"):
+    samples = []
+    for line, _ in read_log(folder.metrics):
         step = line.pop("step")
         for key, value in line.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 columns[key].extend((step, value))
         if line.get("samples"):
-            samples[step] = line["samples"]
-    return Run(
-        name=name,
-        settings={key: value for key, value in flatten(table).items() if key != "out"},
-        series={key: np.frombuffer(values).reshape(-1, 2) for key, values in columns.items()},
-        samples=samples,
-        launches=list(_lines(path / "launches.jsonl")),
-        checkpoints=[checkpoint.step for checkpoint in scan(path / CHECKPOINTS)[0]],
-        phases=_phases(table),
-    )
-
-
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Those that are whole. The last may be torn."""
-    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                yield line
-
-
-def _phases(table: dict[str, Any]) -> list[tuple[str, int, int]]:
-    if not (steps := table.get("train", {}).get("steps")):
-        return []
-    schedule = Schedule(from_dict(ScheduleConfig, table.get("schedule", {}), "schedule."), steps)
-    edges = sorted({0, schedule.warmup, schedule.decay_start, schedule.decay_end, steps})
-    return [(schedule.phase(first), first, last) for first, last in itertools.pairwise(edges)]
+            samples.append((step, line["samples"]))
+    shown = np.linspace(0, len(samples) - 1, min(len(samples), _MAX_SAMPLED_STEPS))
+    series = {key: np.frombuffer(values).reshape(-1, 2) for key, values in columns.items()}
+    return series, dict(samples[round(index)] for index in shown)

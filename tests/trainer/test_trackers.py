@@ -1,12 +1,17 @@
 import json
 import random
+import shutil
 import sys
+import time
 
 import pytest
 import torch
 from helpers import flags, metrics, outcome, tiny
 
 from tokenloom import train
+from tokenloom.storage.run_folder import RunFolder, read_log
+from tokenloom.trainer.logging import launches
+from tokenloom.trainer.logging.dashboards import TensorBoard
 
 
 class Recorder:
@@ -82,8 +87,49 @@ def test_tensorboard_shows_one_curve(tmp_path, corpus):
         expected = [(line["step"], pytest.approx(line[name])) for line in lines if name in line]
         assert [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(name)] == expected
     assert [event.step for event in events.Tensors("samples")] == [4, 8, 12]
-    launches = map(json.loads, (tmp_path / "launches.jsonl").read_text().splitlines())
-    assert [(launch["step"], launch["reached"]) for launch in launches] == [(0, 0), (4, 5), (6, 8)]
+    logged = map(json.loads, (tmp_path / "launches.jsonl").read_text().splitlines())
+    assert [(launch["step"], launch["reached"]) for launch in logged] == [(0, 0), (4, 5), (6, 8)]
+
+
+def tensorboard_losses(folder):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    events = reader.EventAccumulator(str(folder)).Reload()
+    return [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors("loss")]
+
+
+def test_tensorboard_has_each_step_on_disk_before_the_next(tmp_path, monkeypatch):
+    records = pytest.importorskip("tensorboard.summary.writer.record_writer").RecordWriter
+    tracker, pending, write = TensorBoard(), [], records.write
+    tracker.start(tiny(tmp_path), 0)
+    # A disk that takes nothing until it is flushed, so that the test cannot pass by winning a race.
+    monkeypatch.setattr(records, "write", lambda self, record: pending.append(record))
+    monkeypatch.setattr(records, "flush", lambda self: [write(self, pending.pop(0)) for _ in list(pending)])
+    for step in (1, 2, 3):
+        tracker.log({"step": step, "loss": 0.5})
+    after_a_kill = shutil.copytree(tmp_path / "tensorboard", tmp_path / "killed")
+    tracker.close()
+    assert tensorboard_losses(after_a_kill) == [(1, 0.5), (2, 0.5), (3, 0.5)]
+
+
+def test_tensorboard_reads_launches_in_order_when_clocks_differ(tmp_path, monkeypatch):
+    pytest.importorskip("tensorboard")
+    for launch, clock in enumerate([1.8e9, 1.9e9, 1.7e9, 1.6e9]):
+        monkeypatch.setattr(time, "time", lambda clock=clock: clock)
+        tracker = TensorBoard()
+        tracker.start(tiny(tmp_path), launch)
+        for step in (launch + 1, launch + 2):  # The next launch redoes the second step.
+            tracker.log({"step": step, "loss": launch})
+        tracker.close()
+    assert tensorboard_losses(tmp_path / "tensorboard") == [(1, 0), (2, 1), (3, 2), (4, 3), (5, 3)]
+
+
+def test_a_launch_records_its_wall_time_when_it_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(launches, "monotonic", iter([0.0, 100.0, 112.34]).__next__)
+    folder = RunFolder(tmp_path)
+    launches.record_launch(folder, 0, 1, "cpu")  # This one is killed.
+    record_wall_time = launches.record_launch(folder, 4, 1, "cpu")
+    record_wall_time()
+    assert [(line["step"], line.get("seconds")) for line, _ in read_log(folder.launches)] == [(0, None), (4, 12.3)]
 
 
 def test_tracking_may_begin_on_resuming_and_only_worker_0_tracks(tmp_path, corpus, finished_run):

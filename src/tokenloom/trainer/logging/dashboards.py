@@ -1,8 +1,7 @@
-"""The built-in trackers: TensorBoard, and Weights & Biases."""
+"""The built-in experiment trackers: TensorBoard and Weights & Biases (W&B)."""
 
 import html
 import os
-import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -15,52 +14,53 @@ from tokenloom.trainer.logging.launches import redone_steps
 
 
 class TensorBoard:
-    """One event file for each launch. It is not buffered, so a kill leaves no gap in the curve."""
+    """Writes one TensorBoard event file for each launch, in the run's `tensorboard/` folder."""
 
     def start(self, config: TrainConfig, step: int) -> None:
-        from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from torch.utils.tensorboard import SummaryWriter
 
         folder = Path(config.out or "", "tensorboard")
-        folder.mkdir(exist_ok=True)
-        number = len(list(folder.iterdir()))  # TensorBoard reads in the order of names, and clocks may differ.
-        self._writer = RecordWriter((folder / f"events.out.tfevents.{number:06d}").open("xb", buffering=0))
-        self._write(file_version="brain.Event:2")
-        self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))  # Voids this step and later ones.
+        earlier = sorted(folder.glob("events.out.tfevents.*"))
+        self._writer = SummaryWriter(folder, purge_step=step + 1)  # TensorBoard hides the steps that will be redone.
+        # TensorBoard reads files in the order of their names, and SummaryWriter names them by the clock. If this
+        # machine's clock is behind the last one's, the earlier files get numbers, which sort before any time.
+        if max(folder.glob("events.out.tfevents.*")) in earlier:
+            for number, path in enumerate(earlier):
+                path.rename(folder / f"events.out.tfevents.{number:06d}")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        values: list[dict[str, Any]] = [{"tag": k, "simple_value": v} for k, v in _numbers(metrics).items()]
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        for name, value in _scalars(metrics).items():
+            self._writer.add_scalar(name, value, metrics["step"])
         if "samples" in metrics:
-            text = {"dtype": "DT_STRING", "string_val": [_samples(metrics).encode(errors="replace")]}
-            values.append({"tag": "samples", "tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}})
-        self._write(step=metrics["step"], summary={"value": values})
+            # `add_text` would append "/text_summary" to the tag, and so split the samples of an older run in two.
+            summary = text_pb("samples", _samples_html(metrics).encode(errors="replace"))
+            self._writer.file_writer.add_summary(summary, metrics["step"])
+        self._writer.flush()  # A kill must not lose a step that the next checkpoint covers.
 
     def close(self) -> None:
         self._writer.close()
 
-    def _write(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
-
 
 class WeightsAndBiases:
-    """One W&B run for all launches, by an id that is kept in the run's folder."""
+    """Logs every launch to the same W&B run, whose id is kept in the run's `wandb/` folder."""
 
     def start(self, config: TrainConfig, step: int) -> None:
         import wandb
 
-        folder, online = RunFolder(Path(config.out or "")), config.tracking.wandb == "online"
-        if not online:  # W&B would report its own errors over the network even so.
+        folder = RunFolder(Path(config.out or ""))
+        online = config.tracking.wandb == "online"
+        if not online:  # Even in offline mode, W&B would send its own error reports over the network.
             os.environ["WANDB_ERROR_REPORTING"] = "false"
-        identity = folder.path / "wandb" / "id"
-        if not identity.exists():
-            write_text(identity, uuid.uuid4().hex[:16])
-        # W&B drops a row unless its number is above all before it. So rows are numbered by the steps
-        # ever taken, redone ones included, and the charts have our own step as their axis.
-        self._redone = redone_steps(folder)
+        id_file = folder.path / "wandb" / "id"
+        if not id_file.exists():
+            write_text(id_file, uuid.uuid4().hex[:16])
+        # W&B drops a row unless its step is higher than every earlier one. So W&B's step counts all steps ever taken,
+        # redone ones included, and the charts use our own `step` as their x axis.
+        self._redone_steps = redone_steps(folder)
         self._run = wandb.init(
-            id=identity.read_text(encoding="utf-8").strip(),
+            id=id_file.read_text(encoding="utf-8").strip(),
             name=folder.path.name,
             project=config.tracking.project or os.environ.get("WANDB_PROJECT", "tokenloom"),
             dir=folder.path,
@@ -68,7 +68,7 @@ class WeightsAndBiases:
             allow_val_change=True,
             mode="online" if online else "offline",
             resume="allow" if online else None,
-            reinit="create_new",  # A W&B run of the caller's own is left alone.
+            reinit="create_new",  # This leaves alone any W&B run that the caller has open.
             settings=wandb.Settings(
                 console="off", silent=not online, x_disable_stats=not online, x_disable_meta=not online
             ),
@@ -78,20 +78,23 @@ class WeightsAndBiases:
     def log(self, metrics: dict[str, Any]) -> None:
         import wandb
 
-        samples = {"samples": wandb.Html(_samples(metrics))} if "samples" in metrics else {}
+        samples = {"samples": wandb.Html(_samples_html(metrics))} if "samples" in metrics else {}
         step = metrics["step"]
-        self._run.log({"step": step, **_numbers(metrics), **samples}, step=step + self._redone, commit=True)
+        row = {"step": step, **_scalars(metrics), **samples}
+        self._run.log(row, step=step + self._redone_steps, commit=True)
 
     def close(self) -> None:
         self._run.finish()
 
 
-def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+def _scalars(metrics: dict[str, Any]) -> dict[str, float]:
+    """The metrics that are numbers, without the step."""
     return {name: float(value) for name, value in metrics.items() if name != "step" and isinstance(value, int | float)}
 
 
-def _samples(metrics: dict[str, Any]) -> str:
-    """As HTML, which TensorBoard's Markdown passes through as well."""
+def _samples_html(metrics: dict[str, Any]) -> str:
+    """The generated samples as escaped HTML, which both W&B and TensorBoard's Markdown renderer display."""
     return "\n".join(
-        f"<pre><b>{html.escape(each['prompt'])}</b>{html.escape(each['text'])}</pre>" for each in metrics["samples"]
+        f"<pre><b>{html.escape(sample['prompt'])}</b>{html.escape(sample['text'])}</pre>"
+        for sample in metrics["samples"]
     )

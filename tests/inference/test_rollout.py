@@ -5,8 +5,6 @@ import sys
 from pathlib import Path
 
 import gymnasium
-import imageio.v3 as imageio
-import imageio_ffmpeg
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -129,9 +127,6 @@ def test_discrete_actions_are_rounded():
         ({"episodes": 0}, "episodes must"),
         ({"seed": -1}, "seed must"),
         ({"max_steps": 0}, "max_steps must"),
-        ({"video": "out.txt"}, ".gif or .mp4"),
-        ({"video": "out.gif", "options": {"blind": True}}, "cannot render"),
-        ({"video": "out.gif", "policy": Scripted(lambda state: [0, 0])}, "gives 2 numbers"),
     ],
 )
 def test_mistakes(arguments, message, tmp_path, monkeypatch):
@@ -139,15 +134,6 @@ def test_mistakes(arguments, message, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=message):
         rollout(**{"policy": Scripted(), "env": LINE, **arguments})
     assert not list(tmp_path.iterdir())
-
-
-def test_videos_show_the_first_episodes_to_their_ends(tmp_path):
-    for name in ("a.gif", "a.mp4"):
-        assert rollout(Scripted(), LINE, episodes=11, video=tmp_path / name) == rollout(Scripted(), LINE, episodes=11)
-    frames = imageio.imread(tmp_path / "a.gif", index=None)
-    assert frames.shape[:3] == (5, 15, 60)
-    assert frames[-1, 7, 7::15, 0].tolist() == [40, 80, 120, 160]
-    assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.mp4")[0] == 5
 
 
 def test_command(command, monkeypatch):

@@ -3,7 +3,9 @@ import logging
 import pytest
 
 from tokenloom.core.errors import InputError
+from tokenloom.sources.robot.formats import find_sources
 from tokenloom.sources.text.files import find_files
+from tokenloom.storage.records import write_record
 
 READABLE = ["a, b.TXT", "诗/c.jsonl.gz"]
 OTHER = [".git/d.txt", "~$a.csv", "e.py", "run/run.json", "run/.lock", "run/logs/metrics.jsonl"]
@@ -15,6 +17,7 @@ def folder(tmp_path):
     for name in READABLE + OTHER:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
+    write_record(folder / "run/run.json", "run", 1, {})
     return folder
 
 
@@ -33,6 +36,14 @@ def test_folder_skips_what_is_not_data(folder, caplog):
 def test_globs_and_home(folder, monkeypatch, pattern, names):
     monkeypatch.setenv("HOME", str(folder))
     assert find_files(f"~/{pattern}") == [folder / name for name in names]
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.json*"])
+def test_robot_data_is_found_by_the_same_walk(folder, pattern):
+    (folder / "诗" / "stats.json").touch()
+    (folder / "诗" / "link.jsonl.gz").symlink_to("c.jsonl.gz")
+    assert find_sources(folder / pattern) == [folder / "诗/c.jsonl.gz"]
+    assert find_sources(folder / "诗/stats.json") == [folder / "诗/stats.json"]
 
 
 def test_nothing_to_read(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import zarr
 
 from tokenloom import InputError
-from tokenloom.sources.io import decoding
+from tokenloom.sources.io import streams
 from tokenloom.sources.robot import arrays
 from tokenloom.sources.robot.episodes import is_robot_data, read_episodes
 from tokenloom.sources.text.chats import chat_kind, read_chats
@@ -46,6 +46,22 @@ def test_messages_in_cells_beside_unrelated_files(tmp_path, spell):
     assert conversations(folder) == [TURNS, TURNS]
 
 
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": TURNS, "functions": 5}, "its functions must be a list"),
+        ({"messages": [{"role": "assistant", "tool_calls": 5}]}, "message 0 has tool calls that are not a list"),
+        ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "message 0 has a tool call without a function"),
+        ({"messages": [{"role": "assistant", "function_call": "f"}]}, "message 0 has a tool call without a function"),
+        ({"messages": TURNS, "tools": [{"name": "\ud83d"}]}, ".* is a lone surrogate"),
+    ],
+)
+def test_a_malformed_chat_is_named_with_the_cause(tmp_path, record, message):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    with pytest.raises(InputError, match=f"a.jsonl, line 1: {message}"):
+        conversations(tmp_path)
+
+
 @pytest.mark.parametrize("labels", ["action", "messages", "chosen,rejected"])
 def test_texts_with_labels_are_texts(tmp_path, labels):
     path = tmp_path / "posts.csv"
@@ -55,8 +71,8 @@ def test_texts_with_labels_are_texts(tmp_path, labels):
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.parquet", "a.npz", "a.h5", "a.zarr"])
 def test_a_bomb_is_refused(tmp_path, monkeypatch, name):
-    for module in (decoding, arrays):
-        monkeypatch.setattr(module, "FREE_BYTES", 1 << 20)
+    for module in (streams, arrays):
+        monkeypatch.setattr(module, "UNCHECKED_BYTES", 1 << 20)
     path = tmp_path / name
     if name == "a.txt.gz":
         path.write_bytes(gzip.compress(b"a" * (64 << 20)))

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import logging
+import math
 import os
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.io import decoding, jsonfiles
+from tokenloom.sources.io import jsonfiles, streams
 from tokenloom.sources.text.documents import read_documents
 
 TEXTS = ["one, two", 'a "b"\nc']
@@ -67,10 +68,10 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("block", [5, decoding.BLOCK_BYTES])
+@pytest.mark.parametrize("block", [5, streams.BLOCK_BYTES])
 @pytest.mark.parametrize("name", SAME)
 def test_same_documents_in_every_form(read, monkeypatch, name, block):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(streams, "BLOCK_BYTES", block)
     assert read(name, SAME[name]) == TEXTS
 
 
@@ -80,6 +81,14 @@ def test_broken_input_is_named(read, name):
     with pytest.raises(InputError, match=message) as error:
         read(name, content)
     assert name in str(error.value)
+
+
+@pytest.mark.parametrize("form", ["[{}]", '{{"data": [{}]}}', "{}"])
+def test_json_as_python_writes_it(tmp_path, form):
+    """These are the values that streaming libraries refuse or change."""
+    record = {"text": "a", "nan": math.nan, "inf": -math.inf, "id": 10**30, "float": 0.1, "half": "\ud83d"}
+    (tmp_path / "a.json").write_text("\n" + form.format(json.dumps(record, indent=1)))
+    assert repr(list(jsonfiles.read_json_records(tmp_path / "a.json"))) == repr([(2, record)])
 
 
 def test_record_with_an_array_is_not_a_wrapper(read):
@@ -97,8 +106,8 @@ def test_long_field(read):
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_record_size_limit(read, monkeypatch, name):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 50)
-    for module in (decoding, jsonfiles):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 50)
+    for module in (streams, jsonfiles):
         monkeypatch.setattr(module, "MAX_RECORD_CHARS", 100)
     with pytest.raises(InputError, match="line 3: the record is longer"):
         read(name, LINES + '{"text": "' + "a" * 500)

@@ -1,6 +1,6 @@
-"""Settings files in TOML, with advice on the usual slips."""
+"""Read and write settings files in TOML. Syntax errors come with advice on the common mistakes."""
 
-import json
+import logging
 import re
 import tomllib
 from pathlib import Path
@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 
 import tomli_w
 
+from tokenloom.core.charset import UTF_8, detect_encoding
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import BACKSLASHES, from_dict, to_dict
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 1_000_000
-# What editors and habits put into a line that TOML then refuses.
-_SLIPS = {
+# Each pattern is searched for in the line that failed to parse. The first match gives the advice.
+_COMMON_MISTAKES = {
     "[“”„‘’«»]": "Replace the curly quotes with straight ones.",
     r'".*\\': BACKSLASHES,
     r"=\s*[-+]?\d+,\d|\d,0\d": "Write numbers with a decimal point, and no thousands separator.",
@@ -23,32 +26,21 @@ _SLIPS = {
     r"[^\S \t]": "Replace the non-breaking space with a plain one.",
     r"=\s*[^\W\d]": "Put text in quotes.",
 }
-# tomllib takes memory by the square of a key's length.
+# tomllib's memory grows with the square of the number of parts in a dotted key, so 100 parts are refused.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){100}""")
 
 
 def parse_toml(path: Path) -> dict[str, Any]:
-    """Parse a TOML file in UTF-8, 16 or 32. Only its comments may be in a legacy encoding: values are not guessed."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    require(len(raw) <= MAX_FILE_BYTES, f"{path} is not a settings file: those have at most {MAX_FILE_BYTES:,} bytes.")
-    text = re.sub("\r\n?", "\n", raw.decode(json.detect_encoding(raw), "replace"))
+    """Parse a TOML file in any encoding. A syntax error is an `InputError` that suggests the likely fix."""
+    text = re.sub("\r\n?", "\n", _read_text(path))
     require(not _LONG_KEY.search(text), f"{path} has a key that is nested too deeply.")
-    legacy = f"{path} is not UTF-8 text. Save it again as UTF-8."
     try:
-        table = tomllib.loads(text)
-        garbled = "\ufffd" in repr(table) and "\ufffd".encode() not in raw
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-        require("\ufffd" not in line.partition("#")[0], legacy)
-        advice = next((f" {advice}" for slip, advice in _SLIPS.items() if re.search(slip, line[:1000])), "")
+        advice = next((f" {fix}" for mistake, fix in _COMMON_MISTAKES.items() if re.search(mistake, line[:1000])), "")
         raise InputError(f"{path} is not valid TOML: {error}.{advice}") from None
-    require(not garbled, legacy)
-    return table
 
 
 def read_toml(cls: type[T], path: Path) -> T:
@@ -61,5 +53,22 @@ def read_toml(cls: type[T], path: Path) -> T:
 
 
 def to_toml(settings: Any) -> str:
-    """The text that `read_toml` reads back as `settings`."""
+    """Serialize a settings dataclass to the TOML text that `read_toml` reads back."""
     return tomli_w.dumps(to_dict(settings))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    require(len(raw) <= MAX_FILE_BYTES, f"{path} is not a settings file: those have at most {MAX_FILE_BYTES:,} bytes.")
+    encoding = detect_encoding(raw)
+    if encoding not in UTF_8:
+        logger.warning("Reading %s as %s. If that is wrong, save it again as UTF-8.", path, encoding)
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(f"{path}, line {line}: this is not valid {encoding}. Save the file again as UTF-8.") from None

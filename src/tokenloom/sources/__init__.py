@@ -1,1 +1,1 @@
-"""Files in, documents or episodes out."""
+"""Readers for the files that users train on. They yield documents, chats or robot episodes, without PyTorch."""

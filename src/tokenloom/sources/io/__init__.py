@@ -1,1 +1,1 @@
-"""Bytes to text and records: compression, encodings, JSON, CSV and Parquet."""
+"""File access for all readers: the folder walk, decompression, encodings, and JSON, CSV and Parquet records."""

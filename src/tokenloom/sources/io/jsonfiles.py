@@ -1,4 +1,4 @@
-"""Records from JSON and JSON Lines, streamed, each with the line that it starts on."""
+"""Stream the records of JSON and JSON Lines files, each with the number of the line that it starts on."""
 
 import json
 import re
@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.io.decoding import MAX_RECORD_CHARS, TOO_LONG, line_error, read_lines, read_text
-from tokenloom.sources.text.columns import fold, is_turn
+from tokenloom.sources.io.fields import Records, is_message, normalize_name
+from tokenloom.sources.io.streams import MAX_RECORD_CHARS, TOO_LONG, line_error, read_lines, read_text
 
 TOO_DEEP = "a record is nested too deeply (500 levels are safe). Flatten it."
 
 _DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"[ \t\n\ufeff]*")  # files joined end to end keep their byte-order marks
-_COLLECTIONS = {"data", "texts", "documents", "records", "items", "rows"}
+_TOKEN_START = re.compile(r"[^ \t\n\ufeff]")  # Concatenated files keep their byte-order marks.
+_WRAPPER_KEYS = {"data", "texts", "documents", "records", "items", "rows"}
 
 
-def read_json_lines(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
-    """The value on each line that is not blank. A misnamed JSON array is read as `read_json` would."""
-    if starts_array(path, encoding):
-        yield from read_json(path, encoding, names)
+def read_jsonl_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+    """Yield the value on each line that is not blank. A JSON array with the wrong suffix is read as JSON."""
+    if starts_with_array(path, encoding):
+        yield from read_json_values(path, encoding)
         return
     for line, text in enumerate(read_lines(path, encoding), 1):
         if text := text.strip(" \t\ufeff"):
@@ -28,119 +28,129 @@ def read_json_lines(path: Path, encoding: str | None = None, names: Collection[s
                 yield line, _DECODER.decode(text)
             except (ValueError, RecursionError) as error:
                 advice = "Repair it; a file whose records span lines must be named .json."
-                raise line_error(path, line, _explain(error, advice)) from None
+                raise line_error(path, line, _describe(error, advice)) from None
 
 
-def starts_array(path: Path, encoding: str | None = None) -> bool:
-    """Whether the first value in the file is an array."""
-    return _Window(path, encoding).peek() == "["
+def read_json_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+    """Like `read_json_values`, but a wrapper such as `{"version": 1, "data": [...]}` yields the items of its array.
 
-
-def read_json(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
-    """The items of an array, of the one array that an object wraps, or else each top-level value.
-
-    `names` are folded field names that the caller expects: an object that holds one is itself a record.
+    `names` are the normalized field names that the caller expects. An object that has one is a record, not a wrapper.
     """
-    window = _Window(path, encoding)
-    if window.peek() == "{":
-        # A wrapper differs from a record only once its end is seen, so this takes a pass of its own.
-        wrapped = _wrapped_key(window, names)
-        if wrapped is not None:
-            window = _Window(path, encoding)
-            for key in window.fields():
-                if key == wrapped:
-                    yield from window.items()
-                else:
-                    window.value()
-            return
-    yield from read_values(path, encoding)
+    # A wrapper can be told from a record only at its end, so finding it takes a pass of its own.
+    wrapped_key = _find_wrapped_key(_JsonCursor(path, encoding), names)
+    if wrapped_key is None:
+        yield from read_json_values(path, encoding)
+        return
+    cursor = _JsonCursor(path, encoding)
+    for key in cursor.read_keys():
+        if key == wrapped_key:
+            yield from cursor.read_items()
+        else:
+            cursor.read_value()
 
 
-def read_values(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
-    """The items of each top-level array, and each other top-level value as it is."""
-    window = _Window(path, encoding)
-    while start := window.peek():
-        yield from window.items() if start == "[" else [window.value()]
+def read_json_values(path: Path, encoding: str | None = None) -> Records:
+    """Yield the items of each top-level array, and every other top-level value as it is."""
+    cursor = _JsonCursor(path, encoding)
+    while start := cursor.peek():
+        yield from cursor.read_items() if start == "[" else [cursor.read_value()]
 
 
-def _wrapped_key(window: "_Window", names: Collection[str]) -> str | None:
-    """The key of the array of records, if the file is one object that wraps such an array."""
-    keys, objects, strings = [], [], []
-    for key in window.fields():
-        keys.append(key)
-        if window.peek() != "[":
-            window.value()
-            continue
-        items = window.items()
-        _, first = next(items, (0, None))
-        if isinstance(first, dict) and not is_turn(first):
-            objects.append(key)
-        elif isinstance(first, str):
-            strings.append(key)
-        for _ in items:
-            pass
-    if window.peek() or any(fold(key) in names for key in keys):
+def starts_with_array(path: Path, encoding: str | None = None) -> bool:
+    """Whether the first value in the file is an array."""
+    return _JsonCursor(path, encoding).peek() == "["
+
+
+def _find_wrapped_key(cursor: "_JsonCursor", names: Collection[str]) -> str | None:
+    """Return the key of the array of records, if the file is one object that wraps exactly one such array."""
+    if cursor.peek() != "{":
         return None
-    arrays = objects or [key for key in strings if len(keys) == 1 or fold(key) in _COLLECTIONS]
+    keys, object_arrays, string_arrays = [], [], []
+    for key in cursor.read_keys():
+        keys.append(key)
+        if cursor.peek() != "[":
+            cursor.read_value()
+            continue
+        for index, (_, item) in enumerate(cursor.read_items()):
+            if index == 0 and isinstance(item, dict) and not is_message(item):
+                object_arrays.append(key)
+            elif index == 0 and isinstance(item, str):
+                string_arrays.append(key)
+    if cursor.peek() or any(normalize_name(key) in names for key in keys):
+        return None
+    arrays = object_arrays or [key for key in string_arrays if len(keys) == 1 or normalize_name(key) in _WRAPPER_KEYS]
     return arrays[0] if len(arrays) == 1 else None
 
 
-def _explain(error: Exception, advice: str = "Repair it, or export the file again.") -> str:
+def _describe(error: Exception, advice: str = "Repair it, or export the file again.") -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     return f"invalid JSON ({getattr(error, 'msg', error)}). {advice}"
 
 
-class _Window:
-    """A cursor over JSON text that holds only the value being read, and a little more."""
+class _JsonCursor:
+    """Steps through the outer array or object of a JSON file, and has Python's `json` parse each value in it.
+
+    Only the current value is held in memory. ijson would do the same, but users would lose three things:
+
+    - It refuses `NaN` and `Infinity`, which `json.dump` writes for pandas' missing values and for sensor dropouts.
+    - It has no line numbers, so neither a syntax error nor a bad record could be found in a large file.
+    - Its C parser silently turns half of a surrogate pair into "?", where we refuse the damaged text.
+    """
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self.pieces = path, read_text(path, encoding)
-        self.text, self.position, self.line = "", 0, 1
+        self.path = path
+        self.pieces = read_text(path, encoding)
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
 
     def peek(self) -> str:
         """Skip white space and return the next character, or "" at the end of the file."""
-        while True:
-            self._advance(_SPACE.match(self.text, self.position).end())  # type: ignore[union-attr]
-            if self.position < len(self.text) or not self._extend():
-                return self.text[self.position : self.position + 1]
+        while not (token := _TOKEN_START.search(self.buffer, self.position)):
+            self._advance(len(self.buffer))
+            if not self._refill():
+                return ""
+        self._advance(token.start())
+        return token[0]
 
-    def value(self) -> tuple[int, Any]:
-        """Read one value; return it after the line that it starts on."""
+    def read_value(self) -> tuple[int, Any]:
+        """Parse one value. Return the line that it starts on, and the value."""
         self.peek()
         line = self.line
         while True:
-            # Near the window's edge, a failure or a number may be just a value cut short.
-            edge = len(self.text) - 16
+            # Near the end of the buffer, a syntax error or a number may only be a value that is cut short.
+            edge = len(self.buffer) - 16
             try:
-                value, end = _DECODER.raw_decode(self.text, self.position)
+                value, end = _DECODER.raw_decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
-                if (error.pos > edge or error.msg.startswith("Unterminated")) and self._extend():
+                if (error.pos > edge or error.msg.startswith("Unterminated")) and self._refill():
                     continue
                 self._advance(error.pos)
-                raise self._error(_explain(error)) from None
+                raise self._error(_describe(error)) from None
             except (ValueError, RecursionError) as error:
-                raise self._error(_explain(error)) from None
+                raise self._error(_describe(error)) from None
             if end - self.position > MAX_RECORD_CHARS:
                 raise self._error(TOO_LONG)
-            if end <= edge or not self._extend():
+            if end <= edge or not self._refill():
                 self._advance(end)
                 return line, value
 
-    def items(self) -> Iterator[tuple[int, Any]]:
-        """Read an array, an item at a time."""
-        return (self.value() for _ in self._members("[", "]"))
+    def read_items(self) -> Records:
+        """Parse an array, one item at a time."""
+        return (self.read_value() for _ in self._members("[", "]"))
 
-    def fields(self) -> Iterator[str]:
-        """Read an object, a key at a time. The caller reads each key's value."""
+    def read_keys(self) -> Iterator[str]:
+        """Parse an object, one key at a time. The caller must read the value of each key."""
         for _ in self._members("{", "}"):
             if self.peek() != '"':
                 self._expect('"')
-            _, key = self.value()
+            _, key = self.read_value()
             self._expect(":")
             yield key
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
+        """Consume the brackets and commas of an array or object, and pause before each of its members."""
         self._expect(opening)
         if self.peek() != closing:
             yield
@@ -149,27 +159,30 @@ class _Window:
                 yield
         self._expect(closing)
 
-    def _expect(self, mark: str) -> None:
-        if (found := self.peek()) != mark:
-            raise self._error(_explain(ValueError(f"Expecting {mark!r}" if found else "The file ends early")))
+    def _expect(self, character: str) -> None:
+        if (found := self.peek()) != character:
+            raise self._error(_describe(ValueError(f"Expecting {character!r}" if found else "The file ends early")))
         self.position += 1
 
     def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
+        self.line += self.buffer.count("\n", self.position, position)
         self.position = position
 
-    def _extend(self) -> bool:
-        """Drop what was read and double the rest, so that a long value is parsed only a few times."""
-        parts = [self.text[self.position :]]
-        size = held = len(parts[0])
-        if held > MAX_RECORD_CHARS:
+    def _refill(self) -> bool:
+        """Drop the parsed text and double the rest, so that a long value is parsed only a few times.
+
+        Returns false at the end of the file.
+        """
+        parts = [self.buffer[self.position :]]
+        size = unparsed = len(parts[0])
+        if unparsed > MAX_RECORD_CHARS:
             raise self._error(TOO_LONG)
-        while size <= min(2 * held, MAX_RECORD_CHARS) and (piece := next(self.pieces, "")):
+        while size <= min(2 * unparsed, MAX_RECORD_CHARS) and (piece := next(self.pieces, "")):
             parts.append(piece)
             size += len(piece)
-        if size > held:
-            self.text, self.position = "".join(parts), 0
-        return size > held
+        if size > unparsed:
+            self.buffer, self.position = "".join(parts), 0
+        return size > unparsed
 
     def _error(self, problem: str) -> InputError:
         return line_error(self.path, self.line, problem)

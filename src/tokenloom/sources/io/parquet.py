@@ -1,30 +1,27 @@
-"""Records from Parquet, a batch at a time."""
+"""Stream the rows of a Parquet file as records, one batch at a time."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.io.decoding import BLOCK_BYTES, check_unpacking, read_blocks
-from tokenloom.sources.text.columns import fold
+from tokenloom.sources.io.fields import Records, normalize_name
+from tokenloom.sources.io.streams import BLOCK_BYTES, check_decompressed_size, read_blocks
 
 
-def read_parquet(
-    path: Path, encoding: str | None = None, names: Collection[str] = ()
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row after its number, from 1. If any columns have one of the folded `names`, only those are read.
+def read_parquet_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+    """Yield each row after its number, from 1. If some columns have the normalized `names`, only those are read.
 
-    `encoding` is unused: Parquet strings are always UTF-8.
+    `encoding` is unused, because Parquet strings are always UTF-8.
     """
-    import pyarrow
     import pyarrow.parquet
 
     row = 1
     with ExitStack() as stack:
         source: Path | IO[bytes] = path
-        if path.suffix.lower() == ".gz":  # Parquet is read from its end, and gzip cannot seek
+        if path.suffix.lower() == ".gz":  # Parquet is read from its end, and gzip cannot seek.
             source = stack.enter_context(tempfile.TemporaryFile())
             source.writelines(read_blocks(path))
         try:
@@ -32,10 +29,10 @@ def read_parquet(
                 source, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
             )
             stack.enter_context(file)
-            columns = [name for name in file.schema_arrow.names if fold(name) in names] or None
-            # A dictionary can repeat one huge value in every row of a batch.
-            rows = 1 if check_size(path, file.metadata) > max(BLOCK_BYTES, 20 * path.stat().st_size) else 256
-            for batch in file.iter_batches(batch_size=rows, columns=columns, use_threads=False):
+            columns = [name for name in file.schema_arrow.names if normalize_name(name) in names] or None
+            # Dictionary encoding can repeat one huge value in every row, so such a file is read a row at a time.
+            highly_compressed = check_parquet_size(path, file.metadata) > max(BLOCK_BYTES, 20 * path.stat().st_size)
+            for batch in file.iter_batches(1 if highly_compressed else 256, columns=columns, use_threads=False):
                 yield from enumerate(batch.to_pylist(), row)
                 row += len(batch)
         except InputError:
@@ -45,10 +42,13 @@ def read_parquet(
             raise InputError(f"{path}, row {row}: {problem}") from None
 
 
-def check_size(path: Path, metadata: Any) -> int:
-    """The unpacked bytes that the footer declares. Runs of one value take no room in it, so values count too."""
+def check_parquet_size(path: Path, metadata: Any) -> int:
+    """Refuse a decompression bomb, and return the uncompressed size that the footer declares.
+
+    Run-length encoded values add almost nothing to that size, so the check also counts each value as 8 bytes.
+    """
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
     size = sum(chunk.total_uncompressed_size for chunk in chunks)
-    check_unpacking(path, max(size, 8 * sum(chunk.num_values for chunk in chunks)), path.stat().st_size)
+    check_decompressed_size(path, max(size, 8 * sum(chunk.num_values for chunk in chunks)), path.stat().st_size)
     return size

@@ -1,1 +1,1 @@
-"""Robot data sets, as their tools save them, to episodes."""
+"""Readers for robot demonstrations: LeRobot, HDF5, zarr, NumPy, CSV and JSON, each as a stream of episodes."""

@@ -1,79 +1,83 @@
-"""Which series of a recording are its actions, states, clock and cameras."""
+"""Decide which keys of a recording are its actions, states, timestamps and cameras."""
 
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from tokenloom.core.errors import InputError
+from tokenloom.sources.io.fields import normalize_name
 from tokenloom.sources.robot.recording import Recording
-from tokenloom.sources.text.columns import fold
 
-Column = tuple[str, int]  # a key, and a place in its frames
+Column = tuple[str, int]  # A column is the key of a series, and an index into each of its frames.
 
-# Layouts in order of preference. The first one with a match for each of its patterns is read.
+# These are the default layouts in order of preference. The first with a match for each of its patterns is read.
 ACTIONS = (
     ("action",),
     ("actions",),
-    ("action.cartesian_position", "action.gripper_position"),  # DROID stores the same motion three ways
+    ("action.cartesian_position", "action.gripper_position"),  # DROID stores the same motion in three ways.
     ("action*",),
 )
 STATES = (
     ("observation.state",),
     ("observation.state.cartesian_position", "observation.state.gripper_position"),  # DROID
     ("obs.robot*_eef_pos", "obs.robot*_eef_quat", "obs.robot*_gripper_qpos"),  # robomimic
-    ("obs.ee_states", "obs.gripper_states"),  # LIBERO, whose "states" are the simulator's, and differ by scene
+    ("obs.ee_states", "obs.gripper_states"),  # LIBERO's own "states" are the simulator's, and differ by scene.
     *((key,) for key in ("state", "states", "observations.qpos", "qpos", "obs", "observation", "observations")),
     *((pattern,) for pattern in ("obs*.state", "obs*.qpos", "observation.state*", "state*", "qpos*", "obs.*")),
 )
-# These match keys in the form that `plain` gives them.
-EPISODE = re.compile(r"(episode|ep|demo|traj|trajectory)(index|idx|id|number|no)?")
-SECONDS = re.compile(r"(t|time|timestamps?|elapsed|seconds)(\(?s(ecs?|econds)?\)?|\[s\])?")
-CLOCK = re.compile(
-    rf"{SECONDS.pattern}|(t|time|timestamp|elapsed)\W?[muµμn]s\W?|(frame|step|timestep|sample)(index|idx|id|number|no)?"
+# These match keys in the form that `normalize_key` gives them.
+EPISODE_KEY = re.compile(r"(episode|ep|demo|traj|trajectory)(index|idx|id|number|no)?")
+SECONDS_KEY = re.compile(r"(t|time|timestamps?|elapsed|seconds)(\(?s(ecs?|econds)?\)?|\[s\])?")
+CLOCK_KEY = re.compile(
+    rf"{SECONDS_KEY.pattern}|(t|time|timestamp|elapsed)\W?[muµμn]s\W?"
+    r"|(frame|step|timestep|sample)(index|idx|id|number|no)?"
 )
-_BOOKKEEPING = re.compile(
-    rf"{EPISODE.pattern}|{CLOCK.pattern}|(.*\.)?(.*timestamps?|time|date|datetime|dt|fps|index|idx|id|unnamed:\d+"
-    r"|task(index|id)?|rewards?|dones?|success|terminated|truncated|terminals?|is(first|last|terminal)"
+_BOOKKEEPING_KEY = re.compile(
+    rf"{EPISODE_KEY.pattern}|{CLOCK_KEY.pattern}|(.*\.)?(.*timestamps?|time|date|datetime|dt|fps|index|idx|id"
+    r"|unnamed:\d+|task(index|id)?|rewards?|dones?|success|terminated|truncated|terminals?|is(first|last|terminal)"
     r"|.*ispad|actions?\.?(mask|names|mean|std|min|max|low|high|q01|q99))"
 )
-_CAMERA = re.compile(r"(?<![a-z])(images?|img|rgb|depth|videos?|pixels)(?![a-z])", re.IGNORECASE)
+_CAMERA_KEY = re.compile(r"(?<![a-z])(images?|img|rgb|depth|videos?|pixels)(?![a-z])", re.IGNORECASE)
 
 
-class NoActions(InputError):
-    """Nothing in a recording can be its actions. Among other files, that marks an unrelated one."""
+class NoActionsError(InputError):
+    """No key of a recording can be its actions. If other files have actions, this one is skipped with a warning."""
 
 
-def plain(key: str) -> str:
-    """The form in which keys are compared: that of `fold`, with `/` as `.`."""
-    return fold(key).replace("/", ".")
+def normalize_key(key: str) -> str:
+    """Return the form in which keys are compared: that of `normalize_name`, with `/` written as `.`."""
+    return normalize_name(key).replace("/", ".")
 
 
 def matching(pattern: str, keys: Iterable[str]) -> list[str]:
-    """The key that equals `pattern`, or else those that match it loosely or as a glob, in natural order."""
-    keys = list(keys)
-    found = [key for key in keys if key == pattern] or [key for key in keys if plain(key) == plain(pattern)]
-    found = found or [key for key in keys if fnmatchcase(key, pattern)]
-    found = found or [key for key in keys if "[" not in pattern and fnmatchcase(plain(key), plain(pattern))]
-    # Stores list action_10 before action_2. Where names differ by more than a number, their order is meant.
-    return sorted(found, key=natural) if len({re.sub(r"\d+", "", key) for key in found}) == 1 else found
+    """Return the key that equals `pattern`, or else those that match it once normalized, or else as a glob."""
+    normalized = {key: normalize_key(key) for key in keys}
+    if pattern in normalized:
+        return [pattern]
+    found = [key for key, name in normalized.items() if name == normalize_key(pattern)]
+    found = found or [key for key in normalized if fnmatchcase(key, pattern)]
+    if not found and "[" not in pattern:  # Normalizing would remove the "-" from a range such as [0-5].
+        found = [key for key, name in normalized.items() if fnmatchcase(name, normalize_key(pattern))]
+    # HDF5 and zarr list action_10 before action_2. Keys that differ by more than a number keep their stored order.
+    return sorted(found, key=natural_key) if len({re.sub(r"\d+", "", key) for key in found}) == 1 else found
 
 
-def natural(name: object) -> list[str | int]:
-    """A sort key that puts 2 before 10."""
+def natural_key(name: object) -> list[str | int]:
+    """Return a sort key that puts 2 before 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
-def cameras(recording: Recording) -> tuple[str, ...]:
-    """The keys of images and videos: raw, compressed into rows of bytes, or named by their paths."""
+def camera_keys(recording: Recording) -> tuple[str, ...]:
+    """Return the keys of images and videos, whether they hold raw pixels, compressed bytes or file paths."""
     return recording.cameras + tuple(
         key
         for key, series in recording.series.items()
-        if len(series.shape) > 3 or (_CAMERA.search(key) and (series.width > 64 or not series.numeric))
+        if len(series.shape) > 3 or (_CAMERA_KEY.search(key) and (series.width > 64 or not series.numeric))
     )
 
 
-def usual(recording: Recording, layouts: Sequence[Sequence[str]]) -> list[str]:
-    """The keys of the first of the `layouts` that the recording has, or none."""
+def match_layout(recording: Recording, layouts: Sequence[Sequence[str]]) -> list[str]:
+    """Return the keys of the first of the `layouts` that the recording has, or an empty list."""
     signals = _signals(recording)
     for layout in layouts:
         found = [matching(pattern, signals) for pattern in layout]
@@ -82,67 +86,69 @@ def usual(recording: Recording, layouts: Sequence[Sequence[str]]) -> list[str]:
     return []
 
 
-def is_log(recording: Recording) -> bool:
-    """Whether this is a table of several signals and of nothing but single numbers."""
+def is_numeric_table(recording: Recording) -> bool:
+    """Whether the recording is a table with several signal columns, and a single number in every cell."""
     numbers = all(series.numeric and len(series.shape) == 1 for series in recording.series.values())
     return recording.is_table and numbers and len(_signals(recording)) > 1
 
 
-def choose(
-    recording: Recording, actions: Sequence[str], states: Sequence[str] | None, assume: bool
+def choose_columns(
+    recording: Recording, actions: Sequence[str], states: Sequence[str] | None, assume_actions: bool
 ) -> tuple[list[Column], list[Column]]:
-    """The action and the state columns: those that the patterns name, or else the usual ones.
+    """Return the action columns and the state columns: those that the patterns select, or else the defaults.
 
-    Where no actions are usual, `assume` takes what is left beside the states: one array, or a table's columns.
+    If no default action key exists and `assume_actions` is true, the actions are whatever is left beside the
+    states, provided that it is a single 2-D array or the columns of a table.
     """
-    keys = usual(recording, ACTIONS) or [key for key in recording.series if plain(key) in ("action", "actions")]
-    state_keys = usual(recording, STATES)
-    if not keys and not actions and assume:
+    keys = match_layout(recording, ACTIONS)
+    # An action key that holds no numbers is still chosen, so that the error can show its first value.
+    keys = keys or [key for key in recording.series if normalize_key(key) in ("action", "actions")]
+    state_keys = match_layout(recording, STATES)
+    if not keys and not actions and assume_actions:
         taken = state_keys + [key for pattern in states or () for key in matching(pattern, recording.series)]
         rest = [key for key in _signals(recording) if key not in taken]
-        depths = {len(recording.series[key].shape) for key in rest}
-        keys = rest if (recording.is_table and depths == {1}) or (len(rest) == 1 and depths == {2}) else []
-    columns = _named(recording, actions, keys, "--data.actions") if actions else _columns(recording, keys)
+        ranks = {len(recording.series[key].shape) for key in rest}
+        if (recording.is_table and ranks == {1}) or (len(rest) == 1 and ranks == {2}):
+            keys = rest
+    columns = _select(recording, actions, keys, "--data.actions") if actions else _columns(recording, keys)
     if not columns:
-        raise NoActions(f"{recording.name}: no key is clearly the actions. {_offer(recording, '--data.actions')}")
+        choices = _choices(recording, "--data.actions")
+        raise NoActionsError(f"{recording.name}: no key is clearly the actions. {choices}")
     if states:
-        return columns, _named(recording, states, state_keys, "--data.states")
+        return columns, _select(recording, states, state_keys, "--data.states")
     return columns, [] if states is None else _columns(recording, state_keys)
 
 
-def _named(recording: Recording, patterns: Sequence[str], usual_keys: list[str], flag: str) -> list[Column]:
-    inner: dict[str, Column] = {}
-    for key, index in _columns(recording, _signals(recording)):
-        series = recording.series[key]
-        if len(series.shape) > 1:
-            inner[f"{key}.{index}"] = key, index
-    # Actions and states often share their column names, so a bare name is one of the usual keys'.
-    labels = {name: (key, index) for key in usual_keys for index, name in enumerate(recording.series[key].names or ())}
+def _select(recording: Recording, patterns: Sequence[str], default_keys: list[str], flag: str) -> list[Column]:
+    """Return the columns that the patterns of `flag` select by key, by stored column name, or as `KEY.N`."""
+    vectors = [key for key in _signals(recording) if len(recording.series[key].shape) > 1]
+    by_index = {f"{key}.{index}": (key, index) for key, index in _columns(recording, vectors)}
+    # Actions and states often share their column names, so a bare name is looked up under the default keys only.
+    by_name: dict[str, Column] = {}
+    for key in default_keys:
+        by_name |= {name: (key, index) for index, name in enumerate(recording.series[key].names or ())}
     columns: list[Column] = []
     for pattern in patterns:
         found = _columns(recording, matching(pattern, _signals(recording)) or matching(pattern, recording.series))
-        found = found or [group[name] for group in (labels, inner) for name in matching(pattern, group)]
+        found = found or [group[name] for group in (by_name, by_index) for name in matching(pattern, group)]
         if not found:
-            error = NoActions if flag == "--data.actions" and not columns else InputError
-            raise error(f"{recording.name}: nothing matches {flag} {pattern!r}. {_offer(recording, flag)}")
+            error = NoActionsError if flag == "--data.actions" and not columns else InputError
+            raise error(f"{recording.name}: nothing matches {flag} {pattern!r}. {_choices(recording, flag)}")
         columns += found
     return list(dict.fromkeys(columns))
 
 
 def _signals(recording: Recording) -> list[str]:
-    """The keys that could be motion: numbers, but not counters, clocks or images."""
-    images = cameras(recording)
-    return [
-        key
-        for key, series in recording.series.items()
-        if series.numeric and all(series.shape) and key not in images and not _BOOKKEEPING.fullmatch(plain(key))
-    ]
+    """Return the keys that could be actions or states: numbers, but not counters, timestamps or images."""
+    images = camera_keys(recording)
+    numeric = [key for key, series in recording.series.items() if series.numeric and all(series.shape)]
+    return [key for key in numeric if key not in images and not _BOOKKEEPING_KEY.fullmatch(normalize_key(key))]
 
 
 def _columns(recording: Recording, keys: list[str]) -> list[Column]:
     return [(key, index) for key in keys for index in range(recording.series[key].width)]
 
 
-def _offer(recording: Recording, flag: str) -> str:
+def _choices(recording: Recording, flag: str) -> str:
     lines = [f"\n  {key}: {series.shape}" for key, series in recording.series.items() if series.numeric]
     return f"Choose with {flag} from:{''.join(lines[:60])}" if lines else "It holds no arrays of numbers."

@@ -1,8 +1,8 @@
-"""What every reader yields: the arrays of one episode, described but not yet read."""
+"""The type that every robot reader yields: the arrays of one episode, with their shapes, loaded lazily."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from tokenloom.core.errors import InputError, require
 
 _NUMBER_LIKE = re.compile(r"\W*(\d|(nan|inf|infinity)$)", re.IGNORECASE)
-_TASKS = ("task", "taskdescription", "instruction", "languageinstruction", "language", "lang", "prompt", "texts")
-_RATES = ("fps", "controlfreq", "controlfrequency", "frequency", "hz")
+# These are normalized names of metadata. The task's come in order of preference: where there is also an
+# instruction, "task" tends to be only a category.
+_TASK_KEYS = ("texts", "prompt", "lang", "language", "languageinstruction", "instruction", "taskdescription", "task")
+_FPS_KEYS = ("fps", "controlfreq", "controlfrequency", "frequency", "hz")
 
 
 @dataclass(frozen=True)
@@ -32,54 +34,58 @@ class Series:
 
 @dataclass(frozen=True)
 class Recording:
-    """One episode as it is stored. `facts` are its values that are not per frame, such as `fps`."""
+    """One episode as it is stored, before actions and states are chosen. `metadata` is what is not per frame."""
 
     name: str
     series: Mapping[str, Series]
-    facts: Mapping[str, Any]
+    metadata: Mapping[str, Any]
     cameras: tuple[str, ...] = ()
     is_table: bool = False
 
     @property
     def task(self) -> str:
-        # The most specific name wins: beside an instruction, "task" tends to be a category.
-        texts = (self._fact(name) for name in reversed(_TASKS))
+        """The language instruction, or "" if none is stored."""
+        texts = (self._find_metadata(name) for name in _TASK_KEYS)
         return next((text.strip() for text in texts if isinstance(text, str)), "")
 
     @property
     def fps(self) -> float | None:
-        rates = (self._fact(name) for name in _RATES)
+        """The control frequency in frames a second, or None if none is stored."""
+        rates = (self._find_metadata(name) for name in _FPS_KEYS)
         return next((float(rate) for rate in rates if isinstance(rate, int | float) and 0 < rate < math.inf), None)
 
-    def _fact(self, name: str) -> Any:
-        """The fact of that name at any depth, or else the first value of such a series."""
-        values = [value for key, value in self.facts.items() if _last_word(key) == name]
-        values = values or [series.read() for key, series in self.series.items() if _last_word(key) == name]
+    def _find_metadata(self, name: str) -> Any:
+        """Return the metadata of that name at any depth, or else the first value of a series of that name."""
+        values = [value for key, value in self.metadata.items() if _leaf_name(key) == name]
+        values = values or [series.read() for key, series in self.series.items() if _leaf_name(key) == name]
         first = np.asarray(values[:1], dtype=object).ravel()[:1].tolist()
         value = first[0] if first else None
         value = value.item() if isinstance(value, np.generic) else value
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+Recordings = Iterator[Recording]
+
+
 def shape_of(value: Any) -> tuple[int, ...]:
-    """The shape of nested lists, going by their first items."""
+    """Return the shape of nested lists, judging by their first items."""
     return (len(value), *shape_of(value[0] if value else None)) if isinstance(value, list) else ()
 
 
-def listed(values: list[Any]) -> Series:
-    """A series of Python values. One number makes it numeric, so that a bad value cannot hide a column."""
+def to_series(values: list[Any]) -> Series:
+    """Wrap Python values as a series. One number makes it numeric, so that a bad value cannot hide a column."""
     return Series(shape_of(values), lambda: values, _has_number(values))
 
 
 def read_numbers(recording: Recording, key: str) -> NDArray[np.float64]:
-    """A series as (frames, width). A ragged or non-numeric value is refused; NaN is left to the caller."""
+    """Load a series as (frames, width). A ragged or non-numeric value is refused. The caller checks for NaN."""
     series = recording.series[key]
     values = series.read()
     require(len(values), f"{recording.name}: {key!r} has no frames. Remove the episode.")
     try:
         return np.array(values, dtype=np.float64).reshape(len(values), series.width)
     except (ValueError, TypeError, OverflowError):
-        pass
+        pass  # The loop below finds the value that is at fault.
     for frame, value in enumerate(values):
         row = np.asarray(value, dtype=object).ravel()
         if len(row) != series.width:
@@ -89,12 +95,12 @@ def read_numbers(recording: Recording, key: str) -> NDArray[np.float64]:
             try:
                 float(cell)
             except (ValueError, TypeError, OverflowError):
-                raise bad_value(recording, key, frame, index) from None
+                raise bad_value_error(recording, key, frame, index) from None
     raise InputError(f"{recording.name}: the frames of {key!r} are nested unevenly. Give them one shape.")
 
 
-def bad_value(recording: Recording, key: str, frame: int, index: int) -> InputError:
-    """An error that shows a value as it is stored. Frames and columns count from 0."""
+def bad_value_error(recording: Recording, key: str, frame: int, index: int) -> InputError:
+    """Build an error that shows a value as it is stored. Frames and columns count from 0."""
     series = recording.series[key]
     value = np.asarray(series.read()[frame], dtype=object).ravel()[index]
     column = f"{series.names[index] if series.names else index} of " if len(series.shape) > 1 else ""
@@ -111,5 +117,6 @@ def _has_number(value: Any) -> bool:
     return bool(_NUMBER_LIKE.match(value)) if isinstance(value, str) else isinstance(value, int | float)
 
 
-def _last_word(key: str) -> str:
+def _leaf_name(key: str) -> str:
+    """Return the last part of a nested key, normalized: "controlfreq" for "env_args.env_kwargs.control_freq"."""
     return re.sub(r".*[./]|[\s_-]", "", key).casefold()

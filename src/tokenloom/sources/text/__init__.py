@@ -1,1 +1,1 @@
-"""Text files and tables to documents and chats."""
+"""Readers for text data: documents for pretraining, and chats for SFT and DPO."""

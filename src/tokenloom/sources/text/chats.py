@@ -1,4 +1,4 @@
-"""Files to conversations: OpenAI messages, ShareGPT, Alpaca, prompt and completion, and preference pairs."""
+"""Read chats for SFT and DPO: OpenAI messages, ShareGPT, Alpaca, prompt and completion, and preference pairs."""
 
 import ast
 import json
@@ -9,19 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenloom.core.errors import InputError, malformed, require
-from tokenloom.sources.text.columns import USUAL_NAMES, fold
-from tokenloom.sources.text.documents import READERS, format_suffix
+from tokenloom.core.errors import InputError, require
+from tokenloom.sources.io.fields import clean_text, is_message, normalize_name
+from tokenloom.sources.io.jsonfiles import TOO_DEEP
+from tokenloom.sources.io.readers import RECORD_READERS, format_suffix, record_location
+from tokenloom.sources.text.columns import TEXT_COLUMNS
 
-Message = dict[str, Any]  # "role" and "content", and perhaps "tool_calls", "tool_call_id" or "name".
+# A message has "role" and "content", and may have "tool_calls" and the keys in _OPTIONAL_MESSAGE_KEYS.
+Message = dict[str, Any]
 
-_DIALOGUES = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question")
-_ANSWERS = ("output", "completion", "response", "answer")
-_KEYS = frozenset({*_DIALOGUES, *_QUESTIONS, *_ANSWERS, "chosen", "rejected"})
-_EXTRAS = frozenset({"input", "context", "system", "tools", "functions"})
-_MESSAGE_EXTRAS = ("name", "tool_call_id", "reasoning_content")  # Qwen3's template spells the last.
-_UNRELATED = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+_PROMPT_KEYS = ("instruction", "prompt", "question")
+_ANSWER_KEYS = ("output", "completion", "response", "answer")
+_CHAT_KEYS = frozenset({*_CONVERSATION_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, "chosen", "rejected"})
+_OPTIONAL_RECORD_KEYS = frozenset({"input", "context", "system", "tools", "functions"})
+_OPTIONAL_MESSAGE_KEYS = ("name", "tool_call_id", "reasoning_content")
+_METADATA_FILE = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -32,132 +35,171 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Chat:
+    """One conversation, with the definitions of the tools that the assistant may call."""
+
     messages: Sequence[Message]
     tools: list[Any] | None = None
-    last_only: bool = False  # Earlier turns of the assistant belong to the prompt.
+    last_only: bool = False  # If true, the loss mask covers only the last answer. Earlier ones are part of the prompt.
 
 
 def chat_kind(files: Sequence[Path], encoding: str | None) -> Literal["chat", "preference"] | None:
-    """By the first record. A count of `messages`, or a `chosen` that is a flag, does not make text a chat."""
-    with suppress(InputError):  # The real pass reports it.
-        for _, record in _records(files, encoding):
-            fields = {fold(key): value for key, value in record.items()} if isinstance(record, dict) else {}
-            turns = {key for key in _KEYS & fields.keys() if _are_turns(_parsed(fields[key]))}
-            asked = fields.keys() & {*_QUESTIONS}
-            plain = fields.keys() & USUAL_NAMES and not (turns or asked)
-            if {"chosen", "rejected"} <= fields.keys() and not plain:
-                return "preference"
-            talk = fields.keys() & {*_DIALOGUES} and not plain
-            # A question and its answer may as well be two texts, so those take data.kind.
-            return "chat" if talk or (asked - {"question"} and fields.keys() & {*_ANSWERS}) else None
-    return None
+    """Tell from the first record whether the files hold chats, preference pairs, or neither.
+
+    A record with a text column stays plain text if its `messages` is only a count, or its `chosen` only a flag.
+    """
+    try:
+        _, record = next(_read_records(files, encoding), ("", None))
+    except InputError:  # Reading the data reports the error.
+        return None
+    fields = {normalize_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+    prompt_keys = fields.keys() & _PROMPT_KEYS
+    has_messages = any(_is_message_list(_parse_embedded(fields[key])) for key in fields.keys() & _CHAT_KEYS)
+    if fields.keys() & TEXT_COLUMNS and not (has_messages or prompt_keys):
+        return None
+    if {"chosen", "rejected"} <= fields.keys():
+        return "preference"
+    # Columns named question and answer may as well be two texts, so they are a chat only if data.kind says so.
+    is_instruction = prompt_keys - {"question"} and fields.keys() & _ANSWER_KEYS
+    return "chat" if is_instruction or fields.keys() & _CONVERSATION_KEYS else None
 
 
 def read_chats(files: Sequence[Path], encoding: str | None, pairs: bool) -> Iterator[tuple[str, list[Chat]]]:
-    """Each record's place, and its conversation; with `pairs`, the chosen one and then the rejected one."""
-    for place, record in _records(files, encoding):
+    """Yield each record's location and its chat. With `pairs`, a record has two chats: chosen, then rejected."""
+    for location, record in _read_records(files, encoding):
         try:
             require(isinstance(record, dict), "expected an object with messages, or with a prompt and an answer.")
-            fields = {fold(key): value for key, value in record.items() if value is not None}
-            with malformed("the record"):
-                chats = [_chat(fields, key) for key in (("chosen", "rejected") if pairs else (None,))]
+            fields = {normalize_name(key): value for key, value in record.items() if value is not None}
+            chats = [_to_chat(fields, "chosen"), _to_chat(fields, "rejected")] if pairs else [_to_chat(fields, None)]
         except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        yield place, chats
+            raise InputError(f"{location}: {error}") from None
+        except RecursionError:  # A record that was just shallow enough to parse can be too deep to serialize.
+            raise InputError(f"{location}: {TOO_DEEP}") from None
+        yield location, chats
 
 
 def as_messages(turns: Any) -> list[Message]:
-    """Checked, and in the form that chat templates take."""
-    turns = _parsed(turns)
+    """Validate a list of messages, and convert it to the OpenAI format that chat templates take."""
+    turns = _parse_embedded(turns)
     require(isinstance(turns, list | tuple) and turns, "the messages must be a list with at least one.")
-    return [_message(turn, number) for number, turn in enumerate(turns)]
+    return [_to_message(turn, number) for number, turn in enumerate(turns)]
 
 
-def _records(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, Any]]:
-    for path in [path for path in files if not _UNRELATED.fullmatch(path.name)] or files:
-        reader = READERS.get(format_suffix(path))
-        if reader is None:
+def _read_records(files: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, Any]]:
+    """Yield each record after its location. A README or `dataset_info.json` beside the data is left out."""
+    data_files = [path for path in files if not _METADATA_FILE.fullmatch(path.name)]
+    for path in data_files or files:
+        suffix = format_suffix(path)
+        if suffix not in RECORD_READERS:
             raise InputError(f"{path} is plain text, among chat records. Give only those, such as with a glob.")
-        # Parquet reads no other columns than these.
-        for number, record in reader(path, encoding, _KEYS | _EXTRAS if format_suffix(path) == ".parquet" else _KEYS):
-            yield f"{path}, {'row' if format_suffix(path) == '.parquet' else 'line'} {number}", record
+        # The Parquet reader loads only the columns that it is given.
+        names = _CHAT_KEYS | _OPTIONAL_RECORD_KEYS if suffix == ".parquet" else _CHAT_KEYS
+        for number, record in RECORD_READERS[suffix](path, encoding, names):
+            yield record_location(path, number), record
 
 
-def _chat(fields: Mapping[str, Any], answer_key: str | None) -> Chat:
-    def first(*keys: str) -> Any:
-        values = [fields[key] for key in keys if key in fields]  # A table spells an absent value as a blank.
-        return next((value for value in values if value != ""), values[0] if values else None)
-
-    dialogue, question = first(*_DIALOGUES), first(*_QUESTIONS)
-    dialogue = None if dialogue == "" else dialogue
-    answer = first(answer_key) if answer_key else None if dialogue is not None else first(*_ANSWERS, "chosen")
-    messages = [] if dialogue is None else as_messages(dialogue)
-    if dialogue is None and question is not None:
-        extra = "" if isinstance(question, list) else _text(first("input", "context"))
-        messages = _turns("\n\n".join(filter(None, [_text(question), extra])) if extra.strip() else question, "user")
-    if answer is not None:
-        reply = _turns(answer, "assistant")
-        messages = reply if len(reply) > 1 and reply[0]["role"] != "assistant" else messages + reply
-    wanted = answer_key or " or ".join(_ANSWERS)
-    require(answer is not None or (dialogue is not None and not answer_key), f"it has no {wanted}.")
-    require(answer is None or len(messages) > 1, f"it has no {' or '.join(_QUESTIONS)}.")
-    if (system := _text(first("system"))) and messages[0]["role"] != "system":
+def _to_chat(fields: Mapping[str, Any], answer_key: str | None) -> Chat:
+    """Build a chat from a record. `answer_key` selects one side of a preference pair."""
+    conversation = _first_value(fields, *_CONVERSATION_KEYS)
+    has_conversation = conversation not in (None, "")
+    messages = as_messages(conversation) if has_conversation else _prompt_messages(fields)
+    if has_conversation and not answer_key:
+        answer = None  # The conversation holds its own answers.
+    else:
+        answer_keys = [answer_key] if answer_key else [*_ANSWER_KEYS, "chosen"]
+        answer = _first_value(fields, *answer_keys)
+        require(answer is not None, f"it has no {answer_key or ' or '.join(_ANSWER_KEYS)}.")
+        reply = _to_messages(answer, "assistant")
+        repeats_prompt = len(reply) > 1 and reply[0]["role"] != "assistant"
+        messages = reply if repeats_prompt else messages + reply
+        require(len(messages) > 1, f"it has no {' or '.join(_PROMPT_KEYS)}.")
+    if (system := _to_text(fields.get("system"))) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    legacy = [{"type": "function", "function": each} for each in _parsed(first("functions")) or ()]
-    tools = _parsed(first("tools")) or legacy or None
+    tools = _parse_embedded(fields.get("tools")) or _legacy_tools(fields)
     if tools or any("tool_calls" in message for message in messages):
-        _text(json.dumps([tools, messages], ensure_ascii=False, default=str))  # Refuses lone surrogates.
+        # This refuses lone surrogates in tool definitions and arguments too.
+        clean_text(json.dumps([tools, messages], ensure_ascii=False, skipkeys=True, default=str))
     return Chat(messages, tools, last_only=answer is not None)
 
 
-def _turns(value: Any, role: str) -> list[Message]:
-    value = parsed if _are_turns(parsed := _parsed(value)) else value
+def _first_value(fields: Mapping[str, Any], *keys: str) -> Any:
+    """Return the value of the first key that is present. Blanks come last: a table writes them for absent values."""
+    values = [fields[key] for key in keys if key in fields]
+    return next((value for value in values if value != ""), "" if values else None)
+
+
+def _prompt_messages(fields: Mapping[str, Any]) -> list[Message]:
+    """Return the prompt of a record that has no conversation. Alpaca's `input` follows its `instruction`."""
+    prompt = _first_value(fields, *_PROMPT_KEYS)
+    if prompt is None:
+        return []
+    if not isinstance(prompt, list) and (extra := _to_text(_first_value(fields, "input", "context"))).strip():
+        prompt = "\n\n".join(filter(None, [_to_text(prompt), extra]))
+    return _to_messages(prompt, "user")
+
+
+def _legacy_tools(fields: Mapping[str, Any]) -> list[Any] | None:
+    """Convert OpenAI's older `functions` field to tool definitions."""
+    functions = _parse_embedded(fields.get("functions")) or []
+    require(isinstance(functions, list | tuple), f"its functions must be a list, not {functions!r:.60}.")
+    return [{"type": "function", "function": function} for function in functions] or None
+
+
+def _to_messages(value: Any, role: str) -> list[Message]:
+    """Convert a prompt or an answer, which is a list of messages, one message, or a text that `role` says."""
+    if _is_message_list(parsed := _parse_embedded(value)):
+        return as_messages(parsed)
     if isinstance(value, list | dict):
         return as_messages(value if isinstance(value, list) else [value])
-    return [{"role": role, "content": _text(value)}]
+    return [{"role": role, "content": _to_text(value)}]
 
 
-def _are_turns(value: Any) -> bool:
+def _is_message_list(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    keys = {fold(str(key)) for key in first} if isinstance(first, dict) else set()
-    return {"role", "content"} <= keys or {"from", "value"} <= keys
+    return isinstance(first, dict) and is_message({normalize_name(str(key)): None for key in first})
 
 
-def _message(turn: Any, number: int) -> Message:
+def _to_message(turn: Any, number: int) -> Message:
+    """Convert one message in the OpenAI or the ShareGPT format."""
     require(isinstance(turn, Mapping), f"message {number} is not an object with a role and a content.")
-    turn = {fold(str(key)): value for key, value in turn.items() if value is not None}
-    role = turn.get("role", turn.get("from"))
-    require(
-        fold(str(role)) in _ROLES, f"message {number} has the role {role!r:.40}, not system, user, assistant or tool."
-    )
+    turn = {normalize_name(str(key)): value for key, value in turn.items() if value is not None}
+    stored_role = turn.get("role", turn.get("from"))
+    role = _ROLES.get(normalize_name(str(stored_role)))
+    require(role, f"message {number} has the role {stored_role!r:.40}, not system, user, assistant or tool.")
     calls = turn.get("toolcalls") or ([{"function": turn["functioncall"]}] if "functioncall" in turn else [])
     require(calls or "content" in turn or "value" in turn, f"message {number} has no content.")
-    message: Message = {"role": _ROLES[fold(role)], "content": _text(turn.get("content", turn.get("value")))}
-    message |= {key: _text(turn[fold(key)]) for key in _MESSAGE_EXTRAS if fold(key) in turn}
-    try:
-        functions = [call["function"] | {"arguments": _parsed(call["function"].get("arguments", {}))} for call in calls]
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"message {number} has a tool call without a function.") from None
-    tool_calls = [{"type": "function", **call, "function": each} for call, each in zip(calls, functions, strict=True)]
-    return message | ({"tool_calls": tool_calls} if calls else {})
+    message: Message = {"role": role, "content": _to_text(turn.get("content", turn.get("value")))}
+    for key in _OPTIONAL_MESSAGE_KEYS:
+        if normalize_name(key) in turn:
+            message[key] = _to_text(turn[normalize_name(key)])
+    if calls:
+        require(isinstance(calls, list | tuple), f"message {number} has tool calls that are not a list.")
+        message["tool_calls"] = [_to_tool_call(call, number) for call in calls]
+    return message
 
 
-def _text(value: Any) -> str:
-    """A string, a number, or OpenAI's list of parts."""
+def _to_tool_call(call: Any, number: int) -> dict[str, Any]:
+    """Parse the arguments of a tool call. OpenAI stores them as a JSON string, and chat templates take an object."""
+    function: Any = call.get("function") if isinstance(call, Mapping) else None
+    require(isinstance(function, Mapping), f"message {number} has a tool call without a function.")
+    arguments = _parse_embedded(function.get("arguments", {}))
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+
+
+def _to_text(value: Any) -> str:
+    """Convert a string, a number, or OpenAI's list of content parts to text with `\\n` line ends."""
     if isinstance(value, list):
         parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in value]
         require(all(isinstance(part, str) for part in parts), "a message holds more than text, such as an image.")
         value = "".join(parts)
     require(not isinstance(value, dict), f"expected text, found {value!r:.60}.")
-    text = "" if value is None else str(value)
-    require(not re.search("[\ud800-\udfff]", text), "its text has a lone surrogate, half of a character.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "" if value is None else clean_text(str(value))
 
 
-def _parsed(value: Any) -> Any:
-    """Tables and some tools hold JSON as text, and pandas writes it as Python."""
+def _parse_embedded(value: Any) -> Any:
+    """Parse a string that holds JSON, or the Python literal that pandas writes to a CSV cell. Keep anything else."""
     with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
         if isinstance(value, str) and value.startswith("[{'") and len(value) < 1_000_000:
-            return ast.literal_eval(re.sub(r"\}\n \{", "}, {", value))  # numpy prints no commas.
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+            return ast.literal_eval(re.sub(r"\}\n \{", "}, {", value))  # NumPy prints arrays without commas.
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            return json.loads(value)
     return value

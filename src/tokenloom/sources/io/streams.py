@@ -1,0 +1,149 @@
+"""Stream a file as bytes, text or lines: decompress it, decode it and normalize its line ends, a block at a time."""
+
+import codecs
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, pairwise
+from pathlib import Path
+
+from tokenloom.core.charset import SAMPLE_BYTES, UTF_8, detect_encoding, is_plain_ascii
+from tokenloom.core.errors import InputError, require
+
+logger = logging.getLogger(__name__)
+
+BLOCK_BYTES = 1 << 20
+MAX_RECORD_CHARS = 64_000_000
+TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters. Split it, or save it as a .txt file."
+# Any file may decompress to UNCHECKED_BYTES. Beyond that size, its compression ratio is limited.
+UNCHECKED_BYTES = 1 << 27
+MAX_COMPRESSION_RATIO = 200
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_BINARY_MAGIC = (b"%PDF-", b"PK\x03\x04", b"\xff\xd8\xff", b"\x89PNG")  # PDF, zip (and Office), JPEG and PNG.
+_BINARY = "this is binary data (such as a NUL byte), not text. Remove it, or export the file as text."
+_INVALID = (
+    "this is not valid {}. Repair the line, or name the file's encoding with --data.encoding "
+    "(such as cp1252, cp1251, gbk or shift_jis)."
+)
+
+
+def line_error(path: Path, line: int, problem: str) -> InputError:
+    """Build an error that points at a line of a file, counted from 1."""
+    return InputError(f"{path}, line {line}: {problem}")
+
+
+@contextmanager
+def blame_file(path: object, problem: str = "damaged or laid out unusually") -> Iterator[None]:
+    """Report a failure inside a file format's library as an `InputError` that names the file and keeps the cause.
+
+    h5py, zarr, its codecs, zipfile, pyarrow and the gzip backends of xopen share no exception class for bad input.
+    """
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"Cannot read {path}: it is {problem} ({cause}). Copy or export it again.") from error
+
+
+def check_decompressed_size(name: object, decompressed: int, stored: int) -> None:
+    """Refuse a decompression bomb. Real data has a compression ratio between 3 and 30."""
+    require(
+        decompressed <= max(UNCHECKED_BYTES, MAX_COMPRESSION_RATIO * stored),
+        f"{name} unpacks to {decompressed:,} bytes or more, over {MAX_COMPRESSION_RATIO} times its size. "
+        "If that is right, save it without compression.",
+    )
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """Yield the bytes of a file in blocks. Gzip is recognized by the content, whatever the file is named."""
+    try:
+        with path.open("rb") as file:
+            if not file.peek(2).startswith(_GZIP_MAGIC):
+                yield from iter(partial(file.read, BLOCK_BYTES), b"")
+                return
+            from xopen import xopen  # It imports every compression library, which other files do not need.
+
+            with blame_file(path, "a truncated or damaged gzip file"), xopen(file, "rb", threads=0, format="gz") as gz:
+                for number, block in enumerate(iter(partial(gz.read, BLOCK_BYTES), b"")):
+                    check_decompressed_size(path, number * BLOCK_BYTES, file.tell())
+                    yield block
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check --data.path.") from None
+
+
+def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Yield the text of a file in non-empty pieces, without a byte-order mark and with `\\n` line ends.
+
+    `encoding` is the value of --data.encoding. Bytes that do not decode raise an `InputError` with their line.
+    """
+    codec = encoding or "utf-8"
+    decoder = _make_decoder(codec)
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line, detected = 1, False
+    for number, (block, following) in enumerate(pairwise(chain(read_blocks(path), [b""]))):
+        if number == 0 and block.startswith(_BINARY_MAGIC):
+            raise line_error(path, 1, _BINARY)
+        # A large file may begin with many blocks of ASCII, so detection waits for the first other byte.
+        if not detected and not is_plain_ascii(block):
+            detected = True
+            if (chosen := _choose_encoding(path, block + following[:SAMPLE_BYTES], encoding)) != codec:
+                codec, decoder = chosen, _make_decoder(chosen)
+        problem = None
+        try:
+            piece = decoder.decode(block, final=not following)
+        except UnicodeError as error:
+            # The text before the bad byte is decoded only to count its lines.
+            valid = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            piece = valid.decode(codec, "replace")
+            problem = _BINARY if b"\0\0\0\0" in block else _INVALID.format(codec)
+        if "\0" in piece:
+            piece, problem = piece[: piece.index("\0")], _BINARY
+        piece = newlines.decode(piece, final=not following or bool(problem))
+        line += piece.count("\n")
+        if problem:
+            raise line_error(path, line, problem)
+        if number == 0:
+            piece = piece.lstrip("\ufeff")
+        if piece:
+            yield piece
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Yield the lines of a file without their ends. Unlike `str.splitlines`, it does not split at U+2028."""
+    line, unfinished = 1, ""
+    for piece in read_text(path, encoding):
+        lines = piece.split("\n")
+        lines[0] = unfinished + lines[0]
+        if len(lines[0]) > MAX_RECORD_CHARS:
+            raise line_error(path, line, TOO_LONG)
+        unfinished = lines.pop()
+        line += len(lines)
+        yield from lines
+    if unfinished:
+        yield unfinished
+
+
+def _make_decoder(encoding: str) -> codecs.IncrementalDecoder:
+    try:
+        "a".encode(encoding)  # Unlike codecs.lookup, this also refuses codecs such as "base64" and "zip".
+    except (LookupError, ValueError):
+        raise InputError(f"--data.encoding {encoding!r} is unknown. Try utf-8, cp1252 or gbk.") from None
+    return codecs.getincrementaldecoder(encoding)()
+
+
+def _choose_encoding(path: Path, data: bytes, requested: str | None) -> str:
+    """Choose between --data.encoding and the detected encoding, and warn about a choice that may be wrong."""
+    detected = detect_encoding(data)
+    # These three codecs are detected from a byte-order mark. It wins, because one setting covers a whole folder.
+    if requested and detected not in ("utf-8-sig", "utf-16", "utf-32"):
+        if detected == "utf-8" and not codecs.lookup(requested).name.startswith("utf"):
+            logger.warning("%s looks like UTF-8, but --data.encoding has it read as %s.", path, requested)
+        return requested
+    if detected not in UTF_8 and not requested:
+        logger.warning("Reading %s as %s. If that is wrong, set --data.encoding.", path, detected)
+    return detected

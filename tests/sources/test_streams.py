@@ -105,6 +105,11 @@ def test_damaged_utf8_is_warned_about_and_the_setting_locates_it(read, caplog, c
         read("a.txt", content, encoding="utf-8")
 
 
+def test_the_setting_reads_text_that_begins_like_a_binary_file(read, caplog):
+    assert read("a.txt", "BMI,âge".encode("cp1252"), encoding="cp1252") == ["BMI,âge"]
+    assert not caplog.text
+
+
 def test_setting_that_contradicts_the_file_warns(read, caplog):
     read("a.txt", "café", encoding="cp1252")
     assert "looks like UTF-8" in caplog.text

@@ -5,14 +5,14 @@ from functools import lru_cache
 SAMPLE_BYTES = 1 << 16
 UTF_8 = ("utf-8", "utf-8-sig")
 
-# The encodings that chardet may choose from. Rarer code pages, such as cp850 and cp1257, are left out because
-# they win on cp1252 text with few accents. Each family is listed by its superset (cp1252 for Latin-1, cp932 for
-# Shift-JIS, gb18030 for GBK), because the choice must also decode the bytes after the sample.
+# These are the encodings that chardet may choose from. Rarer code pages, such as Mac Roman, cp850 and cp1257, are
+# left out because they win on cp1252 text with few accents. Each family is listed by its superset (cp1252 for
+# Latin-1, cp932 for Shift-JIS, gb18030 for GBK), because the choice must also decode the bytes after the sample.
 _CANDIDATES = (
     *UTF_8,
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
-    *("cp866", "iso8859-2", "iso8859-5", "koi8-r", "koi8-u", "mac-roman"),
+    *("cp866", "iso8859-2", "iso8859-5", "koi8-r", "koi8-u"),
     *("big5hkscs", "cp932", "cp949", "euc_jis_2004", "gb18030"),
 )
 
@@ -22,24 +22,24 @@ def is_plain_ascii(data: bytes) -> bool:
     return data.isascii() and b"\0" not in data
 
 
-def detect_encoding(data: bytes) -> str:
+def detect_encoding(data: bytes, default: str = "utf-8") -> str:
     """Return the name of the Python codec for `data`, which may end in the middle of a character.
 
-    Where there is nothing to detect, or chardet has no answer, it is UTF-8. Decoding then fails at the bad byte.
+    It is `default` if there is nothing to detect, or if chardet takes the data for binary. chardet does so for any
+    text that begins like a file signature, such as "BMI,age", so refusing binary data is left to the caller.
     """
     if is_plain_ascii(data):
-        return "utf-8"
+        return default
     # chardet scores only the beginning of its input, so the sample skips the leading ASCII.
     ascii_bytes = len(data) - len(data.lstrip(bytes(range(1, 128))))
     start = max(0, ascii_bytes // 4 * 4 - 64)  # This keeps some context, and the alignment of UTF-16 and UTF-32.
-    return _detect(data[start : start + SAMPLE_BYTES])
+    return _detect(data[start : start + SAMPLE_BYTES]) or default
 
 
 @lru_cache(maxsize=1)  # The JSON readers open one file several times in a row.
-def _detect(sample: bytes) -> str:
+def _detect(sample: bytes) -> str | None:
     import chardet  # Loading it and its models takes 0.1 s, which a command that reads only ASCII never pays.
 
     result = chardet.detect(sample, include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False)
-    encoding = result["encoding"] or "utf-8"
     # chardet names all Big5 after its Hong Kong variant, whose codec changes punctuation that Windows wrote.
-    return "cp950" if encoding == "big5hkscs" else encoding
+    return "cp950" if result["encoding"] == "big5hkscs" else result["encoding"]

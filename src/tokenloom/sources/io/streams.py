@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 
 from tokenloom.core.charset import SAMPLE_BYTES, UTF_8, detect_encoding, is_plain_ascii
@@ -84,10 +84,12 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
     codec = encoding or "utf-8"
     decoder = _make_decoder(codec)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    blocks = read_blocks(path)
+    block = next(blocks, b"")
+    if block.startswith(_BINARY_MAGIC):
+        raise line_error(path, 1, _BINARY)
     line, detected = 1, False
-    for number, (block, following) in enumerate(pairwise(chain(read_blocks(path), [b""]))):
-        if number == 0 and block.startswith(_BINARY_MAGIC):
-            raise line_error(path, 1, _BINARY)
+    for number, following in enumerate(chain(blocks, [b""])):
         # A large file may begin with many blocks of ASCII, so detection waits for the first other byte.
         if not detected and not is_plain_ascii(block):
             detected = True
@@ -111,6 +113,7 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
             piece = piece.lstrip("\ufeff")
         if piece:
             yield piece
+        block = following
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -138,7 +141,7 @@ def _make_decoder(encoding: str) -> codecs.IncrementalDecoder:
 
 def _choose_encoding(path: Path, data: bytes, requested: str | None) -> str:
     """Choose between --data.encoding and the detected encoding, and warn about a choice that may be wrong."""
-    detected = detect_encoding(data)
+    detected = detect_encoding(data, default=requested or "utf-8")
     # These three codecs are detected from a byte-order mark. It wins, because one setting covers a whole folder.
     if requested and detected not in ("utf-8-sig", "utf-16", "utf-32"):
         if detected == "utf-8" and not codecs.lookup(requested).name.startswith("utf"):

@@ -18,7 +18,7 @@ class Fade(gymnasium.Env):
     """An episode lasts seed + 1 steps, and each step makes its picture brighter."""
 
     action_space = observation_space = Box(-1, 1, (1,))
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
     def __init__(self, blind=False, render_mode=None):
         self.blind, self.render_mode = blind, render_mode

@@ -112,7 +112,7 @@ def _start_logging(
 ) -> Callable[[dict[str, Any]], None]:
     """Returns the function that sends a step's metrics to metrics.jsonl, the trackers and the console."""
     context, folder = state.context, state.run.folder
-    record_launch(folder, context.step, context.world_size, context.device.type)
+    stack.callback(record_launch(folder, context.step, context.world_size, context.device.type))
     track = stack.enter_context(tracking(context.config, context.step, trackers))
     file = stack.enter_context(folder.open_metrics(context.step))
     show = stack.enter_context(show_progress(state))

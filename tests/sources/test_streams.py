@@ -54,6 +54,12 @@ def test_characters_that_only_the_windows_code_page_has(read, text, encoding):
     assert read("a.txt", text.encode(encoding)) == [text]
 
 
+def test_cp1252_with_one_accent_is_not_taken_for_a_rare_code_page(read):
+    rows = "".join(f"{i // 3},{i % 3 / 20},saisir le café,{i - 2.5},{i * 1.25}\n" for i in range(6))
+    text = "episode,time,task,action_x,action_y\n" + rows
+    assert read("a.txt", text.encode("cp1252")) == [text]
+
+
 def test_ascii_does_not_load_the_detector(tmp_path):
     (tmp_path / "a.txt").write_text("steps = 5")
     script = """

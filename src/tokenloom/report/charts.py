@@ -18,7 +18,7 @@ MAX_POINTS = 1000  # A longer curve is downsampled, so the page does not grow wi
 _MAX_MARKERS = 60  # A curve of up to this many points is not smoothed, and has a marker on each.
 _MAX_SMOOTHED_POINTS = 150
 _EVENT_SYMBOLS = {"checkpoint": "triangle-up", "resume": "diamond", "skipped step": "x"}
-_PHASE_SHADING = {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "#88888822", "line": {"width": 0}, "layer": "below"}
+_PHASE_SHADING = {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "gray", "opacity": 0.13, "line": {"width": 0}}
 _WITHOUT_CHART = {"tokens", "val_tokens", "val_perplexity", "skipped"}  # Other charts already show what these say.
 
 
@@ -73,7 +73,7 @@ def build_figure(chart: Chart, runs: Sequence[Run], x_axis: str) -> dict[str, An
     def to_x(run: Run, steps: Any) -> list[int]:
         return np.round(run.tokens_at(steps) if x_axis == "Tokens" else steps).astype(int).tolist()
 
-    traces = []
+    traces: list[dict[str, Any]] = []
     for index, run in enumerate(runs):
         # The traces of a run share a legend group, so a click on its name hides them all.
         shared = {"name": _plain_text(run.name), "legendgroup": str(index), "showlegend": False}

@@ -21,7 +21,7 @@ class TensorBoard:
 
         folder = Path(config.out or "", "tensorboard")
         earlier = sorted(folder.glob("events.out.tfevents.*"))
-        self._writer = SummaryWriter(folder, purge_step=step + 1)  # TensorBoard hides the steps that will be redone.
+        self._writer: Any = SummaryWriter(folder, purge_step=step + 1)  # Hides the steps that will be redone.
         # TensorBoard reads files in the order of their names, and SummaryWriter names them by the clock. If this
         # machine's clock is behind the last one's, the earlier files get numbers, which sort before any time.
         if max(folder.glob("events.out.tfevents.*")) in earlier:

@@ -50,13 +50,14 @@ class CursorEncoder:
         `states` (batch, S) are the present states, and `starts` (batch, P) the points that the chunks start from.
         """
         flat = cursors.reshape(*cursors.shape[:2], -1)
-        totals = flat[..., self._totals]
+        totals = flat.take(self._totals, axis=-1)
         reached = starts[:, None] + np.zeros((flat.shape[1], 1))
         reached[..., self._points] += totals[..., self._cells] * self._coder.geometry.grid[self._cells]
         gaps = (states[:, None, self._sources] * self._gap_scales - reached[..., self._targets]) / self._gap_grid
-        # These are in grid units. asinh keeps a single unit visible and compresses large values.
-        moves = np.arcsinh(np.concatenate([flat[..., self._steps], totals, gaps, cursors[..., PENDING]], axis=-1)) / 2
+        moves = np.concatenate([flat.take(self._steps, axis=-1), totals, gaps, cursors[..., PENDING]], axis=-1)
         frames, dims = np.divmod(cursors[..., POSITION], self._coder.arms.dims)
         next_dim = self._one_hot[dims].reshape(*flat.shape[:2], -1)
         progress = 2 * frames / self._coder.horizon - 1, 0.5**frames  # The second tells the first frames apart.
-        return np.concatenate([moves.clip(-CLIP, CLIP), self._normalize_points(reached), next_dim, *progress], axis=-1)
+        # The moves are in grid units. asinh keeps a single unit visible and compresses large values.
+        moves = np.minimum(np.maximum(np.arcsinh(moves) / 2, -CLIP), CLIP)
+        return np.concatenate([moves, self._normalize_points(reached), next_dim, *progress], axis=-1)

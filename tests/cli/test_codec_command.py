@@ -52,7 +52,7 @@ def test_report_prints_and_plots(data, tmp_path, command, monkeypatch):
     assert (tmp_path / "codec/codec-motion.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, _, error = command("codec", "report", tmp_path / "codec", data, "--plot", tmp_path / "a.png")
-    assert status == 2 and 'pip install ".[plot]"' in error
+    assert status == 2 and 'pip install "tokenloom[plot]"' in error
 
 
 def test_a_space_of_another_width_is_refused_by_episode(data, tmp_path, command):

@@ -23,6 +23,7 @@ def test_settings_survive_a_file(tmp_path, encoding):
         (rb'out = "C:\Users\me"', "single quotes"),
         (rb'out = "runs\new"', "single quotes"),
         (b"[model]\ntied = True", "lower case"),
+        (b"[train]\nsteps = 20k", "in quotes"),
         ('out = "é"\n# '.encode() + b"\xc3", "line 2: this is not valid utf-8"),
         (b"[optimizer]\nlr = " + b"9" * 400, "finite"),
         (b"a." * 5000 + b"a = 1", "too deeply"),

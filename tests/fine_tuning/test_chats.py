@@ -139,7 +139,7 @@ def test_public_chats_train_a_model_from_scratch(name, tmp_path):
 def test_a_conversation_reads_only_what_is_new(kind, monkeypatch):
     network = random_model(kind, vocab_size=257, context=256)
     model, options = (
-        TextModel(network, byte_tokenizer(), 256, _quick=False),
+        TextModel(network, byte_tokenizer(), 256),
         {"max_tokens": 5, "sampler": lambda x, _: 97 + x[97:123].argmax()},
     )
     conversation, read, plain = Conversation(model, "be a cat " * 5), [], decoders._prefill_forward

@@ -73,7 +73,7 @@ def test_a_toy_task_is_recognized_trains_resumes_and_loads(extended, tmp_path):
 
 
 def test_a_toy_family_trains_resumes_loads_and_takes_lora(extended, tmp_path):
-    (tmp_path / "text.txt").write_text("abcdefgh" * 200)
+    (tmp_path / "text.txt").write_text("abcdefg" * 200)
     train = "train --data.path text.txt --device cpu --train.batch-size 8 --train.micro-batch-size 4"
     fresh = f"{train} --model.kind bag --tokenizer.kind char --train.steps 60"
     *_, summary, texts = extended("toy_family.py")(
@@ -86,5 +86,5 @@ def test_a_toy_family_trains_resumes_loads_and_takes_lora(extended, tmp_path):
         then="print(*(tokenloom.load(m).generate('bc', max_tokens=5, temperature=0) for m in ('exported', 'lora')))",
     )
     assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
-    assert json.loads(summary)["model"]["kind"] == "bag" and json.loads(summary)["parameters"] == 64 * (10 + 130)
-    assert texts == "defgh defgh"
+    assert json.loads(summary)["model"]["kind"] == "bag" and json.loads(summary)["parameters"] == 64 * (9 + 130)
+    assert texts == "defga defga"

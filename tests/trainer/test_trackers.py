@@ -76,7 +76,7 @@ def test_failing_trackers_warn_once_and_change_nothing(tmp_path, corpus, finishe
 def test_a_missing_extra_is_named_before_any_work(tmp_path, corpus, command, monkeypatch, name, value):
     monkeypatch.setitem(sys.modules, name, None)
     status, _, error = command(*flags(tmp_path / "run", corpus, {f"tracking.{name}": value}))
-    assert status == 2 and name in error and '".[track]"' in error and not (tmp_path / "run").exists()
+    assert status == 2 and name in error and '"tokenloom[track]"' in error and not (tmp_path / "run").exists()
 
 
 def test_tensorboard_shows_one_curve(tmp_path, corpus):
@@ -171,3 +171,7 @@ def test_wandb_offline_is_one_run_that_drops_no_step(tmp_path, corpus, monkeypat
     assert [row["_step"] for row in rows] == list(range(1, 16))
     assert {row["step"]: row["loss"] for row in rows} == {line["step"]: line["loss"] for line in metrics(out)}
     assert [row["step"] for row in rows if "samples" in row] == [4, 8, 8, 12]
+
+
+def test_a_finished_launch_has_its_wall_time(finished_run):
+    assert [line["seconds"] >= 0 for line, _ in read_log(finished_run / "launches.jsonl")] == [True]

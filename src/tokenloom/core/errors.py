@@ -3,8 +3,7 @@
 import difflib
 import importlib
 import numbers
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -40,24 +39,13 @@ def require_integer(name: str, value: object, minimum: int = 1) -> None:
         raise InputError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
 
 
-@contextmanager
-def malformed(what: object) -> Iterator[None]:
-    """Around code that takes a stored record apart: whatever it stumbles over is the record's fault."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise DamagedError(f"{what} is damaged ({error!r:.200}).") from error
-
-
 def import_extra(module: str, extra: str, purpose: str) -> Any:
     """Import a module of an optional package, or name the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        command = f'pip install ".[{extra}]"'
-        raise MissingExtra(f"{purpose} needs {error.name}. In tokenloom's folder, run: {command}") from None
+        # pip finds the installed tokenloom, from wherever it came, and adds only the extra's packages.
+        raise MissingExtra(f'{purpose} needs {error.name}. Run: pip install "tokenloom[{extra}]"') from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

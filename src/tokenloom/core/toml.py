@@ -24,6 +24,7 @@ _COMMON_MISTAKES = {
     r"=\s*[-+]?\d+,\d|\d,0\d": "Write numbers with a decimal point, and no thousands separator.",
     r"=\s*(True|False|TRUE|FALSE)": "Write true and false in lower case.",
     r"[^\S \t]": "Replace the non-breaking space with a plain one.",
+    r"=\s*[\d.]+[kKmMbB]\b": 'Put a count such as "20k" in quotes.',
     r"=\s*[^\W\d]": "Put text in quotes.",
 }
 # tomllib's memory grows with the square of the number of parts in a dotted key, so 100 parts are refused.

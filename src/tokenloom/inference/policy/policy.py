@@ -201,7 +201,7 @@ class Policy:
 
 def warm_up(policy: Policy) -> None:
     """Load the compiled kernels now, so that the first real action does not wait for them. This resets the policy."""
-    for robot in policy._processor.robots:
+    for robot in policy._processor.robots:  # noqa: SLF001 (As a method, this would be public.)
         policy.reset(robot=robot.name, task="", command=np.nan_to_num(robot.geometry.zero_action), seed=0)
         with contextlib.suppress(InputError):  # Zeros may be no valid state, as when they stand for a quaternion.
             policy.act(np.zeros(robot.state_width))

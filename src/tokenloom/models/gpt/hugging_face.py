@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import from_dict
 from tokenloom.models.config import ModelConfig, RopeScaling
 from tokenloom.models.family import resolve_model
@@ -45,7 +45,7 @@ _USUAL_CONTEXT = 1024  # The context in training and evaluation, unless the user
 class _Rope(msgspec.Struct):
     rope_type: str | None = None
     type: str = "default"  # An older name of rope_type.
-    factor: Annotated[float, msgspec.Meta(lt=1e30)] = 0
+    factor: Annotated[float, msgspec.Meta(lt=1e30)] | None = None
 
 
 class _Config(msgspec.Struct):
@@ -96,6 +96,8 @@ def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any]
     if not rope.get("truncate", True):
         unknown.append("truncate")
     require(not unknown, f"the RoPE setting {', '.join(unknown)} is not supported")
+    if typed.factor is None:
+        raise InputError("the RoPE scaling has no factor")
     scaling = {"kind": kind, "factor": typed.factor, "original_context": original_context}
     for ours, theirs in zip(("low_turns", "high_turns"), _TURNS.get(kind, ()), strict=False):
         if rope.get(theirs):

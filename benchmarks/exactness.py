@@ -18,10 +18,10 @@ from tokenloom import TrainConfig, train
 from tokenloom.checkpoint.locate import locate
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.storage.run_folder import RunFolder
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Overrides
 from tokenloom.trainer.loop import train_step
 from tokenloom.trainer.setup.prepare import PreparedRun
-from tokenloom.trainer.state import build_state
+from tokenloom.trainer.state import WorkerState
 
 PAIRS = 40
 SETTINGS = {"tokenizer.kind": "char", "model.context": 64, "train.batch_size": 48, "train.steps": 1000, "stop_at": 2}
@@ -33,7 +33,7 @@ def warmed_up(config):
     run = PreparedRun(
         context.config, RunFolder(Path(config.out)), locate(config.out).checkpoint, context.tokenizer, None
     )
-    return build_state(run, Overrides(), Collectives(context.rank, context.world_size), context.device, Event())
+    return WorkerState(run, Overrides(), Collectives(context.rank, context.world_size), context.device, Event())
 
 
 def seconds(state):

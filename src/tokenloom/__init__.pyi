@@ -28,5 +28,5 @@ from .schedules.scheduler import get_scheduler as get_scheduler
 from .tasks.trained.evaluate import evaluate as evaluate
 from .tasks.trained.load import load as load
 from .trainer.api import train as train
-from .trainer.context import TrainContext as TrainContext
 from .trainer.logging.trackers import Tracker as Tracker
+from .trainer.state import TrainContext as TrainContext

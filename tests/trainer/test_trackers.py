@@ -11,7 +11,7 @@ from helpers import flags, metrics, outcome, tiny
 from tokenloom import train
 from tokenloom.storage.run_folder import RunFolder, read_log
 from tokenloom.trainer.logging import launches
-from tokenloom.trainer.logging.dashboards import TensorBoard
+from tokenloom.trainer.logging.trackers import TensorBoard
 
 
 class Recorder:

@@ -2,9 +2,8 @@
 
 import random
 import signal
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,8 @@ from tokenloom.core.seeds import derive_seed
 from tokenloom.data.batches import Batch, collate
 from tokenloom.data.config import LoaderConfig
 from tokenloom.data.examples import Examples
-from tokenloom.data.order.plan import Indices
+from tokenloom.data.order.micro_batches import MicroBatcher
+from tokenloom.distributed.collectives import Collectives
 from tokenloom.distributed.signals import STOP_SIGNALS
 
 
@@ -34,26 +34,23 @@ class BatchLoader(Dataset[RankBatches]):
     """`batches[step]` is this worker's share of that step. The global batch is fixed first, and sliced by rank last."""
 
     examples: Examples
-    micro_batches: Callable[[int], Sequence[Indices]]
-    seed: int
+    batcher: MicroBatcher
     vocab_size: int | None
-    rank: int = 0
-    world_size: int = 1
+    collectives: Collectives
 
     def __getitem__(self, step: int) -> RankBatches:
-        micro_batches, batches = self.micro_batches(step), {}
-        for number in range(self.rank, len(micro_batches), self.world_size):
+        micro_batches, batches = self.batcher.for_step(step), {}
+        for number in range(self.collectives.rank, len(micro_batches), self.collectives.world_size):
             # A data set that augments at random then gives the same examples in whichever process.
-            seed_all(derive_seed(self.seed, "load", step, number))
+            seed_all(derive_seed(self.batcher.batching.seed, "load", step, number))
             batches[number] = collate(self.examples, micro_batches[number].tolist(), self.vocab_size)
         return RankBatches(len(micro_batches), batches)
 
     def load(self, steps: Iterable[int], config: LoaderConfig, device: torch.device) -> Generator[RankBatches]:
         yield from DataLoader(
             self,
-            batch_size=None,
+            batch_size=None,  # Each item is a whole step, and is collated already.
             sampler=steps,
-            collate_fn=_unchanged,
             num_workers=config.workers,
             prefetch_factor=config.prefetch if config.workers else None,
             pin_memory=config.pin_memory and device.type == "cuda",
@@ -68,10 +65,6 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-def _unchanged(batches: Any) -> Any:
-    return batches
 
 
 def _ignore_stop_signals(_: int) -> None:

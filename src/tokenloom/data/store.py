@@ -7,7 +7,7 @@ to the `StoreWriter` of its task.
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -99,6 +99,34 @@ class Store:
     def _has_tokens(self, source: int, split: Split) -> bool:
         present = self.file_size(source, split, "tokens") >= 0
         return present and int(self.tokens(source, split).max(initial=0)) < self.vocab_size
+
+
+@dataclass(frozen=True)
+class StoreDataset(ABC):
+    """One split of a store as a map-style data set. Its examples are numbered source after source."""
+
+    store: Store
+    split: Split
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Cached properties are left out, so another process maps the files itself instead of receiving every token.
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @property
+    @abstractmethod
+    def counts(self) -> list[int]:
+        """The number of examples in each source."""
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The source of an example, and its index within that source."""
+        for source, count in enumerate(self.counts):
+            if index < count:
+                return source, index
+            index -= count
+        raise IndexError(index)
 
 
 class StoreWriter(ABC):

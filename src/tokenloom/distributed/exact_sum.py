@@ -38,23 +38,23 @@ class StepTotals:
 class GradientSum:
     """For each step, call `begin`, `backward` for each of this worker's micro-batches, `reduce` and `set_grads`.
 
-    Without `exact`, the gradients are summed as floats.
+    Without `exact`, the gradients are summed as floats. `extra_sums` is how many further sums the objective returns.
     """
 
-    def __init__(self, shards: Shards, exact: bool) -> None:
-        self._shards, self._exact = shards, exact
+    def __init__(self, shards: Shards, exact: bool, extra_sums: int) -> None:
+        self._shards, self._exact, self._extra_sums = shards, exact, extra_sums
         self._scale = _SCALE if exact else 1.0
         self._buffers, self._sums = shards.buffers(torch.int64 if exact else torch.float32)
         slots = {p: index for index, p in enumerate(shards.parameters)}
         self._owned_slots = torch.tensor([slots[p] for p in shards.owned], dtype=torch.int64, device=shards.device)
 
-    def begin(self, micro_batches: int, extra_sums: int) -> None:
+    def begin(self, micro_batches: int) -> None:
         for buffer in self._buffers:
             buffer.zero_()
         for p in self._shards.parameters:
             p.grad = None
         # A row for each micro-batch of the step: its loss, its count, its largest gradient entry, and its extra sums.
-        self._tallies = torch.zeros(micro_batches, 3 + extra_sums, device=self._shards.device)
+        self._tallies = torch.zeros(micro_batches, 3 + self._extra_sums, device=self._shards.device)
 
     def backward(self, number: int, loss: Tensor, count: Tensor | int, *extra_sums: Tensor) -> None:
         """Backpropagate the summed loss of one micro-batch, and accumulate its gradient."""

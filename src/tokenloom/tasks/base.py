@@ -26,16 +26,32 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets
 from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.data.text.writer import Documents
 from tokenloom.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from tokenloom.checkpoint.tensors import Tensors
+    from tokenloom.checkpoint.tensors import Optimizer, Tensors
     from tokenloom.distributed.collectives import Collectives
     from tokenloom.tasks.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The user's own objects, as `train` takes and describes them. Each that is None is built from the settings."""
+
+    documents: Documents | None = None
+    datasets: Datasets | None = None
+    tokenizer: Tokenizer | None = None
+    model: nn.Module | None = None
+    objective: Objective | None = None
+    optimizer: Callable[[nn.Module], Optimizer] | None = None
+
+    @property
+    def has_data(self) -> bool:
+        return self.documents is not None or self.datasets is not None
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,15 @@
 """Direct preference optimization (DPO) on pairs of a chosen and a rejected answer."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tokenloom.checkpoint.format import TASK_STATE, Checkpoint
-from tokenloom.checkpoint.locate import Located
+from tokenloom.checkpoint.locate import Origin
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.config.stored import stored_config
 from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.examples import Datasets
-from tokenloom.data.store import Split
-from tokenloom.tasks.base import Defaults, Evaluation, Replica, Training
+from tokenloom.tasks.base import Defaults, Replica, Training
 from tokenloom.tasks.sft import SFT
-
-if TYPE_CHECKING:
-    import torch
 
 _REFERENCE = "reference"
 
@@ -52,11 +45,9 @@ class DPO(SFT):
         scored = Datasets(*(replace(pairs, reference=reference[pairs.split].numpy()) for pairs in splits))
         return Training(scored, DPOLoss(self.config.train.dpo_beta), {_REFERENCE: reference})
 
-    def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
+    def open_for_evaluation(self, origin: Origin | None) -> None:
         """New files are read as chats, since only their chosen answers are scored."""
-        if self.config.data.sources:
-            return SFT(self.config, self.overrides, self.folder).evaluate(found, device, split)
-        return super().evaluate(found, device, split)
+        SFT(self.config, self.overrides, self.folder, self.tokenizer).open_for_evaluation(origin)
 
     def _has_same_pairs(self, checkpoint: Checkpoint) -> bool:
         """A branch may have changed the data, or the context that it is truncated to."""

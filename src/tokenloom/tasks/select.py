@@ -8,8 +8,7 @@ from tokenloom.checkpoint.locate import Origin
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.registry import DEFAULT_TASK, TASKS
-from tokenloom.tasks.base import Task
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Overrides, Task
 from tokenloom.tasks.pretrain import OwnExamples
 
 

@@ -22,7 +22,7 @@ from tokenloom.data.text.writer import Documents
 from tokenloom.distributed.launch import LocalRank, launch
 from tokenloom.distributed.signals import end_with_parent, stop_requests
 from tokenloom.storage.run_folder import RunFolder
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Overrides
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.trainer.logging.trackers import Tracker
 from tokenloom.trainer.setup.machine import choose_workers
@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # PyTorch is imported late, so a mistake is reported at once,
 
     from tokenloom.checkpoint.tensors import Optimizer
     from tokenloom.tasks.objectives import Objective
-    from tokenloom.trainer.context import Callback, TrainContext
+    from tokenloom.trainer.state import Callback, TrainContext
 
 
 def train(

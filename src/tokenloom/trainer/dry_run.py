@@ -18,13 +18,13 @@ from tokenloom.core.errors import InputError, TokenloomError
 from tokenloom.core.toml import to_toml
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.storage.run_folder import RunFolder
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Overrides
 from tokenloom.trainer.logging.console import describe
-from tokenloom.trainer.loop import begin_step, forward_backward, optimizer_step
+from tokenloom.trainer.loop import forward_backward, optimizer_step
 from tokenloom.trainer.precision import kernel_settings
 from tokenloom.trainer.setup.machine import choose_workers, worker_bytes
 from tokenloom.trainer.setup.prepare import resolve_run
-from tokenloom.trainer.state import WorkerState, build_state
+from tokenloom.trainer.state import WorkerState
 from tokenloom.trainer.worker import worker_device
 
 _STEPS = 6
@@ -47,7 +47,7 @@ def dry_run(config: TrainConfig) -> str:
         device = worker_device(config.device, 0)
         with kernel_settings(run.config, device):
             try:
-                state = build_state(run, Overrides(), Collectives(), device, Event(), dry=True)
+                state = WorkerState(run, Overrides(), Collectives(), device, Event(), dry=True)
                 lines = [*describe(state), _phases(state), *_estimates(state)]
             except torch.OutOfMemoryError as error:
                 raise TokenloomError(f"Out of memory on {device}. Lower --train.micro-batch-size.") from error
@@ -105,7 +105,7 @@ def _time_step(state: WorkerState, workers: int) -> float:
 
     began = now()
     batches = context.batches[context.step]
-    begin_step(state, batches)
+    state.gradients.begin(batches.total)
     loaded, done = now(), 0
     for number, batch in batches.batches.items():
         forward_backward(state, number, batch)

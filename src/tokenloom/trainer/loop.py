@@ -12,11 +12,10 @@ from tokenloom.data.batches import Batch
 from tokenloom.data.loader import RankBatches, seed_all
 from tokenloom.tasks.objectives import extra_sums
 from tokenloom.trainer.checkpointer import Checkpointer
-from tokenloom.trainer.context import Callback
 from tokenloom.trainer.logging.console import show_progress
 from tokenloom.trainer.logging.launches import record_launch
 from tokenloom.trainer.logging.trackers import Tracker, tracking
-from tokenloom.trainer.state import WorkerState
+from tokenloom.trainer.state import Callback, WorkerState
 from tokenloom.trainer.validation import validate
 
 
@@ -61,14 +60,10 @@ def run_loop(
 
 def train_step(state: WorkerState, batches: RankBatches) -> dict[str, Any]:
     """One optimizer step, with gradient accumulation over the micro-batches of all workers. Returns its metrics."""
-    begin_step(state, batches)
+    state.gradients.begin(batches.total)
     for number, batch in batches.batches.items():
         forward_backward(state, number, batch)
     return optimizer_step(state)
-
-
-def begin_step(state: WorkerState, batches: RankBatches) -> None:
-    state.gradients.begin(batches.total, len(extra_sums(state.training.objective)))
 
 
 def forward_backward(state: WorkerState, number: int, batch: Batch) -> None:

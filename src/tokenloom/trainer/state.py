@@ -1,10 +1,12 @@
-"""All that one worker trains with. One function builds it, so that no order of calls can be wrong."""
+"""The state of a run on one worker: `WorkerState` is all of it, and `TrainContext` is the part that callbacks see."""
 
 import logging
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Event
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,9 +14,10 @@ from torch import nn
 from tokenloom.checkpoint.format import WEIGHTS
 from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.tensors import Optimizer, load_optimizer, load_weights
-from tokenloom.checkpoint.trainer_state import DataIdentity, Progress, trainer_state
+from tokenloom.checkpoint.trainer_state import Progress, trainer_state
 from tokenloom.checkpoint.weights import fill_network
 from tokenloom.config.resolved import ResolvedConfig, resolve, resolve_batching
+from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.loader import BatchLoader
@@ -24,10 +27,10 @@ from tokenloom.distributed.exact_sum import GradientSum
 from tokenloom.distributed.zero1 import Shards
 from tokenloom.models.lora import add_adapters
 from tokenloom.schedules.curves import Schedule
-from tokenloom.tasks.base import Replica, Task, Training
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Overrides, Replica, Task
+from tokenloom.tasks.objectives import extra_sums
 from tokenloom.tasks.select import task_of_run
-from tokenloom.trainer.context import TrainContext
+from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.trainer.optim import MuonAdamW
 from tokenloom.trainer.precision import autocast, configure_blocks
 from tokenloom.trainer.setup.prepare import PreparedRun
@@ -35,109 +38,127 @@ from tokenloom.trainer.setup.prepare import PreparedRun
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class WorkerState:
-    context: TrainContext
-    """The model, the optimizer, the step and the metrics, which callbacks see too."""
-    run: PreparedRun
-    resolved: ResolvedConfig
-    task: Task
-    replica: Replica
-    training: Training
-    batcher: MicroBatcher
-    shards: Shards
-    gradients: GradientSum
-    peak_lrs: list[float]
-    """The learning rate of each parameter group, which the schedule scales."""
-    progress: Progress
-    data: DataIdentity
-    environment: dict[str, str]
+@dataclass(repr=False)
+class TrainContext:
+    """The state of a run on one worker. Callbacks receive it after each step, and `train` returns it."""
 
-
-def build_state(
-    run: PreparedRun,
-    overrides: Overrides,
-    collectives: Collectives,
-    device: torch.device,
-    stop: Event,
-    dry: bool = False,
-) -> WorkerState:
-    """The state at the start of the run, or at its checkpoint. A `dry` one is only good for timing steps."""
-    config, saved = run.config, run.checkpoint
-    task = task_of_run(config, overrides)(config, overrides, run.folder.store, run.tokenizer)
-    batching = resolve_batching(config)
-    batcher = MicroBatcher(batching, task.datasets(batching.context))
-    resolved = resolve(config, batcher.steps_per_pass)
-
-    model = _build_network(run, task).to(device).train()
-    configure_blocks(model, resolved)
-    if overrides.model is not None:  # Under torchrun, each process has initialized weights of its own.
-        for tensor in model.state_dict().values():
-            collectives.broadcast_from_owners([tensor])
-    replica = Replica(model, device, collectives, resolved, partial(autocast, resolved.precision, device))
-    training = task.start(replica, batcher.datasets, saved, dry)
-    training = replace(training, objective=overrides.objective or training.objective)
-
+    config: TrainConfig
+    """The settings, with every automatic choice filled in."""
+    model: nn.Module
+    tokenizer: Tokenizer | None
     optimizer: Optimizer
-    if overrides.optimizer is None:
-        optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size)
-        units = optimizer.units
-    else:  # A user's optimizer may couple its tensors, so one rank updates them all.
-        optimizer = overrides.optimizer(model)
-        units = [[p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]]
-    require(any(units), "The model has no parameters to train.")
-    peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]  # A checkpoint would load scaled ones.
-    shards = Shards(units, collectives)
+    schedule: Schedule
+    """A function from the step to the factor on the peak learning rate."""
+    batches: BatchLoader
+    """`batches[step]` is this worker's share of any step, counted from 0."""
+    device: torch.device
+    rank: int
+    world_size: int
+    step: int
+    """The number of steps taken. It is the whole position in the data and in the schedule."""
+    metrics: dict[str, Any]
+    """The last step's line of metrics.jsonl."""
+    _resolved: ResolvedConfig
+    _progress: Progress
+    _stop: Event
 
-    progress, environment = Progress(), _environment(device)
-    if saved and (stored := trainer_state(saved)):
-        load_optimizer(model, optimizer, saved.path, only=shards.owned)
-        # A branch has no best checkpoint of its own yet.
-        progress = stored.progress if run.resumes else Progress(tokens=stored.progress.tokens)
-        if stored.environment != environment and collectives.rank == 0:
-            log.warning(
-                "This run was saved under %s, and now runs under %s. It goes on, but its bits may now differ "
-                "from those of an unbroken run.",
-                *(", ".join(each.values()) for each in (stored.environment, environment)),
-            )
-    loader = BatchLoader(
-        training.datasets.train,
-        batcher.for_step,
-        resolved.seed,
-        config.model.vocab_size,
-        collectives.rank,
-        collectives.world_size,
-    )
-    context = TrainContext(
-        config=config,
-        model=model,
-        tokenizer=run.tokenizer,
-        optimizer=optimizer,
-        schedule=Schedule(config.schedule, resolved.steps),
-        batches=loader,
-        device=device,
-        step=max(resolved.first_step, saved.step if saved else 0),
-        metrics={"step": saved.step, **saved.metrics} if saved else {},
-        _resolved=resolved,
-        _collectives=collectives,
-        _progress=progress,
-        _stop=stop,
-    )
-    return WorkerState(
-        context=context,
-        run=run,
-        resolved=resolved,
-        task=task,
-        replica=replica,
-        training=training,
-        batcher=batcher,
-        shards=shards,
-        gradients=GradientSum(shards, resolved.exact),
-        peak_lrs=peak_lrs,
-        progress=progress,
-        data=task.data_identity(),
-        environment=environment,
-    )
+    @property
+    def epoch(self) -> int | None:
+        """The number of whole epochs taken. None in a mixture, which has none."""
+        steps = self._resolved.steps_per_epoch
+        return self.step // steps if steps else None
+
+    @property
+    def loss(self) -> float | None:
+        """The last step's training loss. None if it was skipped."""
+        return self.metrics.get("loss")
+
+    @property
+    def finished(self) -> bool:
+        """Whether the budget is spent, or early stopping has ended the run."""
+        patience = self._resolved.validation.patience
+        return self.step >= self._resolved.steps or 0 < patience <= self._progress.stale
+
+    def request_stop(self) -> None:
+        """Save and stop after this step. The same command resumes."""
+        self._stop.set()
+
+
+Callback = Callable[[TrainContext], object]
+
+
+class WorkerState:
+    """All that one worker trains with, at the start of the run or at its checkpoint.
+
+    The constructor builds all of it, so that no order of calls can be wrong. A `dry` state only serves to time steps.
+    """
+
+    def __init__(
+        self,
+        run: PreparedRun,
+        overrides: Overrides,
+        collectives: Collectives,
+        device: torch.device,
+        stop: Event,
+        dry: bool = False,
+    ) -> None:
+        config, saved = run.config, run.checkpoint
+        self.run = run
+        self.task = task_of_run(config, overrides)(config, overrides, run.folder.store, run.tokenizer)
+        self.data = self.task.data_identity()
+        batching = resolve_batching(config)
+        self.batcher = MicroBatcher(batching, self.task.datasets(batching.context))
+        self.resolved = resolved = resolve(config, self.batcher.steps_per_pass)
+
+        model = _build_network(run, self.task).to(device).train()
+        configure_blocks(model, resolved)
+        if overrides.model is not None:  # Under torchrun, each process has initialized weights of its own.
+            for tensor in model.state_dict().values():
+                collectives.broadcast_from_owners([tensor])
+        self.replica = Replica(model, device, collectives, resolved, partial(autocast, resolved.precision, device))
+        training = self.task.start(self.replica, self.batcher.datasets, saved, dry)
+        self.training = replace(training, objective=overrides.objective or training.objective)
+
+        optimizer: Optimizer
+        if overrides.optimizer is None:
+            optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size)
+            units = optimizer.units
+        else:  # A user's optimizer may couple its tensors, so one rank updates them all.
+            optimizer = overrides.optimizer(model)
+            units = [[p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]]
+        require(any(units), "The model has no parameters to train.")
+        # The schedule scales these. They are read now, because a checkpoint would load scaled ones.
+        self.peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        self.shards = Shards(units, collectives)
+        self.gradients = GradientSum(self.shards, resolved.exact, len(extra_sums(self.training.objective)))
+
+        self.progress, self.environment = Progress(), _environment(device)
+        if saved and (stored := trainer_state(saved)):
+            load_optimizer(model, optimizer, saved.path, only=self.shards.owned)
+            # A branch has no best checkpoint of its own yet.
+            self.progress = stored.progress if run.resumes else Progress(tokens=stored.progress.tokens)
+            if stored.environment != self.environment and collectives.rank == 0:
+                log.warning(
+                    "This run was saved under %s, and now runs under %s. It goes on, but its bits may now differ "
+                    "from those of an unbroken run.",
+                    *(", ".join(each.values()) for each in (stored.environment, self.environment)),
+                )
+        self.context = TrainContext(
+            config=config,
+            model=model,
+            tokenizer=run.tokenizer,
+            optimizer=optimizer,
+            schedule=Schedule(config.schedule, resolved.steps),
+            batches=BatchLoader(training.datasets.train, self.batcher, config.model.vocab_size, collectives),
+            device=device,
+            rank=collectives.rank,
+            world_size=collectives.world_size,
+            step=max(resolved.first_step, saved.step if saved else 0),
+            metrics={"step": saved.step, **saved.metrics} if saved else {},
+            _resolved=resolved,
+            _progress=self.progress,
+            _stop=stop,
+        )
 
 
 def _build_network(run: PreparedRun, task: Task) -> nn.Module:

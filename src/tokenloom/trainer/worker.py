@@ -12,14 +12,13 @@ import torch
 from tokenloom.core.errors import TokenloomError, require
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.models.build import pick_device
-from tokenloom.tasks.overrides import Overrides
-from tokenloom.trainer.context import Callback, TrainContext
+from tokenloom.tasks.base import Overrides
 from tokenloom.trainer.logging.console import announce
 from tokenloom.trainer.logging.trackers import Tracker
 from tokenloom.trainer.loop import run_loop
 from tokenloom.trainer.precision import kernel_settings
 from tokenloom.trainer.setup.prepare import PreparedRun
-from tokenloom.trainer.state import build_state
+from tokenloom.trainer.state import Callback, TrainContext, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ def work(
 ) -> TrainContext:
     """Train until the run is finished, `stop` is set, or `time.monotonic` passes `deadline`."""
     with kernel_settings(run.config, device):
-        state = build_state(run, overrides, collectives, device, stop)
+        state = WorkerState(run, overrides, collectives, device, stop)
         context, everyone = state.context, collectives.all_gather((state.data, state.environment))
         for rank, (data, _) in enumerate(everyone):
             require(data == everyone[0][0], f"Workers 0 and {rank} have different data.")

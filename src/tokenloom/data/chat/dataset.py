@@ -10,23 +10,18 @@ from numpy.typing import NDArray
 
 from tokenloom.data.chat.writer import sequences_per_record
 from tokenloom.data.examples import Example, ExampleGroup
-from tokenloom.data.store import Split, Store, mapped, split_file
+from tokenloom.data.store import Split, Store, StoreDataset, mapped, split_file
 
 
 @dataclass(frozen=True)
-class ChatDataset:
+class ChatDataset(StoreDataset):
     """Conversations, truncated to the context. One whose loss mask is then empty is dropped, with its pair.
 
     `reference`, (pairs, 2), gives each side of a pair its log-probability under the reference model, as a feature.
     """
 
-    store: Store
-    split: Split
     context: int
     reference: NDArray[np.float32] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.split, self.context, self.reference)
 
     @cached_property
     def counts(self) -> list[int]:
@@ -43,9 +38,6 @@ class ChatDataset:
     @property
     def dropped(self) -> int:
         return self.store.count(self.split, "documents") - len(self)
-
-    def __len__(self) -> int:
-        return len(self._table)
 
     def __getitem__(self, index: int) -> Example | ExampleGroup:
         rows = []

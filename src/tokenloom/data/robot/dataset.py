@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from tokenloom.actions.kernels import parse
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.core.errors import DamagedError
 from tokenloom.data.examples import Example
-from tokenloom.data.store import Split, Store, mapped
+from tokenloom.data.store import StoreDataset, mapped
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
 from tokenloom.storage.records import parse_record
@@ -52,19 +51,14 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class RobotDataset:
+class RobotDataset(StoreDataset):
     """The loss mask covers only the action tokens.
 
     With `noise`, examples are augmented by state noise and history dropout. Both draw from numpy's global
     generator, which the trainer seeds for each micro-batch.
     """
 
-    store: Store
-    split: Split
     noise: float | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.split, self.noise)  # Another process maps the files for itself.
 
     @cached_property
     def processor(self) -> Processor:
@@ -72,7 +66,6 @@ class RobotDataset:
 
     @cached_property
     def counts(self) -> list[int]:
-        """The number of examples in each source."""
         return [len(source.chunks) for source in self._sources]
 
     @property
@@ -91,14 +84,9 @@ class RobotDataset:
             lengths.append(texts[task] + history + stop - first - 1)
         return np.concatenate(lengths)
 
-    def __len__(self) -> int:
-        return sum(self.counts)
-
     def sample(self, index: int) -> Sample:
-        for source in self._sources:
-            if index < len(source.chunks):
-                break
-            index -= len(source.chunks)
+        number, index = self.locate(index)
+        source = self._sources[number]
         first, stop, frame, episode, end, task = source.chunks[index].tolist()
         robot, settings, start = self.processor.robots[source.robot], self.processor.settings, source.starts[index]
         width, points = robot.space.width, len(robot.geometry.origin)

@@ -9,29 +9,22 @@ from numpy.typing import NDArray
 
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.data.examples import Example
-from tokenloom.data.store import Split, Store
+from tokenloom.data.store import StoreDataset
 
 
 @dataclass(frozen=True)
-class TextDataset:
-    """One split of a store, source after source, cut so that each token is scored exactly once.
+class TextDataset(StoreDataset):
+    """The text of a split, cut so that each token is scored exactly once.
 
     An example holds up to `context` tokens to score and the one before them. With "windows" packing,
     the cuts ignore documents; with "documents", each document starts a new example.
     """
 
-    store: Store
-    split: Split
     context: int
     packing: Literal["windows", "documents"]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Another process maps the files itself, instead of receiving a copy of every token.
-        return type(self), (self.store, self.split, self.context, self.packing)
-
     @cached_property
     def counts(self) -> list[int]:
-        """The number of examples in each source."""
         if self.packing == "documents":
             return [len(cuts) - 1 for cuts in self._cuts]
         return [ceil_div(len(tokens) - 1, self.context) for tokens in self._tokens]
@@ -40,17 +33,11 @@ class TextDataset:
     def lengths(self) -> NDArray[np.int64] | None:
         return np.concatenate([np.diff(cuts) for cuts in self._cuts]) if self.packing == "documents" else None
 
-    def __len__(self) -> int:
-        return sum(self.counts)
-
     def __getitem__(self, index: int) -> Example:
-        for source, count in enumerate(self.counts):
-            if index < count:
-                window = index * self.context, (index + 1) * self.context
-                start, stop = self._cuts[source][index : index + 2] if self.packing == "documents" else window
-                return Example(self._tokens[source][start : stop + 1])
-            index -= count
-        raise IndexError(index)
+        source, index = self.locate(index)
+        window = index * self.context, (index + 1) * self.context
+        start, stop = self._cuts[source][index : index + 2] if self.packing == "documents" else window
+        return Example(self._tokens[source][start : stop + 1])
 
     @cached_property
     def _tokens(self) -> list[NDArray[Any]]:

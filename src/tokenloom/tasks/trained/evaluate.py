@@ -16,8 +16,7 @@ from tokenloom.data.config import DataConfig
 from tokenloom.data.store import STORE_RECORD, Store
 from tokenloom.models.build import pick_device
 from tokenloom.storage.run_folder import RunFolder
-from tokenloom.tasks.base import Evaluation
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Evaluation, Overrides
 from tokenloom.tasks.select import detect_kind, get_task, kind_of_model
 
 

@@ -17,8 +17,7 @@ from tokenloom.core.errors import require
 from tokenloom.core.toml import to_toml
 from tokenloom.storage.atomic import write_text
 from tokenloom.storage.run_folder import RunFolder
-from tokenloom.tasks.base import Task
-from tokenloom.tasks.overrides import Overrides
+from tokenloom.tasks.base import Overrides, Task
 from tokenloom.tasks.select import task_of_run, with_kind
 from tokenloom.text.tokenizer import Tokenizer, encode_prompt
 from tokenloom.trainer.logging.trackers import check_extras

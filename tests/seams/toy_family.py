@@ -41,10 +41,8 @@ class BagOfTokens(Network):
 
 
 class BagFamily(ModelFamily):
+    network = f"{__name__}:BagOfTokens"
     sizes = dict.fromkeys(get_args(Size), (1, 64, 8))
-
-    def network_class(self):
-        return BagOfTokens
 
     def count_parameters(self, config):
         shape = Shape.of(config)

@@ -35,9 +35,9 @@ class RopeScaling:
     """The factor on queries and keys, with which YaRN corrects the attention temperature."""
 
     def __post_init__(self) -> None:
-        sound = min(self.factor, self.original_context) > 0 and 0 < self.low_turns < self.high_turns
-        sound = sound and self.original_context <= 1 << 32 and 1e-9 < self.low_turns < self.high_turns < 1e9
-        require(sound, "model.rope_scaling needs numbers above 0, and low_turns below high_turns.")
+        positive = self.factor > 0 and 0 < self.original_context <= 1 << 32
+        ordered = 1e-9 < self.low_turns < self.high_turns < 1e9
+        require(positive and ordered, "model.rope_scaling needs numbers above 0, and low_turns below high_turns.")
 
 
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

@@ -63,6 +63,8 @@ class HuggingFaceFormat(Protocol):
 class ModelFamily(ABC):
     """An architecture. Register a subclass in `core.registry.MODEL_FAMILIES`."""
 
+    network: ClassVar[str]
+    """The family's `Network`, as "module:class". It is given by name so that the family imports no PyTorch."""
     sizes: ClassVar[Mapping[Size, tuple[int, int, int]]]
     """The layers, the width and the context length of each named size."""
     lr_factor: ClassVar[float] = 1
@@ -72,9 +74,9 @@ class ModelFamily(ABC):
     hugging_face: HuggingFaceFormat | None = None
     """None if transformers has no such architecture."""
 
-    @abstractmethod
     def network_class(self) -> type[Network]:
         """The module to build from a resolved `ModelConfig`, on the default device and in the default dtype."""
+        return pkgutil.resolve_name(self.network)
 
     @abstractmethod
     def count_parameters(self, config: ModelConfig) -> int:

@@ -1,18 +1,12 @@
 """The dimensions, named sizes and parameter count of a GPT."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.models.config import MAX_PARAMETERS, ModelConfig
 from tokenloom.models.family import ModelFamily, Shape
 from tokenloom.models.gpt import hugging_face as llama_format
-
-if TYPE_CHECKING:
-    from tokenloom.models.network import Network
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,7 @@ class GPTShape(Shape):
 
 
 class GPTFamily(ModelFamily):
+    network = "tokenloom.models.gpt.network:GPT"
     sizes = {
         "1m": (4, 128, 128),
         "5m": (6, 256, 256),
@@ -39,11 +34,6 @@ class GPTFamily(ModelFamily):
     }
     has_position_limit = True
     hugging_face = llama_format
-
-    def network_class(self) -> type[Network]:
-        from tokenloom.models.gpt.network import GPT
-
-        return GPT
 
     def resolve(self, config: ModelConfig) -> ModelConfig:
         width = Shape.of(config).width

@@ -3,10 +3,10 @@
 Shapes: B batch, T time, W width, H heads, D head width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -40,8 +40,8 @@ class KVCache:
         self.lengths = [length] * len(self.lengths)
 
 
-class Attend(Protocol):
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Maps queries, keys and values, each (B, H, T, D), to the attention output."""
 
 
 def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

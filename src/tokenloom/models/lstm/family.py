@@ -1,16 +1,10 @@
 """The dimensions, named sizes and parameter count of an LSTM."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tokenloom.core.settings import fill
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import ModelFamily, Shape
-
-if TYPE_CHECKING:
-    from tokenloom.models.network import Network
 
 
 @dataclass(frozen=True)
@@ -19,6 +13,7 @@ class LSTMShape(Shape):
 
 
 class LSTMFamily(ModelFamily):
+    network = "tokenloom.models.lstm.network:LSTM"
     sizes = {
         "1m": (2, 224, 64),
         "5m": (2, 512, 128),
@@ -29,11 +24,6 @@ class LSTMFamily(ModelFamily):
         "1b": (4, 5632, 256),
     }
     lr_factor = 3  # The gates bound the activations, and an LSTM learns slowly at a transformer's rate.
-
-    def network_class(self) -> type[Network]:
-        from tokenloom.models.lstm.network import LSTM
-
-        return LSTM
 
     def resolve(self, config: ModelConfig) -> ModelConfig:
         return fill(config, embedding_width=max(1, Shape.of(config).width // 2))

@@ -1,1 +1,1 @@
-"""Errors, strict settings I/O, atomic files, fingerprints and seeds."""
+"""Errors, strict settings, the registries of tasks and model families, fingerprints and seeds."""

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 class _StandardError(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("tokenloom.sources"):  # Files may be read twice, and are remarked on once.
-            if record.getMessage() in self._said:
+        if record.name.startswith("tokenloom.sources"):  # A file may be read twice, but its warnings print once.
+            if record.getMessage() in self._printed:
                 return
-            self._said.add(record.getMessage())
+            self._printed.add(record.getMessage())
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because a progress bar replaces it to stay below the text.
         with contextlib.suppress(OSError):  # A closed terminal or pipe must not end a run.

@@ -26,29 +26,16 @@ class OnResume(enum.Enum):
     PERMANENT = "permanent"
     """It gives the weights their shape or their meaning, so no run that starts from them may change it."""
 
-
-def per_launch(default: T) -> T:
-    return _field(default, OnResume.PER_LAUNCH, False)
-
-
-def free(default: T, automatic: bool = False) -> T:
-    return _field(default, OnResume.FREE, automatic)
+    def field(self, default: T, automatic: bool = False) -> T:
+        """A dataclass field with this rule. Like `dataclasses.field`, it is typed as its default."""
+        return dataclasses.field(default=default, metadata={"on_resume": self, "automatic": automatic})
 
 
-def by_content(default: T, automatic: bool = False) -> T:
-    return _field(default, OnResume.BY_CONTENT, automatic)
-
-
-def fixed(default: T, automatic: bool = False) -> T:
-    return _field(default, OnResume.FIXED, automatic)
-
-
-def permanent(default: T, automatic: bool = False) -> T:
-    return _field(default, OnResume.PERMANENT, automatic)
-
-
-def _field(default: Any, rule: OnResume, automatic: bool) -> Any:
-    return dataclasses.field(default=default, metadata={"on_resume": rule, "automatic": automatic})
+per_launch = OnResume.PER_LAUNCH.field
+free = OnResume.FREE.field
+by_content = OnResume.BY_CONTENT.field
+fixed = OnResume.FIXED.field
+permanent = OnResume.PERMANENT.field
 
 
 def on_resume(settings: type, key: str) -> OnResume:

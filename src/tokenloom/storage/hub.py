@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tokenloom.core.errors import InputError
+from tokenloom.core.errors import InputError, require
 from tokenloom.storage.integrity import confine
 
 
@@ -18,20 +18,18 @@ def find_file(name: str, file: str) -> Path | None:
     except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
+        # Without a network, a model that is in the cache has only the files that are there.
+        cached = status is None and file != "config.json" and try_to_load_from_cache(name, "config.json")
         if isinstance(cause, errors.GatedRepoError):
             why = "it is gated. Accept its terms on its page, and log in with `hf auth login`"
         elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
             why = "there is no such repository, or it is private. Check the name, or log in with `hf auth login`"
-        elif status == 404 or (
-            status is None and file != "config.json" and try_to_load_from_cache(name, "config.json")
-        ):
-            return None  # Without a network, a model that is in the cache has the files that are there.
+        elif status == 404 or cached:
+            return None
+        elif status:
+            why = f"the hub answered {status}. Try again later"
         else:
-            why = (
-                f"the hub answered {status}. Try again later"
-                if status
-                else "the hub cannot be reached. Check the network"
-            )
+            why = "the hub cannot be reached. Check the network"
     except ValueError:
         raise InputError(f"{name} does not exist here, and is not a Hugging Face name either.") from None
     except OSError as error:
@@ -41,9 +39,7 @@ def find_file(name: str, file: str) -> Path | None:
 
 def fetch_file(name: str, file: str) -> Path:
     """As `find_file`, for a file that must be there."""
-    if (path := find_file(name, file)) is None:
-        local = Path(name).expanduser().is_dir()
-        raise InputError(
-            f"{name} has no {file}." if local else f"{name} does not exist here, and has no {file} on Hugging Face."
-        )
-    return path
+    if path := find_file(name, file):
+        return path
+    require(not Path(name).expanduser().is_dir(), f"{name} has no {file}.")
+    raise InputError(f"{name} does not exist here, and has no {file} on Hugging Face.")

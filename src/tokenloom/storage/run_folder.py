@@ -13,7 +13,6 @@ import contextlib
 import json
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,29 +33,16 @@ _SMALL_STORE_BYTES = 10_000_000
 _CLUTTER = {_LOCK, f".{RUN_RECORD}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """The paths inside a run folder, which need not exist yet."""
 
-    @property
-    def config(self) -> Path:
-        return self.path / CONFIG
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def launches(self) -> Path:
-        return self.path / "launches.jsonl"
-
-    @property
-    def store(self) -> Path:
-        return self.path / STORE
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / CHECKPOINTS
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / CONFIG
+        self.metrics = path / "metrics.jsonl"
+        self.launches = path / "launches.jsonl"
+        self.store = path / STORE
+        self.checkpoints = path / CHECKPOINTS
 
     def check(self) -> None:
         """Refuse a folder that is not new, empty or a run."""

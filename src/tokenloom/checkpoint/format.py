@@ -55,7 +55,7 @@ def folder_name(step: int) -> str:
 
 
 def scan(folder: Path) -> tuple[list[Checkpoint], dict[Path, DamagedError]]:
-    """The checkpoints in `folder` by step, and why each other folder with such a name is not one.
+    """The checkpoints in `folder`, sorted by step, and the error of each step-N folder that cannot be opened.
 
     Only manifests are read. File times are never trusted, nor is a name that disagrees with its manifest.
     """

@@ -26,7 +26,7 @@ from tokenloom.storage.records import read_record
 from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION, is_run
 
 Origin = ModelFolder | Pretrained
-"""The folder of the weights that a run starts or goes on from."""
+"""The folder of the weights that a run is initialized or resumed from."""
 
 _UNUSABLE = r"[^/\\]{256}|[\0\ud800-\udc7f\udd00-\udfff]"  # The operating system refuses a path with any of these.
 
@@ -42,7 +42,7 @@ class Located:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the weights, and of a LoRA's base. It does not depend on where they lie."""
+        """A hash of the weights, and of a LoRA's base. It does not depend on their path."""
         return fingerprint([*map(file_fingerprint, self.shards), self.lora and self.lora.fingerprint])
 
     @property
@@ -51,7 +51,7 @@ class Located:
 
     @property
     def shards(self) -> tuple[Path, ...]:
-        return self.folder.shards if self.folder else (self.weights,)
+        return self.folder.shards if isinstance(self.folder, Pretrained) else (self.weights,)
 
     @property
     def stored_parameters(self) -> int:

@@ -68,10 +68,6 @@ class ModelFolder:
     def lora(self) -> LoraRecord | None:
         return self.record.lora
 
-    @property
-    def shards(self) -> tuple[Path, ...]:
-        return (self.path / WEIGHTS,)
-
     def tokenizer(self) -> JsonTokenizer | None:
         """None if the model was trained on ids alone, or with a user's own tokenizer object."""
         return read_tokenizer(self.path, self.record.tokenizer)
@@ -80,7 +76,7 @@ class ModelFolder:
 def write_model_record(
     path: Path, settings: ModelConfig, tokenizer: Tokenizer | None, step: int, parameters: int, save: SaveAssets | None
 ) -> None:
-    """Complete a folder that holds the weights."""
+    """Add the tokenizer, the task's assets and model.json to a folder that already holds the weights."""
     record = {"step": step, "parameters": parameters, "settings": to_dict(settings)}
     record["tokenizer"] = write_tokenizer(path, tokenizer)
     record |= save(path) if save else {}

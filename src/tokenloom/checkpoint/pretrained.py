@@ -39,7 +39,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def open_pretrained(name: str) -> Pretrained:
-    """The settings are checked before any weights are downloaded."""
+    """Open a folder or a Hub repository. The settings are checked before any weights are downloaded."""
     path = hub.fetch_file(name, CONFIG)
     try:
         config = read_json(path)
@@ -53,10 +53,9 @@ def open_pretrained(name: str) -> Pretrained:
 def _format_of(model_type: object) -> HuggingFaceFormat:
     formats = filter(None, (get_family(kind).hugging_face for kind in MODEL_FAMILIES))
     known = {name: format for format in formats for name in format.ARCHITECTURES}
-    require(
-        str(model_type) in known, f"the architecture {model_type!r} is not supported. These are: {', '.join(known)}"
-    )
-    return known[str(model_type)]
+    if not isinstance(model_type, str) or model_type not in known:
+        raise InputError(f"the architecture {model_type!r} is not supported. These are: {', '.join(known)}")
+    return known[model_type]
 
 
 def _fetch_shards(name: str) -> tuple[Path, ...]:

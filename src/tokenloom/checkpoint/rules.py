@@ -1,4 +1,4 @@
-"""Rules that pick one checkpoint among many."""
+"""Rules that select one of a run's checkpoints, such as `latest`, `best` or `step:100`."""
 
 import logging
 import math
@@ -37,7 +37,7 @@ class Rule:
         return cls("path")
 
     def rank(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-        """Those of `checkpoints` (in order of step) that match, the rule's first choice first."""
+        """The checkpoints that match, in order of preference. `checkpoints` must be sorted by step."""
         if self.kind == "best":
             scored = [c for c in checkpoints if math.isfinite(c.metrics.get(self.metric, math.nan))]
             return sorted(scored, key=lambda c: c.metrics[self.metric], reverse=self.highest)
@@ -49,8 +49,8 @@ class Rule:
 def find_checkpoint(folder: StrPath, rule: str = "latest", search: Sequence[StrPath] = ()) -> Checkpoint:
     """The checkpoint that `rule` picks in `folder`, with its files verified.
 
-    A damaged one is passed over for the rule's next choice, with a warning. A relative path is
-    looked for in each of `search`, by default in `folder`.
+    A damaged one is skipped with a warning, and the rule's next choice is taken. A relative
+    path is looked for in each of `search`, by default in `folder`.
     """
     folder, parsed = Path(folder), Rule.parse(rule)
     if parsed.kind == "path":

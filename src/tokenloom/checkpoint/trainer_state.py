@@ -9,20 +9,20 @@ from tokenloom.storage.records import parse_record
 
 @dataclass
 class Progress:
-    """What a run remembers beside its tensors. Going back to a checkpoint takes it back too."""
+    """The counters of a run. Resuming from a checkpoint restores them with its tensors."""
 
     tokens: int = 0
     skipped: int = 0
-    """The steps in a row whose gradient was not finite."""
+    """The consecutive steps whose gradient was not finite."""
     best_loss: float | None = None
     best_step: int | None = None
     stale: int = 0
-    """The validations in a row without enough of a gain, for early stopping."""
+    """The consecutive validations without enough improvement, which early stopping compares with its patience."""
 
 
 @dataclass(frozen=True)
 class DataIdentity:
-    """Tells whether the data has changed. The size is for the message that says so."""
+    """The data's fingerprint, which detects a change on resume, and its size in words, for the error message."""
 
     fingerprint: str
     size: str
@@ -37,7 +37,7 @@ class TrainerState:
     progress: Progress
     data: DataIdentity
     environment: dict[str, str]
-    """What the bits depend on beside the data and the settings: the PyTorch version and the kind of device."""
+    """What a bit-exact resume depends on, beside the data and the settings: the PyTorch version and the device."""
 
 
 def trainer_state(checkpoint: Checkpoint | None) -> TrainerState | None:

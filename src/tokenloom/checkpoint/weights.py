@@ -1,4 +1,4 @@
-"""Loading a network's weights from wherever they lie: our own file, Hugging Face shards, or a LoRA and its base."""
+"""Loading a network's weights from any source: our own file, Hugging Face shards, or a LoRA and its base."""
 
 from torch import nn
 
@@ -10,7 +10,7 @@ from tokenloom.models.lora import merge_adapters
 
 
 def fill_network(model: nn.Module, found: Located, base: Located | None = None) -> None:
-    """A LoRA is merged into its base, which is looked for unless it is given."""
+    """Load the weights into the model. A LoRA is merged into its base, which is located unless it is given."""
     if isinstance(folder := found.folder, Pretrained):
         tensors = {name: tensor for shard in folder.shards for name, tensor in read_tensors(shard).items()}
         assign_weights(model, folder.format.import_tensors(tensors, folder.settings), folder.name)

@@ -40,7 +40,7 @@ class ScheduleKind(StrEnum):
 _DEFAULT_DECAY = 0.3
 _ENDLESS = ("constant_with_warmup", "inverse_sqrt")  # These do not depend on the length of the run.
 # Each falls from 1 to 0 as its argument goes from 0 to 1.
-_DESCENTS: dict[str, Callable[[float], float]] = {
+_DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda x: 1 - x,
     "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
     "1-sqrt": lambda x: 1 - math.sqrt(x),
@@ -96,12 +96,15 @@ class ScheduleConfig:
         require(self.cycles is None or self.cycles > 0, "schedule.cycles must be above 0.")
         if self.kind == "cosine_with_restarts":
             require((self.cycles or 0) % 1 == 0, "schedule.cycles counts descents, and must be whole.")
-        require(self.decay in (None, *_DESCENTS), f"schedule.decay must be one of {', '.join(_DESCENTS)}.")
+        require(self.decay in (None, *_DECAYS), f"schedule.decay must be one of {', '.join(_DECAYS)}.")
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A curve laid over a run. `step` counts the updates already made, so the first is step 0."""
+    """A schedule for a run of a given length, or of none for an endless kind.
+
+    `step` counts the updates already made, so the first is step 0.
+    """
 
     config: ScheduleConfig
     total_steps: int | None
@@ -129,7 +132,7 @@ class Schedule:
             return self.warmup
         if config.stable_steps is not None:
             return self.warmup + self._steps(config.stable_steps)
-        if config.decay_steps is None:  # The default gives way to a long warm-up.
+        if config.decay_steps is None:  # A long warmup shortens the default decay.
             return max(self.warmup, total - self._steps(_DEFAULT_DECAY))
         return total - self._steps(config.decay_steps)
 
@@ -161,20 +164,20 @@ class Schedule:
         if config.kind == "inverse_sqrt":
             timescale = self.warmup or 10_000
             return max(floor, math.sqrt(timescale / (step - self.warmup + timescale)))
-        height = self._descend(step - self.decay_start, self.decay_end - self.decay_start)
+        height = self._decay(step - self.decay_start, self.decay_end - self.decay_start)
         return max(floor, height) if config.clip_floor else floor + (1 - floor) * height
 
-    def _descend(self, done: int, length: int) -> float:
-        """The height of the curve, from 1 to 0. Past its end it stays where it ended."""
+    def _decay(self, done: int, length: int) -> float:
+        """The height of the curve, from 1 to 0. After `length` steps it keeps its final value."""
         config = self.config
         progress = done / length if done < length else 1.0
         if config.kind == "cosine_with_restarts":
             # In integers, because cycles * progress % 1 can round to just short of a restart.
             within = done * int(config.cycles or 4) % length / length if done < length else 1.0
-            return _DESCENTS["cosine"](within)
+            return _DECAYS["cosine"](within)
         if config.kind in ("cosine", "cosine_with_warmup"):
-            return _DESCENTS["cosine"](2 * (config.cycles or 0.5) * progress)
-        return _DESCENTS[config.decay or "linear"](progress) ** (config.power or 1)
+            return _DECAYS["cosine"](2 * (config.cycles or 0.5) * progress)
+        return _DECAYS[config.decay or "linear"](progress) ** (config.power or 1)
 
     def _steps(self, length: int | float) -> int:
         # Rounded down, so that fractions which add up to 1 always fit. 1e-9 keeps 0.29 * 100 at 29.

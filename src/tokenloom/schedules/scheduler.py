@@ -25,11 +25,11 @@ class Scheduler(LRScheduler):
 
     @property
     def phase(self) -> Phase:
-        """That of the next update: "warmup", "stable", "decay" or "done"."""
+        """The phase of the next update: "warmup", "stable", "decay" or "done"."""
         return self.schedule.phase(self.last_epoch)
 
     def get_lr(self) -> list[float | torch.Tensor]:
-        added = self.optimizer.param_groups[len(self.base_lrs) :]  # By `add_param_group`.
+        added = self.optimizer.param_groups[len(self.base_lrs) :]  # `add_param_group` may have added some.
         self.base_lrs += [group.setdefault("initial_lr", float(group["lr"])) for group in added]
         return [peak * self.schedule(self.last_epoch) for peak in self.base_lrs]
 
@@ -52,7 +52,7 @@ class Scheduler(LRScheduler):
 
 
 def _reapply(reference: weakref.ref[Scheduler], _: Optimizer) -> None:
-    if scheduler := reference():  # One that has been discarded no longer has a say.
+    if scheduler := reference():  # A scheduler that was garbage-collected must not set the rates.
         scheduler._apply()  # noqa: SLF001 (A hook must not hold a bound method.)
 
 

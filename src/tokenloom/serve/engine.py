@@ -21,16 +21,16 @@ class Submission:
     """The generations of one request. The engine's thread fills it, and the event loop reads it."""
 
     def __init__(self, generations: Sequence[Generation], streaming: bool) -> None:
-        self.generations, self._loop, self._news = generations, asyncio.get_running_loop(), asyncio.Event()
+        self.generations, self._loop, self._ready = generations, asyncio.get_running_loop(), asyncio.Event()
         self._pieces: deque[tuple[Generation, str | None, bool]] = deque()
         self._due = 0.0 if streaming else float("inf")
 
     def deliver(self, generation: Generation, piece: str | None, last: bool) -> None:
-        """A piece of None says that decoding has failed."""
+        """Pass new text to the event loop. A piece of None says that decoding has failed."""
         self._pieces.append((generation, piece, last))
         if last or time.monotonic() >= self._due:
             self._due = max(self._due, time.monotonic() + _WAKE_SECONDS)
-            self._loop.call_soon_threadsafe(self._news.set)
+            self._loop.call_soon_threadsafe(self._ready.set)
 
     def cancel(self) -> None:
         for generation in self.generations:
@@ -40,21 +40,23 @@ class Submission:
         """Yields a generation's index and its new text, and with its last piece its finish reason."""
         left = len(self.generations)
         while left:
-            await self._news.wait()
-            self._news.clear()
-            news: dict[Generation, tuple[str, bool]] = {}
+            await self._ready.wait()
+            self._ready.clear()
+            merged: dict[Generation, tuple[str, bool]] = {}
             while self._pieces:
                 generation, piece, last = self._pieces.popleft()
                 if piece is None:
                     raise Refusal(500, "The model failed. The server's log says why.")
-                news[generation] = news.get(generation, ("",))[0] + piece, last
-            for generation, (text, last) in news.items():
+                merged[generation] = merged.get(generation, ("",))[0] + piece, last
+            for generation, (text, last) in merged.items():
                 left -= last
                 if text or last:
                     yield self.generations.index(generation), text, generation.finish_reason if last else None
 
 
 class Engine:
+    """The request queue, and the one thread that decodes for all requests."""
+
     def __init__(self, generator: TextGenerator, config: ServeConfig) -> None:
         self._generator, self._config = generator, config
         self._submissions: dict[Generation, Submission] = {}  # It holds every generation that waits or is active.
@@ -91,6 +93,7 @@ class Engine:
                     return
                 for generation in [generation for generation in self._waiting if generation.cancelled]:
                     self._waiting.remove(generation)
+                    generation.finish_reason = "stop"
                     self._submissions.pop(generation).deliver(generation, "", True)
                 room = min(len(self._waiting), self._config.max_batch - len(batcher.active))
                 new = [self._waiting.popleft() for _ in range(room)]
@@ -101,10 +104,9 @@ class Engine:
                 if not taken:
                     continue
                 for generation, piece in batcher.step():
-                    submission = (
-                        self._submissions.pop(generation) if generation.finish_reason else self._submissions[generation]
-                    )
-                    submission.deliver(generation, piece, bool(generation.finish_reason))
+                    finished = generation.finish_reason is not None
+                    submission = self._submissions.pop(generation) if finished else self._submissions[generation]
+                    submission.deliver(generation, piece, finished)
             except Exception:
                 log.exception("Decoding failed.")
                 batcher = self._generator.new_batcher()  # The old one would reuse a cache that was left half written.

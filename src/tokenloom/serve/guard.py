@@ -14,7 +14,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class Refusal(Exception):
-    """An answer in the shape of OpenAI's errors."""
+    """An HTTP error response, in the format of OpenAI's API."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -27,6 +27,8 @@ class Refusal(Exception):
 
 
 class Guard:
+    """ASGI middleware that refuses a request before any route sees it."""
+
     def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
         self._app, self._key, self._local = app, config.api_key, is_loopback(config.host)
 
@@ -40,7 +42,7 @@ class Guard:
 
     def _refusal(self, headers: Headers, path: str) -> Refusal | None:
         host = _host(f"//{headers.get('host', '')}")
-        # openpi's client calls this machine 0.0.0.0 by default. Unlike a name, nobody can point that elsewhere.
+        # openpi's client calls this machine 0.0.0.0 by default. DNS rebinding needs a name, so that is safe.
         if self._local and not (is_loopback(host) or host == "0.0.0.0"):
             return Refusal(403, "The Host header must name this machine, such as localhost.")
         if self._local and "origin" in headers and not is_loopback(_host(headers["origin"])):

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests: what we take, and what we refuse rather than ignore."""
+"""The request bodies of OpenAI's API. A parameter that is not implemented is refused, not ignored."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -10,7 +10,7 @@ from tokenloom.serve.guard import Refusal
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
-# Each would change the answer. Clients send many of them with the value that means "off".
+# Each unsupported parameter, with the values that mean "off". Clients send those by default, so they are accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "echo"), (0,)),
     **dict.fromkeys(("logit_bias", "tools", "functions", "suffix"), ({}, [], "")),

@@ -21,8 +21,8 @@ from tokenloom.serve.text import text_routes
 
 log = logging.getLogger(__name__)
 
-_SMALL_MODEL = 4_000_000
-_GRACE_SECONDS = 10  # For answers that are under way at a shutdown.
+_SMALL_MODEL = 4_000_000  # A text model with fewer parameters decodes on one thread.
+_GRACE_SECONDS = 10  # At shutdown, responses in progress have this long to finish.
 
 
 def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Server:
@@ -39,17 +39,17 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     if engine and isinstance(model, TextModel):
-        # This compiles before the first client comes. The least likely token is seldom an end, so a step is taken.
+        # Warm up, so that no client waits for compilation. The least likely token is rarely EOS, so a step is decoded.
         model.generate(max_tokens=2, sampler=lambda logits, _: int(logits.argmin()))
         app.include_router(text_routes(generator_of(model), name, engine, config))
     else:
-        from tokenloom.serve.policy import policy_routes  # Only policies wait for the codec's compiler.
+        from tokenloom.serve.policy import policy_routes  # It imports the action codec, which is slow to load.
 
         app.include_router(policy_routes(model, name, config))  # type: ignore[arg-type]
     for path in HEALTH:
         app.get(path)(health)
     for kind in (Refusal, InputError, HTTPException, Exception):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, _error_response)
     settings = uvicorn.Config(
         Guard(app, config),
         log_level="warning",
@@ -66,13 +66,13 @@ def listen(config: ServeConfig) -> socket.socket:
         listener = socket.create_server((config.host, config.port), family=family)
     except OSError as error:
         raise InputError(f"Cannot listen on {config.host}, port {config.port}: {error}. Change --port.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Nagle's algorithm would delay responses by 40 ms.
     return listener
 
 
 def run(model: object, name: str, config: ServeConfig) -> None:
     if not isinstance(model, TextModel) or sum(p.numel() for p in model.model.parameters()) < _SMALL_MODEL:
-        torch.set_num_threads(1)  # More would only spin, on the cores that answering needs.
+        torch.set_num_threads(1)  # More threads would busy-wait on the cores that the event loop needs.
     with listen(config) as listener:
         server, host = build_server(model, name, config), f"[{config.host}]" if ":" in config.host else config.host
         address = f"{host}:{listener.getsockname()[1]}"
@@ -83,7 +83,7 @@ def run(model: object, name: str, config: ServeConfig) -> None:
         server.run([listener])
 
 
-async def _explain(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{error.detail}.")
     elif isinstance(error, InputError):

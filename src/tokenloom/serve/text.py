@@ -1,16 +1,15 @@
-"""OpenAI's routes for a text model."""
+"""The OpenAI-compatible routes of a text model: models, completions and chat completions."""
 
 import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from tokenloom.inference.text.batcher import Generation
 from tokenloom.inference.text.generator import Options, TextGenerator
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.engine import Engine, Submission
@@ -19,7 +18,7 @@ from tokenloom.serve.requests import Body, ChatBody, CompletionBody, read_body
 from tokenloom.text.tokenizer import encode_prompt
 
 _LONGEST_TOKEN = 32  # A prompt with more characters than this for each allowed token is refused untokenized.
-_USUAL_COMPLETION = 16  # OpenAI's default.
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's default.
 
 
 def text_routes(generator: TextGenerator, name: str, engine: Engine, config: ServeConfig) -> APIRouter:
@@ -44,7 +43,7 @@ def text_routes(generator: TextGenerator, name: str, engine: Engine, config: Ser
         repeated = [ids for ids in prompts for _ in range(body.n or 1)]
         generations = generator.replies(repeated, **options) if chat else generator.generations(repeated, **options)
         submission = engine.submit(generations, bool(body.stream))
-        reply = _Reply(name, chat, submission, sum(map(len, prompts)), asyncio.create_task(_watch(request, submission)))
+        reply = _Reply(request, name, chat, submission, sum(map(len, prompts)))
         if body.stream:
             events = reply.events(bool(body.stream_options and body.stream_options.include_usage))
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
@@ -66,52 +65,43 @@ def text_routes(generator: TextGenerator, name: str, engine: Engine, config: Ser
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         check_length(max(map(len, texts)) / _LONGEST_TOKEN, "prompt")
         prompts = [encode_prompt(generator.tokenizer, text) for text in texts]
-        max_tokens = _given(body.max_tokens, min(_USUAL_COMPLETION, config.max_new_tokens))
+        max_tokens = _first_given(body.max_tokens, min(_DEFAULT_MAX_TOKENS, config.max_new_tokens))
         return await answer(request, body, prompts, max_tokens)
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = await read_body(request, ChatBody, config.max_body_bytes)
         check_length(sum(len(str(message.get("content"))) for message in body.messages) / _LONGEST_TOKEN, "messages")
-        max_tokens = _given(body.max_completion_tokens, body.max_tokens, config.max_new_tokens)
+        max_tokens = _first_given(body.max_completion_tokens, body.max_tokens, config.max_new_tokens)
         return await answer(request, body, [generator.chat_prompt(body.messages)], max_tokens)
 
     return router
 
 
-def _given(*values: int | None) -> int:
+def _first_given(*values: int | None) -> int:
     return next(value for value in values if value is not None)
 
 
-async def _watch(request: Request, submission: Submission) -> None:
-    """Free a client's places when it leaves. The server also says so when the answer is complete."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    submission.cancel()
-
-
 class _Reply:
-    def __init__(
-        self, model: str, chat: bool, submission: Submission, prompt_tokens: int, watcher: asyncio.Task[None]
-    ) -> None:
-        self._chat, self._submission, self._prompt_tokens, self._watcher = chat, submission, prompt_tokens, watcher
-        self._introduced: set[int] = set()
+    """The response to one request, as a single JSON object or as server-sent events."""
+
+    def __init__(self, request: Request, model: str, chat: bool, submission: Submission, prompt_tokens: int) -> None:
+        self._chat, self._submission, self._prompt_tokens = chat, submission, prompt_tokens
+        self._watcher = asyncio.create_task(self._cancel_on_disconnect(request))
+        self._role_sent: set[int] = set()
         prefix = "chatcmpl" if chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
-        generations = self._submission.generations
-        texts = [""] * len(generations)
+        choices, texts = {}, [""] * len(self._submission.generations)
         try:
-            async for index, text, _ in self._submission.updates():
+            async for index, text, finish_reason in self._submission.updates():
                 texts[index] += text
+                if finish_reason:
+                    choices[index] = self._choice(index, "message", texts[index], finish_reason)
         finally:
             self._close()
-        choices = [
-            self._choice(i, "message", text, generation.finish_reason)
-            for i, (generation, text) in enumerate(zip(generations, texts, strict=True))
-        ]
-        return self._object("chat.completion", choices) | {"usage": self._usage(generations)}
+        return self._object("chat.completion", [choices[index] for index in sorted(choices)]) | self._usage()
 
     async def events(self, with_usage: bool) -> AsyncIterator[str]:
         def event(value: Any) -> str:
@@ -121,14 +111,18 @@ class _Reply:
             async for index, text, finish_reason in self._submission.updates():
                 yield event(self._object("chat.completion.chunk", [self._choice(index, "delta", text, finish_reason)]))
             if with_usage:
-                yield event(
-                    self._object("chat.completion.chunk", []) | {"usage": self._usage(self._submission.generations)}
-                )
+                yield event(self._object("chat.completion.chunk", []) | self._usage())
         except Refusal as refusal:
             yield event(refusal.body)
         finally:
             self._close()
         yield "data: [DONE]\n\n"
+
+    async def _cancel_on_disconnect(self, request: Request) -> None:
+        """Free a client's rows in the batch when it leaves. ASGI also reports a disconnect after a full response."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self._submission.cancel()
 
     def _close(self) -> None:
         self._submission.cancel()
@@ -138,11 +132,11 @@ class _Reply:
         return self._head | {"object": chat_kind if self._chat else "text_completion", "choices": choices}
 
     def _choice(self, index: int, key: str, text: str, finish_reason: str | None) -> dict[str, Any]:
-        role = {} if index in self._introduced else {"role": "assistant"}  # Clients join deltas, the role included.
-        self._introduced.add(index)
+        role = {} if index in self._role_sent else {"role": "assistant"}  # Clients concatenate deltas, the role too.
+        self._role_sent.add(index)
         content = {key: role | {"content": text}} if self._chat else {"text": text}
         return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
-    def _usage(self, generations: Sequence[Generation]) -> dict[str, int]:
-        read, written = self._prompt_tokens, sum(generation.new_tokens for generation in generations)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    def _usage(self) -> dict[str, Any]:
+        prompt, new = self._prompt_tokens, sum(generation.new_tokens for generation in self._submission.generations)
+        return {"usage": {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}}

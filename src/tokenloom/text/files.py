@@ -14,7 +14,7 @@ from tokenloom.storage.integrity import confine
 from tokenloom.storage.records import parse_record, read_json, write_json
 from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, Conventions, JsonTokenizer, Tokenizer, is_unicode
 
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_COMMON_EOS_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,10 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
         backend, name = _read_backend(path), str(path.parent)
     else:
         backend = _read_backend(hub.fetch_file(name, "tokenizer.json"))
-    declared = parse_record(_optional(name, "tokenizer_config.json"), _TokenizerConfig, f"The tokenizer {name}")
-    generation = _optional(name, "generation_config.json") or _optional(name, "config.json")  # As transformers does.
+    declared = parse_record(_optional_json(name, "tokenizer_config.json"), _TokenizerConfig, f"The tokenizer {name}")
+    generation = _optional_json(name, "generation_config.json") or _optional_json(
+        name, "config.json"
+    )  # As transformers does.
     template = declared.chat_template
     if file := hub.find_file(name, "chat_template.jinja"):
         try:
@@ -84,9 +86,9 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
         template = next((each.template for each in template if each.name == "default"), None)
     stops = generation.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    given = {"template": template, "bos_token": _spelling(declared.bos_token), "stop_ids": stops}
-    eot_token = eot_token or _spelling(declared.eos_token)
-    candidates = [eot_token] if eot_token else _USUAL_ENDS
+    given = {"template": template, "bos_token": _token_text(declared.bos_token), "stop_ids": stops}
+    eot_token = eot_token or _token_text(declared.eos_token)
+    candidates = [eot_token] if eot_token else _COMMON_EOS_TOKENS
     for token in candidates:
         if is_unicode(token) and (eot_id := backend.token_to_id(token)) is not None:
             return JsonTokenizer(backend, eot_id, from_dict(Conventions, given))
@@ -118,7 +120,7 @@ def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, stop
     write_json(folder / "generation_config.json", generation)
 
 
-def _optional(name: str, file: str) -> dict[str, Any]:
+def _optional_json(name: str, file: str) -> dict[str, Any]:
     return read_json(path) if (path := hub.find_file(name, file)) else {}
 
 
@@ -136,5 +138,5 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _spelling(token: str | _AddedToken | None) -> str | None:
+def _token_text(token: str | _AddedToken | None) -> str | None:
     return token.content if isinstance(token, _AddedToken) else token

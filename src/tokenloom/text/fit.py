@@ -8,16 +8,11 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenloom.text.config import TokenizerConfig
-from tokenloom.text.tokenizer import (
-    END_OF_TEXT,
-    UNKNOWN,
-    ByteTokenizer,
-    CharTokenizer,
-    JsonTokenizer,
-    code_points,
-)
+from tokenloom.text.tokenizer import END_OF_TEXT, ByteTokenizer, CharTokenizer, JsonTokenizer, code_points
 
 log = logging.getLogger(__name__)
+
+UNKNOWN = "<|unk|>"
 
 _FIT_BYTES = 32_000_000  # A BPE is fitted on an even sample of this size, which bounds its memory.
 # (bytes of text, vocabulary) pairs. A small corpus cannot teach a model many tokens.
@@ -36,7 +31,7 @@ def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int
 
 
 def default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
-    """A script like Chinese gets room for its characters too, or a model would write them byte by byte."""
+    """The vocabulary grows with the corpus. A script like Chinese gets more, so that its characters are tokens."""
     wide = sum(ord(character) >= 0x800 for character in _alphabet(sample))
     return next(size for limit, size in _VOCAB_SIZES if text_bytes < limit) + round(1.25 * wide / 256) * 256
 

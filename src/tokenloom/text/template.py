@@ -20,7 +20,7 @@ PLAIN_TEMPLATE = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
-TRAINING_DATE = datetime.date(2025, 1, 1)  # For templates that tell the date. A run must not depend on today's.
+TRAINING_DATE = datetime.date(2025, 1, 1)  # Some templates insert the date, which must not change a run.
 
 MARK = secrets.token_hex(8)  # A marker that no user's text contains.
 GENERATION_START, GENERATION_END = f"{MARK}(", f"){MARK}"  # These enclose the text of a {% generation %} block.

@@ -17,9 +17,8 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.core.fingerprints import fingerprint
 
 END_OF_TEXT = "<|endoftext|>"
-UNKNOWN = "<|unk|>"
 
-_PIECE_CHARACTERS = 2048  # `tokenizers` encodes texts of this length half again as fast as those of 64 KB.
+_PIECE_CHARACTERS = 2048  # `tokenizers` encodes texts of this length 1.5 times as fast as those of 64 KB.
 _GROUP_PIECES = 256
 _WORD_END = re.compile(r"(?<=\S)[ \n]")
 
@@ -67,13 +66,13 @@ class JsonTokenizer:
         check_eot(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.eot_id, self.conventions)  # `tokenizers` forgets the flags set above.
+        return type(self), (self.backend, self.eot_id, self.conventions)  # Pickling the backend loses the flags above.
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
-        if max(map(len, texts), default=0) <= _PIECE_CHARACTERS or not self._keeps_words_apart:
+        if max(map(len, texts), default=0) <= _PIECE_CHARACTERS or not self._splits_at_words:
             return self._encode_each(texts)
         cut = [list(_pieces(text)) for text in texts]
         encoded = iter(self._encode_each([piece for pieces in cut for piece in pieces]))
@@ -88,7 +87,7 @@ class JsonTokenizer:
             return [np.array(encoding.ids, dtype=np.uint32) for group in encoded for encoding in group]
 
     @property
-    def _keeps_words_apart(self) -> bool:
+    def _splits_at_words(self) -> bool:
         """Whether cutting a text at the end of a word is sure to leave its ids as they are, as in GPT-2's scheme."""
         splitter = self.backend.pre_tokenizer
         return (

@@ -5,10 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from fuzz import reseal, use_model, use_store
 from robots import reaching, tiny_policy
 
-from tokenloom import InputError, export, load, train
+from tokenloom import InputError, export, load, restore_checkpoint, save_checkpoint, train
 from tokenloom.text.template import Template
 
 MODEL = "checkpoints/step-00000008/model"
@@ -92,3 +93,18 @@ def test_a_store_stays_within_its_bounds(finished_run, policy, tmp_path, name):
 def test_a_template_has_a_budget(source):
     with pytest.raises(InputError, match="256,000,000"):
         Template(source, "").render([], None)
+
+
+def test_an_optimizer_state_that_lacks_an_entry_is_refused(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    with pytest.raises(InputError, match=r"does not fit this one.*step"):
+        restore_checkpoint(save_checkpoint(tmp_path, 1, model, optimizer), model, torch.optim.AdamW(model.parameters()))
+
+
+def test_a_users_extra_may_share_keys_with_the_trainers(finished_run, tmp_path):
+    loaded, extra = load(finished_run), {"config": {"lr": 0.1}, "progress": 0.5}
+    export(save_checkpoint(tmp_path, 1, loaded.model, tokenizer=loaded.tokenizer, extra=extra).path, tmp_path / "hub")
+    assert "Trained for 1 steps" in (tmp_path / "hub/README.md").read_text()

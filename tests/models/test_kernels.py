@@ -1,6 +1,9 @@
 """Each quicker way computes what the plain one does."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -93,3 +96,12 @@ def test_a_compiled_run_resumes_exactly_under_the_plain_names(device, finished_r
     train(tiny(tmp_path / "broken", corpus, changes | {"workers": 2 if device == "cpu" else 1}))
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     assert load(tmp_path / "whole").model.state_dict().keys() == load(finished_run).model.state_dict().keys()
+
+
+def test_generating_leaves_pytorchs_thread_count_alone(finished_run):
+    program = (
+        "import sys, torch, tokenloom; torch.set_num_threads(1); "
+        "tokenloom.load(sys.argv[1], device='cpu').generate('the', max_tokens=4); print(torch.get_num_threads())"
+    )
+    environment = os.environ | {"NUMBA_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", program, finished_run], env=environment).strip() == b"1"

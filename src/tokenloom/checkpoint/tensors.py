@@ -101,7 +101,10 @@ def load_optimizer(
         moments = [value for key, value in state.get(name, {}).items() if key in _MOMENTS and value is not None]
         fits = all(getattr(value, "shape", None) == parameter.shape for value in moments)
         require(fits, f"The optimizer saved in {checkpoint} does not fit {name}.")
-    optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values.groups})
+    try:
+        optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values.groups})
+    except (KeyError, TypeError, ValueError) as error:  # Only the optimizer, which may be a user's, knows its entries.
+        raise DamagedError(f"The optimizer saved in {checkpoint} does not fit this one: {error!r:.200}.") from error
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

@@ -1,6 +1,6 @@
 """What the trainer stores in a manifest's `extra`. A checkpoint that a user's own loop saved has none of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenloom.checkpoint.format import MANIFEST, Checkpoint
@@ -41,6 +41,7 @@ class TrainerState:
 
 
 def trainer_state(checkpoint: Checkpoint | None) -> TrainerState | None:
-    if checkpoint is None or not {"config", "progress"} <= checkpoint.extra.keys():
+    """None for a checkpoint of a user's own loop, whose `extra` may happen to share some of the trainer's keys."""
+    if checkpoint is None or any(field.name not in checkpoint.extra for field in fields(TrainerState)):
         return None
     return parse_record(checkpoint.extra, TrainerState, checkpoint.path / MANIFEST)

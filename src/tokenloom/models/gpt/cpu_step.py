@@ -26,6 +26,11 @@ _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"
 jit: Any = njit(**_OPTIONS)
 threaded: Any = njit(**_OPTIONS, parallel=True)
 
+# Starting numba's pool sets OpenMP's thread count, which PyTorch shares. So start it here, and restore the count.
+_torch_threads = torch.get_num_threads()
+numba.get_num_threads()
+torch.set_num_threads(_torch_threads)
+
 
 @jit
 def _add_rows(weights: Array, scales: Array, x: Array, out: Array, first: int, stop: int) -> None:

@@ -44,7 +44,7 @@ _USUAL_CONTEXT = 1024  # The context in training and evaluation, unless the user
 
 class _Rope(msgspec.Struct):
     rope_type: str | None = None
-    type: str = "default"  # An older name of rope_type.
+    type: str | None = "default"  # An older name of rope_type.
     factor: Annotated[float, msgspec.Meta(lt=1e30)] | None = None
 
 

@@ -98,6 +98,11 @@ def test_max_steps_replaces_the_time_limit(env):
     [
         lambda state: {"pixels": np.zeros((4, 4, 3)), "state": state},
         lambda state: {"achieved_goal": state[:1], "desired_goal": state[1:], "observation": state[:1]},
+        lambda state: {"state": np.zeros(2), "desired_goal": state[1:], "observation": state[:1]},
+        lambda state: {"state": np.zeros(2), "observation.state": state},
+        lambda state: {"state": np.zeros(2), "obs.ee_states": state[:1], "obs.gripper_states": state[1:]},
+        lambda state: {"state": state.astype(object)},
+        lambda state: {"state": state.tolist()},
     ],
 )
 def test_dictionary_observations(wrap):
@@ -121,6 +126,7 @@ def test_discrete_actions_are_rounded():
         ({"options": {"colour": 1}}, "unexpected keyword argument 'colour'"),
         ({"options": {"seed": 1}}, "--seed"),
         ({"options": {"wrap": lambda state: {"odd": state}}}, "keys odd"),
+        ({"options": {"wrap": lambda state: {"state": "far"}}}, "not an array of numbers"),
         ({"options": {"wrap": lambda state: np.zeros((4, 4, 3))}}, "images"),
         ({"policy": Scripted(lambda state: [0, 0])}, "gives 2 numbers.*takes 1"),
         ({"policy": Scripted(lambda state: [np.nan])}, "not finite"),

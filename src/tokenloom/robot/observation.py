@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenloom.actions.inputs import as_array
 from tokenloom.core.errors import InputError
-from tokenloom.sources.robot.keys import STATES, matching
+from tokenloom.sources.robot.keys import STATES, first_layout
 
 # Our own key, LeRobot's and openpi's. They are looked up directly, because a control loop does so at every frame.
 _EXACT_KEYS = ("state", "observation.state", "observation/state")
@@ -28,20 +28,17 @@ class Observation:
 
 
 def read_observation(observation: Any) -> tuple[list[np.ndarray], Any]:
-    """The arrays that make up the state, in order, and the task if there is one. Anything but a dict is the state."""
+    """The arrays that make up a client's state, in order, and the task if any. Anything but a dict is the state."""
     fields = observation if isinstance(observation, Mapping) else {"state": observation}
-    arrays = [as_array(fields[key], "The observation") for key in _state_keys(fields)]
+    exact = [key for key in _EXACT_KEYS if key in fields]
+    arrays = [as_array(fields[key], "The observation") for key in exact[:1] or state_keys(fields)]
     return arrays, fields.get("task", fields.get("prompt"))
 
 
-def _state_keys(observation: Mapping[Any, Any]) -> list[str]:
-    for key in _EXACT_KEYS:
-        if key in observation:
-            return [key]
-    for layout in _LAYOUTS:
-        found = [matching(pattern, (key for key in observation if isinstance(key, str))) for pattern in layout]
-        if all(found):
-            return [key for keys in found for key in keys]
+def state_keys(observation: Mapping[Any, Any]) -> list[str]:
+    """The keys that hold the state, in the order of preference that a recording of such observations is read in."""
+    if keys := first_layout([key for key in observation if isinstance(key, str)], _LAYOUTS):
+        return keys
     raise InputError(
         f"The observation has the keys {', '.join(map(str, observation)) or '(none)'}, and none is clearly the state. "
         'Give it the key "state". For an environment, wrap it to do so, or choose --options that give a vector.'

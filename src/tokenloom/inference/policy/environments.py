@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import InputError, TokenloomError, import_extra, require, require_integer
-from tokenloom.robot.observation import read_observation
+from tokenloom.robot.observation import state_keys
 
 
 def make_env(
@@ -69,10 +69,14 @@ def _register(env: str, registry: Mapping[str, Any]) -> str:
 
 def state_vector(observation: Any) -> np.ndarray:
     """An environment's observation as one flat state, (S,)."""
-    arrays, _ = read_observation(observation)
+    parts = [observation[key] for key in state_keys(observation)] if isinstance(observation, Mapping) else [observation]
+    try:
+        arrays = [np.asarray(part, np.float64) for part in parts]
+    except (TypeError, ValueError):
+        raise InputError("The environment's state is not an array of numbers. Wrap it to give one.") from None
     if any(array.ndim > 2 for array in arrays):
         raise InputError("The environment gives images, and policies see only state. Choose --options for a vector.")
-    return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
+    return np.concatenate([array.ravel() for array in arrays])
 
 
 def env_action(action: np.ndarray, space: Any) -> Any:

@@ -76,14 +76,18 @@ def camera_keys(recording: Recording) -> tuple[str, ...]:
     )
 
 
-def match_layout(recording: Recording, layouts: Sequence[Sequence[str]]) -> list[str]:
-    """Return the keys of the first of the `layouts` that the recording has, or an empty list."""
-    signals = _signals(recording)
+def first_layout(keys: Sequence[str], layouts: Sequence[Sequence[str]]) -> list[str]:
+    """Return the matches of the first of the `layouts` whose patterns all match some of `keys`, or an empty list."""
     for layout in layouts:
-        found = [matching(pattern, signals) for pattern in layout]
+        found = [matching(pattern, keys) for pattern in layout]
         if all(found):
-            return [key for keys in found for key in keys]
+            return [key for matches in found for key in matches]
     return []
+
+
+def match_layout(recording: Recording, layouts: Sequence[Sequence[str]]) -> list[str]:
+    """Return the keys of the first of the `layouts` that the recording's signals have, or an empty list."""
+    return first_layout(_signals(recording), layouts)
 
 
 def is_numeric_table(recording: Recording) -> bool:

@@ -32,7 +32,7 @@ def test_a_glitch_does_not_coarsen_a_tolerance(monkeypatch):
     monkeypatch.setattr(tolerances, "_SAMPLE_NUMBERS", 4000)
     episodes = np.random.default_rng(0).uniform(0, 1, (50, 200, 1))
     episodes[3, 8] = 1000
-    assert tolerances.plain_space(episodes).components[0].tolerance == pytest.approx([0.005], rel=0.05)
+    assert tolerances.default_tolerances(episodes) == pytest.approx([0.005], rel=0.05)
 
 
 def test_another_codec_is_replaced_only_on_request(data, tmp_path, command):

@@ -18,8 +18,8 @@ from tokenloom.robot.processor import Processor
     [
         (lambda policy: policy["settings"].pop("history"), "history"),
         (lambda policy: policy["settings"].update(execute=None), "execute"),
-        (lambda policy: policy["robots"][0]["settings"].update(max_speed=1), "unknown key"),
-        (lambda policy: policy["robots"][0]["settings"].update(low=[float("inf")]), "not finite"),
+        (lambda policy: policy["robots"][0]["settings"].update(max_speed=1), "Unknown setting .*max_speed"),
+        (lambda policy: policy["robots"][0]["settings"].update(low=[float("inf")]), "low must be finite"),
         (lambda policy: policy["robots"][0]["settings"].update(angles=["x"]), "disagree"),
         (lambda policy: policy["robots"][0]["settings"].pop("name"), "disagree"),
         (lambda policy: policy["robots"][0].update(matching=[0]), "disagree"),

@@ -12,7 +12,7 @@ import numpy as np
 from tokenloom.actions.coder import CodecSpec, Coder
 from tokenloom.actions.fit.api import fit_codec
 from tokenloom.actions.fit.episodes import checked_episodes
-from tokenloom.actions.fit.tolerances import assumptions, plain_space
+from tokenloom.actions.fit.tolerances import plain_space
 from tokenloom.actions.geometry.paths import Boundary, offsets_of
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.presets import PRESETS
@@ -145,14 +145,7 @@ def _embodiment(given: RobotConfig, episodes: Sequence[Episode]) -> Robot:
 
 def _space(given: RobotConfig, episodes: Sequence[Episode]) -> ActionSpace:
     first, width = episodes[0], episodes[0].actions.shape[1]
-    if given.space:
-        space = as_space(given.space)
-    elif given.tolerance:
-        tolerance: Any = given.tolerance if len(given.tolerance) > 1 else given.tolerance[0]
-        space = as_space(ActionSpace.vector(width, tolerance=tolerance, profile=given.name))
-    else:
-        space = plain_space((episode.actions for episode in episodes), given.name)
-        log.info("%s --robot.tolerance or --robot.space changes that.", assumptions(space, first.action_names))
+    space = as_space(given.space or plain_space(iter(episodes), given.tolerance, given.name, "--robot."))
     require(space.width == width, f"{first.name} has {width} action columns, and robot.space has {space.width}.")
     return space if given.order is None else space.with_order(given.order)
 
@@ -187,9 +180,8 @@ def _statistics(robot: Robot, episodes: Sequence[Episode], spec: CodecSpec) -> S
     earlier = (_states(episode)[np.arange(-1, len(episode.actions) - 1, stride).clip(0)] for episode in episodes)
     readings = Normalizer.fit(now)
     changes = readings(now) - readings(np.concatenate([state_readings(robot, states) for states in earlier]))
-    symmetric = Normalizer.fit(
-        np.vstack([changes, -changes])
-    )  # Both signs are included, so that standing still stays 0.
+    # Both signs are included, so that standing still stays 0.
+    symmetric = Normalizer.fit(np.vstack([changes, -changes]))
     points = Normalizer.fit(np.concatenate(anchors))
     return Statistics(readings, symmetric, points, _max_step(robot, largest), max_tokens)
 

@@ -11,7 +11,6 @@ The two rows of continuous features are embedded and added to the token embeddin
 before its token ai. The vocabulary holds the codec's ids, then a placeholder for each robot, then the text's ids.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,8 +25,8 @@ from tokenloom.actions.geometry.paths import CodecState, offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.storage import read_codec, write_codec
 from tokenloom.actions.vocabulary import MAX_CHUNK_CELLS
-from tokenloom.core.errors import DamagedError, require
-from tokenloom.core.settings import to_dict
+from tokenloom.core.errors import DamagedError, InputError, require
+from tokenloom.core.settings import convert, to_dict
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.modalities.cursor import CursorEncoder
 from tokenloom.robot.modalities.state import StateEncoder
@@ -35,7 +34,6 @@ from tokenloom.robot.modalities.task import task_ids
 from tokenloom.robot.normalize import Statistics
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.record import PolicySettings
-from tokenloom.storage.records import parse_record
 from tokenloom.text.files import TokenizerRecord, read_tokenizer, write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
 
@@ -109,9 +107,10 @@ class Processor:
     def read(cls, folder: Path, content: Any) -> "Processor":
         """The inverse of `write`. Anyone may have edited the files, so all is checked before a kernel sees it."""
         source = f"The policy in {folder}"
-        record = parse_record(content, _PolicyRecord, source)
-        if not _was_understood(content, to_dict(record)):
-            raise DamagedError(f"{source} is damaged: it has an unknown key, or a number that is not finite.")
+        try:
+            record = convert(_PolicyRecord, content, "policy")  # It refuses an unknown key, which might limit a robot.
+        except InputError as error:
+            raise DamagedError(f"{source} is damaged: {error}") from None
         spec, _ = read_codec(folder)
         require(
             spec.fingerprint == record.codec,
@@ -182,15 +181,6 @@ class _PolicyRecord:
     statistics: tuple[Statistics, ...]
     codec: str
     tasks: TokenizerRecord | None
-
-
-def _was_understood(stored: Any, parsed: Any) -> bool:
-    """The schema lets two things pass: an unknown key, which might limit a robot, and a number that is not finite."""
-    if isinstance(stored, dict):
-        return all(v is None or (key in parsed and _was_understood(v, parsed[key])) for key, v in stored.items())
-    if isinstance(stored, list):
-        return all(map(_was_understood, stored, parsed))
-    return not isinstance(stored, float) or math.isfinite(stored)
 
 
 def _is_consistent(robot: Robot, statistics: Statistics, coder: Coder) -> bool:

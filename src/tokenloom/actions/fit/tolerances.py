@@ -1,37 +1,47 @@
 """The default action space, for data that comes without one: plain numbers, with tolerances from their ranges."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tokenloom.actions.kernels.motion import Floats
-from tokenloom.actions.space import ActionSpace, per_column
+from tokenloom.actions.space import ActionSpace
+from tokenloom.sources.robot.episodes import Episode
 
-SHARE = 0.005  # The default tolerance, as a share of a column's range.
+log = logging.getLogger(__name__)
+
+_SHARE = 0.005  # The default tolerance, as a share of a column's range.
 _SAMPLE_NUMBERS = 1 << 21
 
 
-def plain_space(episodes: Iterable[Floats], profile: str | None = None) -> ActionSpace:
+def plain_space(episodes: Iterator[Episode], tolerance: Sequence[float], profile: str | None, flag: str) -> ActionSpace:
     """Treat each column as an independent absolute number, since nothing is known of units or rotations.
 
-    A range leaves out a thousandth of the frames at either end, so that a glitch cannot coarsen the tolerance.
+    `tolerance` has one number for all columns, or one for each. If it is empty, the tolerances are chosen from the data
+    and logged for the user to check. `flag` is how the flags that override them begin, such as "--robot.".
     """
+    first = next(episodes)
+    width = first.actions.shape[1]
+    if tolerance:
+        return ActionSpace.vector(width, tolerance=tolerance if len(tolerance) > 1 else tolerance[0], profile=profile)
+    sizes, names = default_tolerances(each.actions for each in itertools.chain([first], episodes)), first.action_names
+    listed = ", ".join(f"{names[i]} {size:g}" if names else f"{size:g}" for i, size in enumerate(sizes))
+    log.info(
+        f"Assuming {width} plain absolute columns, with no rotations and no switches. The tolerance of each is "
+        f"{_SHARE:.1%} of its range, in stored units: {listed}. {flag}tolerance or {flag}space changes that."
+    )
+    return ActionSpace.vector(width, tolerance=sizes, profile=profile)
+
+
+def default_tolerances(episodes: Iterable[Floats]) -> list[float]:
+    """A share of each column's range. That leaves out a thousandth of the frames at either end, such as glitches."""
     sample, low, high = _sample(episodes)
     usual = np.subtract(*np.quantile(sample, [0.999, 0.001], axis=0, method="nearest"))
     # A column that hardly moves must still encode its rare moves, and not spend tokens on float32 rounding.
     ranges = np.maximum.reduce([usual, (high - low) * np.where(usual > 0, 1e-3, 1), np.maximum(high, -low) * 1e-3])
-    tolerances = [float(f"{SHARE * (size or 1):.2g}") for size in ranges]
-    return ActionSpace.vector(len(tolerances), tolerance=tolerances, profile=profile)
-
-
-def assumptions(space: ActionSpace, names: Sequence[str] | None) -> str:
-    """A message with what `plain_space` assumed, for the user to check."""
-    tolerances = per_column(space.components[0], "tolerance")
-    listed = ", ".join(f"{names[i]} {size:g}" if names else f"{size:g}" for i, size in enumerate(tolerances))
-    return (
-        f"Assuming {space.width} plain absolute columns, with no rotations and no switches. The tolerance of each "
-        f"is {SHARE:.1%} of its range, in stored units: {listed}."
-    )
+    return [float(f"{_SHARE * (size or 1):.2g}") for size in ranges]
 
 
 def _sample(episodes: Iterable[Floats]) -> tuple[Floats, Floats, Floats]:

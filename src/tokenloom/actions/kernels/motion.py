@@ -100,9 +100,8 @@ def integrate(axes: Integers, points: Floats, offsets: Integers, starts: Floats)
             for t in range(offsets[chunk], offsets[chunk + 1]):
                 before = starts[chunk] if t == offsets[chunk] else points[t - 1]
                 if kind in (LEFT, RIGHT):
-                    _set_quaternion(
-                        points[t], at, _compose(kind, _quaternion_at(before, at), _quaternion_at(points[t], at))
-                    )
+                    reached = _compose(kind, _quaternion_at(before, at), _quaternion_at(points[t], at))
+                    _set_quaternion(points[t], at, reached)
                 else:
                     points[t, at] += before[at]
 
@@ -114,9 +113,8 @@ def changes(axes: Integers, before: Floats, after: Floats) -> Floats:
     for kind, at, _, _, _ in axes:
         for t in range(len(after)):
             if kind in (LEFT, RIGHT):
-                _set_quaternion(
-                    result[t], at, _between(kind, _quaternion_at(before[t], at), _quaternion_at(after[t], at))
-                )
+                turn = _between(kind, _quaternion_at(before[t], at), _quaternion_at(after[t], at))
+                _set_quaternion(result[t], at, turn)
             elif kind != LEVEL:
                 result[t, at] = _wrap(kind, after[t, at] - before[t, at])
     return result
@@ -150,9 +148,8 @@ def resample(axes: Integers, path: Floats, offsets: Integers, starts: Floats, ne
             for kind, at, _, _, _ in axes:
                 if back and kind in (LEFT, RIGHT):
                     x, y, z = _log(_between(kind, _quaternion_at(after, at), _quaternion_at(before, at)))
-                    _set_quaternion(
-                        row, at, _compose(kind, _quaternion_at(after, at), _exp(x * back, y * back, z * back))
-                    )
+                    turn = _exp(x * back, y * back, z * back)
+                    _set_quaternion(row, at, _compose(kind, _quaternion_at(after, at), turn))
                 elif back and kind != LEVEL:
                     row[at] = _wrap(kind, row[at] + back * _wrap(kind, before[at] - after[at]))
     return result

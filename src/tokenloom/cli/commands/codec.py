@@ -13,7 +13,7 @@ from tokenloom.cli.shared import OutputFlags, print_result
 from tokenloom.core.errors import MissingExtra, require
 
 if TYPE_CHECKING:
-    from tokenloom.actions import ActionCodec, ActionSpace, Episode, Report
+    from tokenloom.actions import ActionCodec, Episode, Report
 
 log = logging.getLogger(__name__)
 
@@ -93,8 +93,11 @@ def run(arguments: FitFlags | ReportFlags) -> None:
 
 def _fit(arguments: FitFlags) -> None:
     from tokenloom.actions import ActionCodec
+    from tokenloom.actions.fit.tolerances import plain_space
+    from tokenloom.actions.space import as_space
 
-    space = _choose_space(arguments)
+    require(not (arguments.space and arguments.tolerance), "--tolerance is for plain numbers. A space has its own.")
+    space = as_space(arguments.space or plain_space(arguments.read(arguments.data), arguments.tolerance, None, "--"))
     if arguments.order is not None:
         space = space.with_order(arguments.order)
     options = {name: getattr(arguments, name) for name in ("horizon", "vocab_size", "rate", "work_dir")}
@@ -104,28 +107,10 @@ def _fit(arguments: FitFlags) -> None:
     log.info("Saved the codec in %s.", arguments.out)
 
 
-def _choose_space(arguments: FitFlags) -> "ActionSpace":
-    """Return the action space that --space names, or else one of plain numbers that suits the data."""
-    from tokenloom.actions.fit.tolerances import assumptions, plain_space
-    from tokenloom.actions.space import ActionSpace, as_space
-
-    if arguments.space:
-        require(not arguments.tolerance, "--tolerance is for plain numbers. A space has its own.")
-        return as_space(arguments.space)
-    episodes = arguments.read(arguments.data)
-    first = next(episodes)
-    if arguments.tolerance:
-        tolerance = arguments.tolerance if len(arguments.tolerance) > 1 else arguments.tolerance[0]
-        return ActionSpace.vector(first.actions.shape[1], tolerance=tolerance)
-    space = plain_space(episode.actions for episode in itertools.chain([first], episodes))
-    log.info("%s --tolerance or --space changes that.", assumptions(space, first.action_names))
-    return space
-
-
 def _report(arguments: ReportFlags) -> None:
     from tokenloom.actions import ActionCodec
     from tokenloom.actions.plot import plot_motion
-    from tokenloom.actions.space import as_space
+    from tokenloom.actions.space import find_space
 
     codec = ActionCodec.load(arguments.codec)
     if arguments.data is None:
@@ -134,15 +119,13 @@ def _report(arguments: ReportFlags) -> None:
         log.info("To plot true against decoded motion, add the data: tokenloom codec report CODEC DATA")
         return
     report = codec.measure(arguments.read(arguments.data), space=arguments.space)
-    matching = [space for space in codec.spaces if arguments.space in (None, space.name)]
-    space = matching[0] if matching else as_space(arguments.space or "")
     require(0 <= arguments.episode < report.episodes, f"--episode must be between 0 and {report.episodes - 1}.")
     _print_report(codec, report, arguments.json)
     folder = Path(arguments.codec).expanduser()
     path = Path(arguments.plot) if arguments.plot else (folder if folder.is_dir() else Path()) / "codec-motion.png"
     try:
         episode = next(itertools.islice(arguments.read(arguments.data), arguments.episode, None))
-        plot_motion(codec, space, episode, path)
+        plot_motion(codec, find_space(codec.spaces, arguments.space), episode, path)
         log.info("Plotted episode %d in %s.", arguments.episode, path)
     except MissingExtra as error:
         if arguments.plot:

@@ -43,18 +43,10 @@ def run(arguments: Arguments) -> None:
     policy = load_policy(arguments.model, rule=arguments.rule, device=arguments.device)
     if arguments.temperature is not None:
         policy.temperature = arguments.temperature
-    reset = {name: value for name in ("task", "command", "robot") if (value := getattr(arguments, name)) is not None}
-    result = rollout(
-        policy,
-        arguments.env,
-        episodes=arguments.episodes,
-        seed=arguments.seed,
-        options=options,
-        max_steps=arguments.max_steps,
-        video=arguments.video,
-        **reset,
-    )
-    values = asdict(result)
+    # `rollout` passes the last three on to the policy's `reset`.
+    names = ("episodes", "seed", "max_steps", "video", "task", "command", "robot")
+    flags = {name: getattr(arguments, name) for name in names}
+    values = asdict(rollout(policy, arguments.env, options=options, **flags))
     if not arguments.json:  # The score of each episode would flood the table.
         del values["scores"]
     print_result(values, arguments.json)

@@ -19,7 +19,7 @@ from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import Records, normalize_name
 from tokenloom.sources.io.streams import MAX_RECORD_CHARS, TOO_LONG, line_error, read_lines
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, list[str]]]  # Each row is the number of its first line, and its cells.
 
@@ -60,7 +60,7 @@ def read_csv_rows(path: Path, encoding: str | None, names: Collection[str], deli
 
     rows = _split_rows(path, chain(sample, lines), dialect)
     for line, cells in islice(rows, title_rows):
-        logger.info("%s, line %d: skipped %r above the header.", path, line, cells[0][:40])
+        log.info("%s, line %d: skipped %r above the header.", path, line, cells[0][:40])
     return dialect["delimiter"], rows
 
 

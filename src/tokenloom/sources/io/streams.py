@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenloom.core.charset import SAMPLE_BYTES, UTF_8, detect_encoding, is_plain_ascii
 from tokenloom.core.errors import InputError, require
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 20
 MAX_RECORD_CHARS = 64_000_000
@@ -145,8 +145,8 @@ def _choose_encoding(path: Path, data: bytes, requested: str | None) -> str:
     # These three codecs are detected from a byte-order mark. It wins, because one setting covers a whole folder.
     if requested and detected not in ("utf-8-sig", "utf-16", "utf-32"):
         if detected == "utf-8" and not codecs.lookup(requested).name.startswith("utf"):
-            logger.warning("%s looks like UTF-8, but --data.encoding has it read as %s.", path, requested)
+            log.warning("%s looks like UTF-8, but --data.encoding has it read as %s.", path, requested)
         return requested
     if detected not in UTF_8 and not requested:
-        logger.warning("Reading %s as %s. If that is wrong, set --data.encoding.", path, detected)
+        log.warning("Reading %s as %s. If that is wrong, set --data.encoding.", path, detected)
     return detected

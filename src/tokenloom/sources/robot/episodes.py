@@ -21,7 +21,7 @@ from tokenloom.sources.robot.keys import Column, NoActionsError
 from tokenloom.sources.robot.recording import Recording, bad_value_error, read_numbers
 from tokenloom.sources.text.columns import TEXT_COLUMNS
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Selection = tuple[list[Column], list[Column]]  # These are the action columns and the state columns.
 
@@ -83,7 +83,7 @@ def read_episodes(
         raise next(iter(skipped.values()))
     if skipped:
         names = ", ".join(map(str, list(skipped)[:5]))
-        logger.warning("Skipped %d file(s) without actions, such as %s.", len(skipped), names)
+        log.warning("Skipped %d file(s) without actions, such as %s.", len(skipped), names)
 
 
 def is_robot_data(path: str | os.PathLike[str]) -> bool:
@@ -219,10 +219,10 @@ def _log_selection(recording: Recording, actions: list[Column], states: list[Col
     more = ". --data.actions changes"
     if states:
         more = f", and states from {_describe(states)}. --data.actions and --data.states change"
-    logger.info("%s: %s actions from %s%s that.", recording.name, verb, _describe(actions), more)
+    log.info("%s: %s actions from %s%s that.", recording.name, verb, _describe(actions), more)
     non_numeric = [key for key in keys.matching("action*", recording.series) if not recording.series[key].numeric]
     if non_numeric and not named:  # An example is a gripper that is "open" or "closed".
-        logger.warning("%s: left %s out of the actions: not numeric.", recording.name, ", ".join(non_numeric))
+        log.warning("%s: left %s out of the actions: not numeric.", recording.name, ", ".join(non_numeric))
 
 
 def _describe(columns: list[Column]) -> str:

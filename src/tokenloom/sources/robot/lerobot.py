@@ -16,7 +16,7 @@ from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.robot.keys import natural_key
 from tokenloom.sources.robot.recording import Recording, Recordings, Series
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
@@ -102,4 +102,4 @@ def _flatten_names(names: Any) -> list[str]:
 def _warn_left_out(root: Path, indices: set[int], problem: str) -> None:
     if indices:
         shown = ", ".join(map(str, sorted(indices)[:10])) + (", ..." if len(indices) > 10 else "")
-        logger.warning("%s: left out %d episode(s) %s: %s.", root, len(indices), problem, shown)
+        log.warning("%s: left out %d episode(s) %s: %s.", root, len(indices), problem, shown)

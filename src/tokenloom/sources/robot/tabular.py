@@ -18,7 +18,7 @@ from tokenloom.sources.robot.arrays import UNNAMED_KEY
 from tokenloom.sources.robot.keys import CLOCK_KEY, EPISODE_KEY, matching, normalize_key
 from tokenloom.sources.robot.recording import Recording, Recordings, bad_value_error, read_numbers, shape_of, to_series
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Frame = dict[str, Any]
 
@@ -146,7 +146,7 @@ def _skip_units_row(path: Path, rows: Rows) -> Rows:
     head = list(islice(rows, 2))
     counts = [sum(not isinstance(_parse_cell(cell, decimal_comma=True), str) for cell in cells) for _, cells in head]
     if len(head) == 2 and counts[0] == 0 and counts[1] > 1:
-        logger.info("%s, line %d: skipped a row without numbers, such as one of units.", path, head.pop(0)[0])
+        log.info("%s, line %d: skipped a row without numbers, such as one of units.", path, head.pop(0)[0])
     return chain(head, rows)
 
 

@@ -28,11 +28,9 @@ def get_column(record: dict[str, Any], column: str) -> Any:
     if column in record:
         return record[column]
     nested = dict(walk_fields(record))
-    return (
-        nested[column]
-        if column in nested
-        else {normalize_name(k): v for k, v in nested.items()}[normalize_name(column)]
-    )
+    if column in nested:
+        return nested[column]
+    return {normalize_name(name): value for name, value in nested.items()}[normalize_name(column)]
 
 
 def choose_column(path: Path, sample: Iterable[dict[str, Any]], earlier: Iterable[str] = ()) -> str:

@@ -14,7 +14,7 @@ from tokenloom.sources.io.readers import RECORD_READERS, format_suffix, record_l
 from tokenloom.sources.io.streams import MAX_RECORD_CHARS, TOO_LONG, read_text
 from tokenloom.sources.text.columns import TEXT_COLUMNS, as_text, choose_column, get_column
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # The text column is detected from the first records of each file, up to these limits.
 SAMPLE_RECORDS = 1000
@@ -55,7 +55,7 @@ def read_documents(
     where = files[0] if len(files) == 1 else f"any of the {len(files)} files"
     require(found, f"There is no text in {where}: it is empty. Check --data.path and --data.column.")
     if blank:
-        logger.info("Skipped %d empty or null text(s).", blank)
+        log.info("Skipped %d empty or null text(s).", blank)
 
 
 def _plain_text_document(path: Path, encoding: str | None) -> Document | None:
@@ -81,7 +81,7 @@ def _record_documents(
             column = choose_column(path, objects, chosen)
             if column not in chosen:
                 chosen.append(column)
-                logger.info("Reading the text from column %r of %s; --data.column changes it.", column, path)
+                log.info("Reading the text from column %r of %s; --data.column changes it.", column, path)
     for number, record in records:
         try:
             text = _record_text(record, column or "text")

@@ -8,7 +8,7 @@ from tokenloom.core.errors import require
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, format_suffix
 from tokenloom.sources.io.walk import find_paths
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SUFFIXES = (*PLAIN_TEXT_SUFFIXES, *RECORD_READERS)
 
@@ -26,7 +26,7 @@ def find_files(path: str) -> list[Path]:
         f"Point --data.path at files that end in {', '.join(SUFFIXES)}, gzipped or not.",
     )
     if skipped:
-        logger.info("Skipped %d item(s) in %s: %s.", len(skipped), path, reasons)
+        log.info("Skipped %d item(s) in %s: %s.", len(skipped), path, reasons)
     return sorted(files)
 
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 
 from tokenloom.core.errors import InputError
 from tokenloom.inference.policy.rollout import rollout
-from tokenloom.inference.policy.video import filming
+from tokenloom.inference.policy.video import record_video
 
 FADE = "TokenloomFade-v0"
 
@@ -57,7 +57,7 @@ class Slides:
 
 
 def record(path, frames, steps, fps=10):
-    with filming(path, [Slides(frames, fps)]) as record_step:
+    with record_video(path, [Slides(frames, fps)]) as record_step:
         for step in range(1, steps + 1):
             record_step(step, {0: steps} if step == steps else {})
 

@@ -26,7 +26,7 @@ from tokenloom.actions.storage import RECORD, read_codec, write_codec
 from tokenloom.actions.streams import StreamDecoder, StreamEncoder
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 
-Given = ArrayLike | None
+Given = ArrayLike | None  # An optional argument: an array, a tensor or a list.
 
 
 class ActionCodec:

@@ -163,7 +163,7 @@ def _matching(episodes: Sequence[Episode]) -> list[int]:
 
 
 def _statistics(robot: Robot, episodes: Sequence[Episode], spec: CodecSpec) -> Statistics:
-    """The normalizers are fitted on a sample of the frames, and the limits of decoding on all of them."""
+    """Fit the normalizers on a sample of the frames, and the limits of constrained decoding on all of them."""
     coder, geometry = Coder(spec, robot.space, robot.settings.fps), robot.geometry
     stride = _stride(episodes, robot.state_width + robot.space.width)
     anchors, largest, max_tokens = [], np.zeros(len(geometry.grid)), 1

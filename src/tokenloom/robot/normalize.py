@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenloom.actions.kernels.motion import Floats
 
-CLIP = 4.0  # No input goes beyond this, however far a state lies outside the training data.
+CLIP = 4.0  # Normalized inputs are clipped to ±CLIP, however far a state lies outside the training data.
 
 
 @dataclass(frozen=True)

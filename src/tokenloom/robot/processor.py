@@ -26,7 +26,7 @@ from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.storage import read_codec, write_codec
 from tokenloom.actions.vocabulary import MAX_CHUNK_CELLS
 from tokenloom.core.errors import DamagedError, InputError, require
-from tokenloom.core.settings import convert, to_dict
+from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.modalities.cursor import CursorEncoder
 from tokenloom.robot.modalities.state import StateEncoder
@@ -34,6 +34,7 @@ from tokenloom.robot.modalities.task import task_ids
 from tokenloom.robot.normalize import Statistics
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.record import PolicySettings
+from tokenloom.storage.records import parse_record
 from tokenloom.text.files import TokenizerRecord, read_tokenizer, write_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
 
@@ -107,8 +108,11 @@ class Processor:
     def read(cls, folder: Path, content: Any) -> "Processor":
         """The inverse of `write`. Anyone may have edited the files, so all is checked before a kernel sees it."""
         source = f"The policy in {folder}"
+        record = parse_record(content, _PolicyRecord, source)
         try:
-            record = convert(_PolicyRecord, content, "policy")  # It refuses an unknown key, which might limit a robot.
+            # The schema lets two things pass that the reader of settings refuses: an unknown key, which might limit a
+            # robot, and a number that is not finite.
+            from_dict(_PolicyRecord, content)
         except InputError as error:
             raise DamagedError(f"{source} is damaged: {error}") from None
         spec, _ = read_codec(folder)

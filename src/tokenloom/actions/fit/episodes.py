@@ -100,7 +100,7 @@ def _fields(
 
 
 def _unpadded(fields: Mapping[str, Any]) -> list[Any]:
-    """The episodes of a record, without their padding."""
+    """The episodes of a record, each cut to its `lengths` entry if the batch is padded."""
     actions = fields["actions"]
     actions = as_array(actions, "actions") if hasattr(actions, "ndim") else actions
     episodes = list(actions) if depth(actions) == 3 else [actions]

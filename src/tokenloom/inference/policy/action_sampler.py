@@ -39,9 +39,9 @@ class ActionSampler:
     def sample(self, queries: Sequence[ChunkQuery], temperature: float) -> list["LazyChunk"]:
         """A chunk for each query. Those whose prompts have the same shape are decoded together, without padding."""
         groups: dict[tuple[int, int, int], list[int]] = {}
-        for index, seen in enumerate(query.observation for query in queries):
-            text = self.processor.prompt_ids(seen.robot, seen.task, 0)
-            groups.setdefault((seen.robot, len(text), len(seen.states)), []).append(index)
+        for index, observation in enumerate(query.observation for query in queries):
+            text = self.processor.prompt_ids(observation.robot, observation.task, 0)
+            groups.setdefault((observation.robot, len(text), len(observation.states)), []).append(index)
         chunks: dict[int, LazyChunk] = {}
         for indices in groups.values():
             batch = _DecodingBatch(self, [queries[index] for index in indices], temperature)
@@ -64,6 +64,8 @@ class LazyChunk:
 
 
 class _DecodingBatch:
+    """Chunks that are decoded in lockstep, with one KV cache and one grammar."""
+
     def __init__(self, sampler: ActionSampler, queries: list[ChunkQuery], temperature: float) -> None:
         self._sampler, self._queries, self._temperature = sampler, queries, temperature
         processor, trunk, robot = sampler.processor, sampler.network.trunk, queries[0].observation.robot

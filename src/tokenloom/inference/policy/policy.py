@@ -209,6 +209,7 @@ def warm_up(policy: Policy) -> None:
 
 
 def _texts(task: Any, count: int) -> list[str | None]:
+    """The task of each of `count` environments, from one text for all or one for each."""
     texts = list(task) if isinstance(task, list | tuple) else [task] * count
     valid = len(texts) == count and all(text is None or isinstance(text, str) for text in texts)
     require(valid, "The task must be a text, or one for each environment.")

@@ -13,10 +13,10 @@ import numpy as np
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.inference.policy.environments import env_action, make_env, state_vector
-from tokenloom.inference.policy.video import filming
+from tokenloom.inference.policy.video import record_video
 
 GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
-FILMED = 4  # The episodes in a video.
+RECORDED = 4  # The episodes in a video.
 
 
 class Actor(Protocol):
@@ -94,13 +94,13 @@ def run_group(
 ) -> list[Outcome]:
     """Run an episode for each seed, in lockstep as one batch. A finished row repeats its last observation."""
     with ExitStack() as stack:
-        filmed = 0 if video is None else FILMED
+        recorded = 0 if video is None else RECORDED
         envs = [
-            stack.enter_context(make_env(env, seed, options, max_steps, render=row < filmed))
+            stack.enter_context(make_env(env, seed, options, max_steps, render=row < recorded))
             for row, seed in enumerate(seeds)
         ]
         states = [state_vector(each.reset(seed=seed)[0]) for each, seed in zip(envs, seeds, strict=True)]
-        film = None if video is None else stack.enter_context(filming(Path(video), envs[:filmed]))
+        record_step = None if video is None else stack.enter_context(record_video(Path(video), envs[:recorded]))
         policy.reset(seed=list(seeds), **reset_options)
         scores = [-math.inf] * len(envs)
         successes: list[bool | None] = [None] * len(envs)
@@ -117,8 +117,8 @@ def run_group(
                     successes[row] = bool(successes[row]) or any(reports)
                 if terminated or truncated:
                     lengths[row] = step
-            if film:
-                film(step, {row: length for row, length in lengths.items() if row < filmed})
+            if record_step:
+                record_step(step, {row: length for row, length in lengths.items() if row < recorded})
             if len(lengths) == len(envs):
                 break
     return [Outcome(seed, scores[row], successes[row], lengths[row]) for row, seed in enumerate(seeds)]

@@ -19,7 +19,7 @@ _MUJOCO_HINT = "Without a screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa
 
 
 @contextmanager
-def filming(path: Path, envs: Sequence[Any]) -> Iterator[Callable[[int, Mapping[int, int]], None]]:
+def record_video(path: Path, envs: Sequence[Any]) -> Iterator[Callable[[int, Mapping[int, int]], None]]:
     """Record `envs` to `path`, which appears only when the video is complete.
 
     Call the yielded function after each step, with the number of steps taken and the length of each finished episode

@@ -20,6 +20,7 @@ from tokenloom.sources.robot.keys import ACTIONS, match_layout, natural_key
 from tokenloom.sources.robot.recording import Recording, Recordings, Series
 
 UNNAMED_KEY = "array"  # This is the key of an array that is stored without a name.
+_PICKLED = "holds pickled objects. Save plain numbers instead."
 _ROLE_IN_NAME = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
 
 
@@ -63,9 +64,7 @@ def read_npy(path: Path) -> Recordings:
     files = {file.stem: file for file in sorted(path.glob("[!.]*.npy"))} if path.is_dir() else {key: path}
     for file in files.values():
         with file.open("rb") as stream:
-            require(
-                not _read_npy_header(stream)[1].hasobject, f"{file} holds pickled objects. Save plain numbers instead."
-            )
+            require(not _read_npy_header(stream)[1].hasobject, f"{file} {_PICKLED}")
     yield from _split_episodes(str(path), {key: np.load(file, mmap_mode="r") for key, file in files.items()}, {})
 
 
@@ -91,8 +90,7 @@ class _NpzArray:
         return min(self.archive.getinfo(self.name).compress_size, Path(str(self.archive.filename)).stat().st_size)
 
     def _load(self) -> Any:
-        problem = "holds pickled objects. Save plain numbers instead."
-        require(not self.dtype.hasobject, f"{self.archive.filename}: {self.name} {problem}")
+        require(not self.dtype.hasobject, f"{self.archive.filename}: {self.name} {_PICKLED}")
         with self.archive.open(self.name) as stream:
             return np.lib.format.read_array(stream)
 
@@ -150,7 +148,7 @@ def _load_series(name: str, array: Any, part: Any) -> Any:
 def _load_checked(name: str, array: Any, part: Any) -> Any:
     """Load `array[part]`. A header can declare any shape, and zarr's any codec, so both are checked first."""
     codecs = repr([getattr(array, kind, ()) for kind in ("filters", "compressors")])
-    require("pickle" not in codecs.lower(), f"{name} holds pickled objects. Save plain numbers instead.")
+    require("pickle" not in codecs.lower(), f"{name} {_PICKLED}")
     # An npz array is decompressed whole, and a chunked array at least one chunk at a time.
     shape = np.broadcast_to(0, array.shape or ())[... if isinstance(array, _NpzArray) else part].shape
     count = max(math.prod(shape), math.prod(getattr(array, "chunks", None) or ()))

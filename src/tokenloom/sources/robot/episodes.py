@@ -3,8 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def read_episodes(
     states = [states] if isinstance(states, str) else states
     sources = find_sources(path)
     # If any file has an action key, a table without one is unrelated, and its columns are not assumed to be actions.
-    assume_actions = len(sources) == 1 or not any(_has_action_key(source, encoding) for source in sources)
+    assume_actions = len(sources) == 1 or not any(_probe(each, _has_action_key, 1, encoding) for each in sources)
     first: tuple[str, Selection] | None = None
     skipped: dict[Path, InputError] = {}
     for source in sources:
@@ -96,45 +96,42 @@ def is_robot_data(path: str | os.PathLike[str]) -> bool:
         has_texts = any(format_suffix(file) in PLAIN_TEXT_SUFFIXES for file in visible)
         if all(format_of(source) in BINARY_READERS for source in sources) and not has_texts:
             return True
-        sample = sources[:5]
-        return any(map(_has_action_key, sample)) or (not has_texts and all(map(_is_numeric_table, sample)))
+        has_actions = any(_probe(source, _has_action_key, 1) for source in sources[:5])
+        return has_actions or (not has_texts and all(_probe(source, _is_numeric_table, 20) for source in sources[:5]))
     return False
 
 
-def _has_action_key(source: Path, encoding: str | None = None) -> bool:
-    """Whether the first episode of a source has a default action key that holds numbers."""
-    with _probing(source):
-        for recording in read_recordings(source, encoding, (), limit=1):
-            found = keys.match_layout(recording, keys.ACTIONS)
-            width = sum(read_numbers(recording, key).shape[1] for key in found)
-            names = {*map(normalize_name, recording.series)}
-            if width == 1 and names & _TEXT_OR_CHAT_COLUMNS and not keys.match_layout(recording, keys.STATES):
-                return False  # These are texts with a label that is called action.
-            # A single column such as "action_count" is not enough.
-            return width > 1 or [*map(keys.normalize_key, found)] in (["action"], ["actions"])
-    return False
+def _probe(source: Path, test: Callable[[Recording], bool], limit: int, encoding: str | None = None) -> bool:
+    """Apply `test` to the first episode in the first `limit` records of a source. An unreadable source fails it.
 
-
-def _is_numeric_table(source: Path) -> bool:
-    """Whether a source starts as a table of numbers, which no text could be read from."""
-    with _probing(source):
-        for recording in read_recordings(source, None, (), limit=20):
-            sizes = (read_numbers(recording, key).size for key in recording.series)
-            return keys.is_numeric_table(recording) and all(sizes)
-    return False
-
-
-@contextmanager
-def _probing(source: Path) -> Iterator[None]:
-    """Silence errors and warnings while probing a source, because reading it in full reports them."""
+    Errors and warnings are silenced, because reading the source in full reports them.
+    """
     readers = logging.getLogger("tokenloom.sources")
     level = readers.level
     readers.setLevel(logging.ERROR)
     try:
         with suppress(InputError), blame_file(source):
-            yield
+            for recording in read_recordings(source, encoding, (), limit):
+                return test(recording)
     finally:
         readers.setLevel(level)
+    return False
+
+
+def _has_action_key(recording: Recording) -> bool:
+    """Whether a recording has a default action key that holds numbers."""
+    found = keys.match_layout(recording, keys.ACTIONS)
+    width = sum(read_numbers(recording, key).shape[1] for key in found)
+    names = {*map(normalize_name, recording.series)}
+    if width == 1 and names & _TEXT_OR_CHAT_COLUMNS and not keys.match_layout(recording, keys.STATES):
+        return False  # These are texts with a label that is called action.
+    # A single column such as "action_count" is not enough.
+    return width > 1 or [*map(keys.normalize_key, found)] in (["action"], ["actions"])
+
+
+def _is_numeric_table(recording: Recording) -> bool:
+    """Whether a recording is a table of numbers, which no text could be read from."""
+    return keys.is_numeric_table(recording) and all(read_numbers(recording, key).size for key in recording.series)
 
 
 def _align_columns(name: str, chosen: Selection, first_name: str, first: Selection) -> Iterator[list[Column]]:

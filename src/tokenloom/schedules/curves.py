@@ -6,21 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from itertools import pairwise
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from tokenloom.core.errors import require, require_integer, suggest
 from tokenloom.core.resume_rules import fixed
 
-Kind = Literal[
-    "warmup_stable_decay",
-    "cosine",
-    "cosine_with_warmup",
-    "cosine_with_restarts",
-    "polynomial_with_warmup",
-    "linear_with_warmup",
-    "constant_with_warmup",
-    "inverse_sqrt",
-]
 Phase = Literal["warmup", "stable", "decay", "done"]
 
 
@@ -36,6 +26,11 @@ class ScheduleKind(StrEnum):
     CONSTANT_WITH_WARMUP = "constant_with_warmup"
     INVERSE_SQRT = "inverse_sqrt"
 
+
+if TYPE_CHECKING:  # A type checker cannot follow a Literal that is built at run time.
+    Kind = str
+else:
+    Kind = Literal[tuple(kind.value for kind in ScheduleKind)]
 
 _DEFAULT_DECAY = 0.3
 _ENDLESS = ("constant_with_warmup", "inverse_sqrt")  # These do not depend on the length of the run.

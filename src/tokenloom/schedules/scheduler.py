@@ -2,14 +2,14 @@
 
 import weakref
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tokenloom.core.errors import require
-from tokenloom.schedules.curves import Kind, Phase, Schedule, ScheduleConfig, ScheduleKind
+from tokenloom.schedules.curves import Phase, Schedule, ScheduleConfig, ScheduleKind
 
 _VERSION = 1
 
@@ -77,6 +77,6 @@ def get_scheduler(
     The options are those of the `[schedule]` settings. One that the kind does not use is refused.
     """
     shape = (min_lr_ratio, cycles, power, stable_steps, decay_steps, decay, start_at_zero, clip_floor)
-    config = ScheduleConfig(cast(Kind, str(kind)), warmup_steps, *shape)
+    config = ScheduleConfig(str(kind), warmup_steps, *shape)
     require(warmup_steps is not None or kind == "cosine", f"{kind} needs warmup_steps, which may be 0.")
     return Scheduler(optimizer, Schedule(config, total_steps))

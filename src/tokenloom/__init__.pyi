@@ -18,7 +18,7 @@ from .inference.load import Artifact as Artifact
 from .inference.load import load_artifact as load_artifact
 from .inference.policy.policy import Policy as Policy
 from .inference.policy.rollout import rollout as rollout
-from .inference.text.conversation import Conversation as Conversation
+from .inference.text.model import Conversation as Conversation
 from .inference.text.model import TextModel as TextModel
 from .models.build import build_model as build_model
 from .models.config import ModelConfig as ModelConfig

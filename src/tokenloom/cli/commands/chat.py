@@ -19,7 +19,7 @@ class Arguments(GenerationFlags):
 
 
 def run(arguments: Arguments) -> None:
-    from tokenloom.inference.text.conversation import Conversation
+    from tokenloom.inference.text.model import Conversation
 
     model = arguments.load_model()
     is_terminal = sys.stdin.isatty()

@@ -89,7 +89,7 @@ def test_an_lstm_is_exported_as_its_model_folder(corpus, tmp_path):
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 3}, "layers.2"),
-        ({"tie_word_embeddings": True}, "tied"),
+        ({"tie_word_embeddings": True}, "model says that its embeddings are tied"),
     ],
     ids=str,
 )

@@ -13,7 +13,7 @@ def fill_network(model: nn.Module, found: Located, base: Located | None = None) 
     """Load the weights into the model. A LoRA is merged into its base, which is located unless it is given."""
     if isinstance(folder := found.folder, Pretrained):
         tensors = {name: tensor for shard in folder.shards for name, tensor in read_tensors(shard).items()}
-        assign_weights(model, folder.format.import_tensors(tensors, folder.settings), folder.name)
+        assign_weights(model, folder.format.import_tensors(tensors, folder.settings, folder.name), folder.name)
     elif lora := found.lora:
         # The recursion ends: a fingerprint covers that of the base, so no LoRA can be among its own bases.
         fill_network(model, base or locate_base(lora))

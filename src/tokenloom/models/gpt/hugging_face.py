@@ -99,9 +99,9 @@ def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any]
     if typed.factor is None:
         raise InputError("the RoPE scaling has no factor")
     scaling = {"kind": kind, "factor": typed.factor, "original_context": original_context}
-    for ours, theirs in zip(("low_turns", "high_turns"), _TURNS.get(kind, ()), strict=False):
-        if rope.get(theirs):
-            scaling[ours] = rope[theirs]
+    if kind in _TURNS:
+        names = zip(("low_turns", "high_turns"), _TURNS[kind], strict=True)
+        scaling |= {ours: rope[theirs] for ours, theirs in names if rope.get(theirs)}
     if kind == "yarn":
         scaling["attention_factor"] = rope.get("attention_factor") or 1 + 0.1 * math.log(max(1, typed.factor))
     return scaling
@@ -125,12 +125,12 @@ def _write_scaling(scaling: RopeScaling) -> dict[str, Any]:
     return rope | ({"attention_factor": scaling.attention_factor} if scaling.kind == "yarn" else {})
 
 
-def import_tensors(tensors: dict[str, "Tensor"], settings: ModelConfig) -> dict[str, "Tensor"]:
+def import_tensors(tensors: dict[str, "Tensor"], settings: ModelConfig, source: str) -> dict[str, "Tensor"]:
     """The tensors under our names, without the RoPE frequencies and the second copy of tied embeddings."""
     ours = {name.removeprefix("model."): t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     if settings.tied and (head := ours.pop("lm_head.weight", None)) is not None:
         same = head.equal(ours.setdefault("embed_tokens.weight", head))
-        require(same, "The model's config.json says that its embeddings are tied, but it holds two that differ.")
+        require(same, f"{source} says that its embeddings are tied, but holds two that differ.")
     return ours
 
 

@@ -48,9 +48,9 @@ def write_text(path: Path, text: str) -> None:
 
 def discard(folder: Path) -> None:
     """Delete a folder so that a kill cannot leave half of it under its own name."""
-    doomed = _partial(folder.with_name(f"{folder.name}.old"))
-    _delete(doomed)
-    _delete(folder.rename(doomed))
+    renamed = _partial(folder.with_name(f"{folder.name}.old"))
+    _delete(renamed)
+    _delete(folder.rename(renamed))
 
 
 def sweep(folder: Path) -> None:

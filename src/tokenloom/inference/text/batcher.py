@@ -61,12 +61,12 @@ class ContinuousBatcher:
         if self._unknown is not None:  # The unknown token stands for no text.
             logits[:, self._unknown] = -torch.inf
         tokens, pieces = {}, []
-        for row, (generation, own) in enumerate(zip(self.active, logits.unbind(), strict=True)):
+        for row, (generation, row_logits) in enumerate(zip(self.active, logits.unbind(), strict=True)):
             piece = ""
             if generation.cancelled:
                 generation.finish_reason = "stop"
             elif generation.new_tokens < generation.max_tokens:
-                token = tokens[row] = int(generation.sampler(own, generation.generator))
+                token = tokens[row] = int(generation.sampler(row_logits, generation.generator))
                 generation.new_tokens += 1
                 ended = token in self._stop_ids or token == generation.end_of_turn
                 piece = "" if ended else generation.detokenizer.push(token)

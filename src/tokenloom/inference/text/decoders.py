@@ -29,11 +29,11 @@ class CachedDecoder:
         self._capacity = 0
         self.logits = torch.empty(0)
 
-    def add(self, prompts: Sequence[list[int]], room: int, keep: bool) -> None:
+    def add(self, prompts: Sequence[list[int]], max_tokens: int, keep: bool) -> None:
         """Begin new rows, after the present ones or in their place. A lone prompt reuses its cached prefix."""
         old, windows, capacity = self._state, self._windows, self._capacity
         kept = len(windows) if keep else 0
-        self._capacity = max(capacity if keep else 0, max(map(len, prompts)) + room)
+        self._capacity = max(capacity if keep else 0, max(map(len, prompts)) + max_tokens)
         self._capacity = min(self._capacity, self._model.max_positions or self._capacity)
         self._windows = windows[:kept] + [prompt[-self._capacity :] for prompt in prompts]
         if keep and self._capacity == capacity:  # One copy, with placeholders for the new rows.
@@ -61,18 +61,18 @@ class CachedDecoder:
         self.logits = logits[:, -1]
 
     def _prefill(self, row: int, past: tuple[list[int], Any] | None = None) -> Tensor:
-        window, known = self._windows[row], 0
+        window, cached = self._windows[row], 0
         state, logits = self._model.new_state(1, len(window)), torch.empty(1, 1, 0)
         if past:
-            known = common_prefix_length(past[0], window[:-1])
+            cached = common_prefix_length(past[0], window[:-1])
             if isinstance(past[1], RewindableState):
-                past[1].rewind_to(known)
-            elif known < len(past[0]):
-                known = 0
-            if known:
+                past[1].rewind_to(cached)
+            elif cached < len(past[0]):
+                cached = 0
+            if cached:
                 state.put(0, past[1])
         if window:  # With a context of one token, nothing is left after a restart.
-            ids = torch.tensor([window[known:]], device=self._device)
+            ids = torch.tensor([window[cached:]], device=self._device)
             short = ids.shape[1] <= getattr(self._step, "max_prefill_tokens", 0)
             logits, state = self._step(ids, state) if short else _prefill_forward(self._model, ids, state)
         self._state.put(row, state)
@@ -94,7 +94,7 @@ class PlainDecoder:
         self._model, self._context, self._device = model, context or 0, device
         self._windows: list[list[int]] = []
 
-    def add(self, prompts: Sequence[list[int]], room: int, keep: bool) -> None:
+    def add(self, prompts: Sequence[list[int]], max_tokens: int, keep: bool) -> None:
         self._read([*self._windows, *prompts] if keep else prompts)
 
     def advance(self, tokens: dict[int, int]) -> None:

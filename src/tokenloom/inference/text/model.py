@@ -63,6 +63,7 @@ class Conversation:
         """The reply, in pieces. As much of it as is taken becomes the assistant's turn."""
         turns = [*self.messages, {"role": "user", "content": text}]
         shown, first = list(turns), int(turns[0]["role"] == "system")
+        # Drop the oldest exchanges until the prompt leaves room for a reply. The system turn stays.
         limit = getattr(self._generator.model, "max_positions", None) or float("inf")
         room = min(options.get("max_tokens", 200), limit / 4)
         while len(ids := self._generator.chat_prompt(shown)) + room > limit and len(shown) > first + 2:

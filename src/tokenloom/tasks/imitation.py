@@ -55,8 +55,7 @@ class Imitation(Task):
         return not any(source.column for source in sources) and is_robot_data(sources[0].path)
 
     def inherit(self, origin: Origin | None) -> Self:
-        own = self.overrides.model, self.overrides.tokenizer
-        built_in = not self.overrides.has_data and all(each is None for each in own)
+        built_in = not self.overrides.has_data and self.overrides.model is None and self.overrides.tokenizer is None
         require(built_in, "A policy takes its data from files, and builds its own network.")
         require(
             self.config.tokenizer == TokenizerConfig(),
@@ -89,14 +88,14 @@ class Imitation(Task):
 
     @cached_property
     def processor(self) -> Processor:
-        """The store's processor, with this run's own way of acting and its limits on each robot's actions."""
+        """The store's processor, with the settings that a run may change, such as temperature and action limits."""
         config, dataset = self.config, self._datasets.train
         acting = {name: value for name, value in to_dict(config.policy).items() if may_change(PolicyConfig, name)}
         robots = list(dataset.processor.robots)
-        for source, number in zip(config.data.sources, dataset.source_robots, strict=True):
-            given = vars(source.robot or config.robot)
+        for source, stored in zip(config.data.sources, dataset.sources, strict=True):
+            given, robot = vars(source.robot or config.robot), robots[stored.robot]
             limits = {name: value for name, value in given.items() if value and may_change(RobotConfig, name)}
-            robots[number] = replace(robots[number], settings=replace(robots[number].settings, **limits))
+            robots[stored.robot] = replace(robot, settings=replace(robot.settings, **limits))
         return replace(dataset.processor, settings=replace(dataset.processor.settings, **acting), robots=tuple(robots))
 
     def build_network(self, seed: int) -> PolicyNetwork:
@@ -148,24 +147,24 @@ class Imitation(Task):
 
     @classmethod
     def load(cls, found: Located, device: torch.device, **options: Any) -> Policy:
-        from tokenloom.inference.policy.load import load_policy_parts
+        from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.inference.policy.policy import Policy
 
-        return Policy(*load_policy_parts(found, device))
+        return Policy(ActionSampler.load(found, device))
 
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.data.robot.dataset import RobotDataset
-        from tokenloom.inference.policy.load import load_policy_parts
-        from tokenloom.inference.policy.open_loop import chunk_errors
+        from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.tasks.objectives import summed_loss
+        from tokenloom.tasks.policy_eval import chunk_errors
 
-        network, processor = load_policy_parts(found, device)
-        one_robot = len(processor.robots) == 1
-        require(one_robot or not self.config.data.sources, "A policy of several robots is evaluated on its own split.")
-        replace(self, config=replace(self.config, robot=processor.robots[0].asked)).open_for_evaluation(found.folder)
+        sampler = ActionSampler.load(found, device)
+        robot, *others = sampler.processor.robots
+        require(not (others and self.config.data.sources), "A policy of several robots is evaluated on its own split.")
+        replace(self, config=replace(self.config, robot=robot.asked)).open_for_evaluation(found.folder)
         examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
-        loss = summed_loss(network, examples, int(examples.lengths.max()), device) / tokens
-        errors = chunk_errors(network, processor, examples, _EVALUATED_CHUNKS)
+        loss = summed_loss(sampler.network, examples, int(examples.lengths.max()), device) / tokens
+        errors = chunk_errors(sampler, examples, _EVALUATED_CHUNKS)
         return Evaluation(loss, perplexity(loss), None, tokens, 0, errors)
 
     @classmethod
@@ -195,8 +194,7 @@ class Imitation(Task):
         ]
         for source in self.config.data.sources:
             given = source.robot or self.config.robot
-            nearest = min((disagreements(robot, given) for robot in processor.robots), key=len)
-            changes += nearest
+            changes += min((disagreements(robot, given) for robot in processor.robots), key=len)  # The nearest robot's.
         require(
             not changes,
             f"These settings would give other meanings to the inputs and ids of {origin.path}: {'; '.join(changes)}. "

@@ -28,14 +28,14 @@ class Sample:
     start: CodecState
     tokens: Integers
     actions: Floats  # The demonstrated actions of the chunk, as far as the episode goes.
-    previous: Floats | None  # The action before the chunk, unless the episode begins here.
+    previous: Floats  # The action before the chunk, or its first action if the episode begins here.
 
 
 @dataclass(frozen=True)
-class _Source:
+class SourceFiles:
     """The memory-mapped files of one split of one data source."""
 
-    robot: int
+    robot: int  # An index into `Processor.robots`.
     tasks: list[str]
     frames: Floats  # A row for each frame of either split: its action, then its state.
     tokens: np.ndarray
@@ -52,7 +52,7 @@ class _Source:
 
 @dataclass(frozen=True)
 class RobotDataset(StoreDataset):
-    """The loss mask covers only the action tokens.
+    """An example for each frame: a prompt and then an action chunk. The loss mask covers only the action tokens.
 
     With `noise`, examples are augmented by state noise and history dropout. Both draw from numpy's global
     generator, which the trainer seeds for each micro-batch.
@@ -66,18 +66,13 @@ class RobotDataset(StoreDataset):
 
     @cached_property
     def counts(self) -> list[int]:
-        return [len(source.chunks) for source in self._sources]
-
-    @property
-    def source_robots(self) -> list[int]:
-        """The index in `Processor.robots` of each source's robot."""
-        return [source.robot for source in self._sources]
+        return [len(source.chunks) for source in self.sources]
 
     @cached_property
     def lengths(self) -> Integers:
         """The number of input positions of each example, without history dropout."""
         lengths = []
-        for source in self._sources:
+        for source in self.sources:
             first, stop, frame, episode, _, task = source.chunks.T
             texts = np.array([len(self.processor.prompt_ids(source.robot, text, 0)) for text in source.tasks], int)
             history = np.minimum(frame - episode + 1, self.processor.settings.history)
@@ -86,7 +81,7 @@ class RobotDataset(StoreDataset):
 
     def sample(self, index: int) -> Sample:
         number, index = self.locate(index)
-        source = self._sources[number]
+        source = self.sources[number]
         first, stop, frame, episode, end, task = source.chunks[index].tolist()
         robot, settings, start = self.processor.robots[source.robot], self.processor.settings, source.starts[index]
         width, points = robot.space.width, len(robot.geometry.origin)
@@ -96,7 +91,7 @@ class RobotDataset(StoreDataset):
             CodecState(start[None, :points].copy(), start[None, points:].astype(np.int64)),
             source.tokens[first:stop].astype(np.int64),
             source.frames[frame : min(end, frame + settings.horizon), :width],
-            source.frames[frame - 1, :width] if frame > episode else None,
+            source.frames[max(episode, frame - 1), :width],
         )
 
     def __getitem__(self, index: int) -> Example:
@@ -113,7 +108,7 @@ class RobotDataset(StoreDataset):
         return Example(ids, np.arange(len(ids)) >= prompt.ids.shape[1], features)
 
     @cached_property
-    def _sources(self) -> list[_Source]:
+    def sources(self) -> list[SourceFiles]:
         folder, processor, sources = self.store.folder, self.processor, []
         damaged = DamagedError(f"{folder} is damaged: its chunks lie outside its files. Delete it.")
         for number, record in enumerate(self.store.record["sources"]):
@@ -124,7 +119,7 @@ class RobotDataset(StoreDataset):
             chunks = mapped(folder / f"{stem}.chunks", "<i8", 6)
             starts = mapped(folder / f"{stem}.starts", "<f8", len(robot.geometry.origin) + len(robot.geometry.grid))
             tasks, tokens = _read_tasks(folder / f"{number}.tasks"), self.store.tokens(number, self.split)
-            sources.append(_Source(index, tasks, frames, tokens, chunks, starts))
+            sources.append(SourceFiles(index, tasks, frames, tokens, chunks, starts))
         if self.store.vocab_size != processor.vocab_size or not all(s.is_in_bounds() for s in sources):
             raise damaged
         return sources

@@ -10,7 +10,11 @@ from tokenloom.actions.geometry.paths import CodecState
 from tokenloom.actions.grammar import Grammar
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.streams import StreamDecoder
+from tokenloom.checkpoint.locate import Located
+from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.core.errors import require
+from tokenloom.models.build import build_policy
+from tokenloom.models.family import Shape, get_family, resolve_model
 from tokenloom.models.policy import PolicyNetwork
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
@@ -21,7 +25,7 @@ class ChunkQuery:
     """All that a sampled action chunk depends on."""
 
     observation: Observation
-    start: CodecState  # It has one row.
+    start: CodecState  # The decoder's state before the chunk, as a batch of one.
     generator: np.random.Generator
 
 
@@ -35,6 +39,21 @@ class ActionSampler:
         # For each robot, a grammar that allows no larger step than the training data has.
         pairs = zip(processor.coders, processor.statistics, strict=True)
         self.rules = [coder.rules_within(statistics.max_step, coder.horizon) for coder, statistics in pairs]
+
+    @classmethod
+    def load(cls, found: Located, device: torch.device) -> "ActionSampler":
+        """Load a stored policy. A description that is too large for its weights is refused before anything is built."""
+        assert found.folder
+        processor = Processor.read(found.folder.path, found.folder.assets["policy"])
+        settings, (features, motion, widths) = resolve_model(found.folder.settings), processor.shape
+        width = get_family(settings.kind).embedding_width(settings)
+        encoders = width * (width + sum(widths) + motion * features.shape[1])  # A lower bound on their parameters.
+        fits = processor.vocab_size <= Shape.of(settings).vocab_size and encoders <= found.stored_parameters
+        require(fits, f"{found.weights} does not fit the policy that is described beside it.")
+        found.check_size(settings)
+        network = build_policy(settings, 0, features, motion, widths)
+        load_weights(network, found.weights)
+        return cls(network.to(device).eval(), processor)
 
     def sample(self, queries: Sequence[ChunkQuery], temperature: float) -> list["LazyChunk"]:
         """A chunk for each query. Those whose prompts have the same shape are decoded together, without padding."""
@@ -79,7 +98,7 @@ class _DecodingBatch:
         self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
         self._decoders = [StreamDecoder(coder, query.start, None) for query in queries]
         self._limits = processor.robots[robot].limits
-        self._tokens: Integers | None = None  # The last that were sampled.
+        self._tokens: Integers | None = None  # Each row's latest token, or None before the prefill.
         self.frames: list[list[Floats]] = [[] for _ in queries]
 
     def step(self) -> None:

@@ -14,9 +14,7 @@ from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery, LazyChunk
-from tokenloom.models.policy import PolicyNetwork
 from tokenloom.robot.observation import Observation, read_observation
-from tokenloom.robot.processor import Processor
 
 
 @dataclass
@@ -42,13 +40,13 @@ class Policy:
     have the same leading axis. A batch keeps its size until the next `reset`.
     """
 
-    def __init__(self, network: PolicyNetwork, processor: Processor) -> None:
-        self._sampler, self._processor = ActionSampler(network, processor), processor
-        self.horizon: int = processor.codec.horizon
+    def __init__(self, sampler: ActionSampler) -> None:
+        self._sampler, self._processor = sampler, sampler.processor
+        self.horizon: int = self._processor.codec.horizon
         """The action horizon: the number of frames in an action chunk."""
-        self.execute: int = processor.settings.execute
+        self.execute: int = self._processor.settings.execute
         """The execution horizon: the number of frames that `act` takes from a chunk before it plans again."""
-        self.temperature: float = processor.settings.temperature
+        self.temperature: float = self._processor.settings.temperature
         """The sampling temperature of action tokens. 0 is greedy decoding."""
         self.reset()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.geometry.paths import CodecState, Geometry
+from tokenloom.actions.geometry.paths import CodecState, Geometry, chunk_of
 from tokenloom.actions.inputs import as_array, as_boundary
 from tokenloom.actions.kernels import motion, parse, segment
 from tokenloom.actions.kernels.motion import Floats, Integers
@@ -94,7 +94,7 @@ class Coder:
             cells = np.zeros((coded[-1], len(self.geometry.grid)), np.int64)
             place = parse.read(self.rules, self.arms, cursors, ids, id_offsets, cells, coded)
             if place >= 0:
-                chunk = int(np.searchsorted(id_offsets, place, side="right")) - 1
+                chunk = chunk_of(id_offsets, place)
                 finished = self.frames_done(cursors)[chunk] == frames[chunk]
                 raise self.invalid_token(chunk, place - id_offsets[chunk], ids[place], finished)
             short = self.frames_done(cursors) < frames
@@ -140,9 +140,9 @@ class Coder:
             own = self.geometry.cells[c.name]
             step = np.minimum(steps[own] * (math.sqrt(3) if c.format else 1) + 2, motion.MAX_STEP)
             sizes[own] = len(c.levels) or step * c.order
-        profiles, count = {profile.name: profile for profile in self.vocabulary.profiles}, 0
-        for arm, columns in zip(arms_of(self.space), self.arms.columns, strict=True):
-            profile = profiles[arm.profile]
+        count = 0
+        for root, columns in zip(self.arms.roots, self.arms.columns, strict=True):
+            profile = self.vocabulary.profiles[root]
             for size in sizes[columns[: profile.dims]].astype(np.int64).tolist():
                 count += 1 if size <= profile.radius else len(f"{size:x}") + 1
         return count * self.geometry.codec_frames(frames)

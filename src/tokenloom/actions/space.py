@@ -6,13 +6,13 @@ import numbers
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tokenloom.actions.presets import PRESETS, Table
+from tokenloom.actions.presets import PRESETS
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.core.toml import read_toml, to_toml
@@ -164,7 +164,24 @@ class ActionSpace:
 
         A keyword changes the components of that name, on each arm: `gripper={"levels": (-1, 1)}`.
         """
-        return cls(_preset_components(name, order, changes), name)
+        require(name in PRESETS, f"There is no preset {name!r}. {suggest(name, PRESETS)}")
+        arms, parts = PRESETS[name]
+        names, keys = [part["name"] for part in parts], [field.name for field in fields(Component)][2:]
+        for changed, table in changes.items():
+            require(changed in names, f"The preset {name} has no component {changed!r}. {suggest(changed, names)}")
+            for key in table:
+                require(key in keys, f"A preset's component has no setting {key!r}. {suggest(key, keys)}")
+        components, column = [], 0  # The components take their columns in order, arm after arm.
+        for arm, part in itertools.product(arms, parts):
+            part = part | changes.get(part["name"], {})
+            width = part.pop("width", None) or FORMAT_WIDTHS.get(part["format"], 3)
+            if part.get("kind") != "level":
+                part.pop("levels", None)  # A gripper that was made continuous has none.
+                part.setdefault("order", order)
+            part |= {"name": f"{arm}_{part['name']}".lstrip("_"), "arm": arm, "columns": range(column, column + width)}
+            components.append(Component(**part))
+            column += width
+        return cls(tuple(components), name)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "ActionSpace":
@@ -218,28 +235,6 @@ def arms_of(space: ActionSpace) -> tuple[Arm, ...]:
             slots += range(first, first + dimensions(member))
         arms.append(Arm(key[0], members, tuple(slots[1:])))
     return tuple(arms)
-
-
-def _preset_components(name: str, order: int, changes: Mapping[str, Table]) -> tuple[Component, ...]:
-    """Apply the changes to a preset's tables, and lay its components out in columns, arm after arm."""
-    require(name in PRESETS, f"There is no preset {name!r}. {suggest(name, PRESETS)}")
-    arms, parts = PRESETS[name]
-    names, keys = [part["name"] for part in parts], [field.name for field in fields(Component)][2:]
-    for changed, table in changes.items():
-        require(changed in names, f"The preset {name} has no component {changed!r}. {suggest(changed, names)}")
-        for key in table:
-            require(key in keys, f"A preset's component has no setting {key!r}. {suggest(key, keys)}")
-    components, column = [], 0
-    for arm, part in itertools.product(arms, parts):
-        part = part | changes.get(part["name"], {})
-        width = part.pop("width", None) or FORMAT_WIDTHS.get(part["format"], 3)
-        if part.get("kind") != "level":
-            part.pop("levels", None)  # A gripper that was made continuous has none.
-            part.setdefault("order", order)
-        part |= {"name": f"{arm}_{part['name']}".lstrip("_"), "arm": arm, "columns": range(column, column + width)}
-        components.append(Component(**part))
-        column += width
-    return tuple(components)
 
 
 def _plain(value: Any) -> Any:

@@ -59,7 +59,10 @@ def read_codec(name: str | Path) -> tuple[CodecSpec, Report | None]:
     require((folder / RECORD).is_file(), f"{folder} holds no codec: it has no {RECORD}.")
     record = parse_record(read_record(folder / RECORD, "codec", VERSION), _CodecRecord, folder / RECORD)
     verify_checksums(folder, {TOKENS: record.files.get(TOKENS, "")})
-    arrays = _read_arrays(folder / TOKENS)
+    try:
+        arrays = safetensors.numpy.load((folder / TOKENS).read_bytes())
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:  # Or a dtype or shape that numpy lacks.
+        raise DamagedError(f"{folder / TOKENS} is damaged: {error}") from None
     try:
         profiles = tuple(_with_tokens(profile, number, arrays) for number, profile in enumerate(record.profiles))
         spec = CodecSpec(record.horizon, record.spaces, profiles, record.rate)
@@ -69,13 +72,6 @@ def read_codec(name: str | Path) -> tuple[CodecSpec, Report | None]:
     if not (folder / REPORT).is_file():
         return spec, None
     return spec, parse_record(read_record(folder / REPORT, "codec-report", VERSION), Report, folder / REPORT)
-
-
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return safetensors.numpy.load(path.read_bytes())
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:  # Or a dtype or shape that numpy lacks.
-        raise DamagedError(f"{path} is damaged: {error}") from None
 
 
 def _with_tokens(profile: Profile, number: int, arrays: dict[str, np.ndarray]) -> Profile:

@@ -62,7 +62,7 @@ def check_episode(robot: Robot, episode: Episode) -> None:
     counts = "{} action and {} state columns".format
     require(found == wanted, f"{episode.name} has {counts(*found)}, but {robot.name!r} has {counts(*wanted)}.")
     offsets, start = offsets_of([len(episode.actions)]), robot.geometry.origin[None]
-    robot.geometry.path(np.asarray(episode.actions), offsets, start, [(episode.name, 0)])
+    robot.geometry.path(np.asarray(episode.actions), offsets, start, [(episode.name, 0)])  # This refuses bad values.
 
 
 def disagreements(robot: Robot, given: RobotConfig) -> list[str]:
@@ -133,11 +133,9 @@ def _embodiment(given: RobotConfig, episodes: Sequence[Episode]) -> Robot:
     if settings.anchor:
         require(space.needs_state, "robot.anchor is for absolute actions, and this space has none.")
         require(len(settings.anchor) == space.width, f"robot.anchor needs a column for each of {space.width} actions.")
-    matching = _matching(episodes)
-    for column, named in enumerate(settings.anchor):
-        if named != -1:
-            matching[column] = int(named)
-    robot = Robot(settings, replace(given, space=None), space, width, tuple(matching))
+    named = {column: int(source) for column, source in enumerate(settings.anchor) if source != -1}
+    matching = tuple(named.get(column, found) for column, found in enumerate(_matching(episodes)))
+    robot = Robot(settings, replace(given, space=None), space, width, matching)
     for episode in episodes:
         check_episode(robot, episode)
     return robot

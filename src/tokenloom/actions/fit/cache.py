@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.actions.fit.episodes import CheckedEpisode
-from tokenloom.actions.geometry.paths import Boundary, CodecState, Geometry, offsets_of
+from tokenloom.actions.geometry.paths import Boundary, CodecState, Geometry, chunk_of, offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.report import ConstantColumns, Jump
-from tokenloom.actions.space import ActionSpace, Arm, arms_of, dimensions
+from tokenloom.actions.space import ActionSpace, Arm, arms_of
 from tokenloom.core.errors import InputError
 
 _BLOCK_NUMBERS = 1 << 18
@@ -178,9 +178,8 @@ class EpisodeCache:
         sizes = np.abs(geometry.vectors(deltas))
         usual = np.maximum(np.quantile(sizes, 0.99, axis=0, method="lower"), geometry.grid)
         found = np.argwhere(sizes > _JUMP_FACTOR * usual)
-        columns = [column for c in geometry.components for column in c.columns[: dimensions(c)]]
         for row, cell in found[: _MAX_JUMPS - len(self.jumps)].tolist():
-            number = int(np.searchsorted(offsets, row, side="right")) - 1
+            number = chunk_of(offsets, row)
             frame = pieces[number].first + row - int(offsets[number])
-            self.jumps.append(Jump(pieces[number].name, frame, columns[cell], float(sizes[row, cell])))
+            self.jumps.append(Jump(pieces[number].name, frame, geometry.cell_columns[cell], float(sizes[row, cell])))
         self.jump_count += len(found)

@@ -74,6 +74,8 @@ class Geometry:
             self.points[c.name], self.cells[c.name] = slice(at, len(origin)), slice(cell, len(grid))
         self.axes, self.grid, self.origin = np.array(axes, np.int64), np.array(grid), np.array(origin, float)
         self._columns = {c.name: np.array(c.columns) for c in self.components}
+        self.cell_columns = [column for c in self.components for column in c.columns[: dimensions(c)]]
+        """For each cell, the action column that messages name for it."""
         # The columns of a point that are stored as deltas or velocities.
         widths = np.diff(self.axes[:, motion.POINT], append=len(origin))
         self._relative = np.repeat(self.axes[:, motion.RELATIVE] > 0, widths)
@@ -185,10 +187,8 @@ class Geometry:
             path = motion.resample(self.axes, path, offsets, state.points, coded)
         cells, row, axis = motion.quantize(self.axes, self.grid, path, coded, state.points, state.steps)
         if row >= 0:
-            chunk, at = np.searchsorted(coded, row, side="right") - 1, self.axes[axis, motion.POINT]
-            c = next(c for c in self.components if at < self.points[c.name].stop)
+            chunk, column = chunk_of(coded, row), self.cell_columns[self.axes[axis, motion.CELL]]
             frame = min(offsets[chunk] + int((row - coded[chunk]) * self.speedup), offsets[chunk + 1] - 1)
-            column = c.columns[at - self.points[c.name].start]
             problem = f"column {column}: the value is more than 2^31 tolerances away. Check its units"
             raise _located(offsets, names, frame, problem)
         return cells
@@ -218,6 +218,11 @@ def offsets_of(lengths: Sequence[int] | Integers) -> Integers:
     return offsets
 
 
+def chunk_of(offsets: Integers, row: int) -> int:
+    """The chunk of a ragged batch that holds this row."""
+    return int(np.searchsorted(offsets, row, side="right")) - 1
+
+
 def ragged_range(counts: Integers) -> tuple[Integers, Integers]:
     """Each i repeated counts[i] times, and beside it 0, 1, 2, ...: [2, 1] gives [0, 0, 1] and [0, 1, 0]."""
     owners = np.repeat(np.arange(len(counts)), counts)
@@ -226,7 +231,7 @@ def ragged_range(counts: Integers) -> tuple[Integers, Integers]:
 
 def _located(offsets: Integers, names: Names, row: int, problem: str) -> InputError:
     """The error for a problem in one row of a ragged batch, with the row's chunk and frame."""
-    chunk = int(np.searchsorted(offsets, row, side="right")) - 1
+    chunk = chunk_of(offsets, row)
     name, first = names[chunk] if names else (f"Chunk {chunk}", 0)
     return InputError(f"{name}, frame {first + row - offsets[chunk]}, {problem}.")
 

@@ -116,7 +116,7 @@ class Arms(NamedTuple):
     """The routing of a space's cells to the profiles. Each array has a row for each arm."""
 
     dims: Integers
-    roots: Integers
+    roots: Integers  # The index of the profile, which is also its root in the trie.
     firsts: Integers  # The profile's first id.
     stops: Integers  # The id after the last one that the profile uses.
     spans: Integers  # The number of cells in the profile's longest token.

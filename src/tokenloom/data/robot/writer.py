@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class EpisodeWriter(StoreWriter):
-    """`processor` is the one to use, or the settings of one to fit on the training split."""
+    """Writes a robot store with a given processor, or with one that it fits on the training split from settings."""
 
     kind = "robot"
 
@@ -46,20 +46,19 @@ class EpisodeWriter(StoreWriter):
     def write(self, folder: Path) -> dict[str, Any]:
         log.info("Reading the episodes.")
         sources = [_copy(folder, number, _read(source)) for number, source in enumerate(self._sources)]
-        splits = [_split(len(episodes), self._share) for episodes in sources]
         names, processor = _robot_names(self._robots, sources), self._processor
         if isinstance(processor, PolicyConfig):
             training = []
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
-                episodes = [sources[i][n] for i in own for n in splits[i]["train"]]
+                episodes = [sources[i][n] for i in own for n in _split(len(sources[i]), self._share)["train"]]
                 training.append((fill(self._robots[own[0]], name=name), episodes))
             processor = fit_processor(training, processor)
         known = [robot.name for robot in processor.robots]
         for name in names:
             require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
         counts = [
-            _encode(folder, n, processor, known.index(name), sources[n], splits[n]) for n, name in enumerate(names)
+            _encode(folder, n, processor, known.index(name), sources[n], self._share) for n, name in enumerate(names)
         ]
         return {
             "kind": self.kind,
@@ -96,7 +95,7 @@ def _read(source: SourceConfig) -> Iterator[Episode]:
         yield replace(episode, states=np.empty((len(episode.actions), 0))) if episode.states is None else episode
 
 
-def _digest(episodes: Iterator[Episode] | Sequence[Episode]) -> str:
+def _digest(episodes: Iterable[Episode]) -> str:
     digest = hashlib.sha256()
     for e in episodes:
         digest.update(json.dumps([e.actions.shape, e.fps, e.task, e.action_names, e.state_names]).encode())
@@ -125,7 +124,7 @@ def _split(count: int, share: float) -> dict[Split, list[int]]:
 
 
 def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Episode]]) -> list[str]:
-    """Data sets with the same settings and columns are of one robot."""
+    """The name of each source's robot. Nameless sources with the same settings and columns share one."""
     kinds = [
         (given, e.actions.shape[1], np.asarray(e.states).shape[1], e.action_names, e.state_names, e.fps)
         for given, (e, *_) in zip(settings, sources, strict=True)
@@ -137,20 +136,15 @@ def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Epi
 
 
 def _encode(
-    folder: Path,
-    source: int,
-    processor: Processor,
-    number: int,
-    episodes: Sequence[Episode],
-    splits: dict[Split, list[int]],
+    folder: Path, source: int, processor: Processor, number: int, episodes: Sequence[Episode], share: float
 ) -> dict[str, Any]:
-    """Write the files of one source, which `RobotDataset` describes. Returns its part of the record."""
+    """Write the files of one source, whose robot is `number`, as `SourceFiles` describes them. Returns its record."""
     robot, coder = processor.robots[number], processor.coders[number]
     firsts = np.cumsum([0, *(len(episode.actions) for episode in episodes)])
     tasks = {task: place for place, task in enumerate(dict.fromkeys(episode.task for episode in episodes))}
     record: dict[str, Any] = {"robot": number}
     (folder / f"{source}.tasks").write_text(json.dumps(list(tasks)), encoding="utf-8")
-    for split, chosen in splits.items():
+    for split, chosen in _split(len(episodes), share).items():
         paths = [split_file(folder, source, split, name) for name in ("tokens", "chunks", "starts")]
         count = 0
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:

@@ -19,7 +19,7 @@ from tokenloom.sources.io.streams import UNCHECKED_BYTES, check_decompressed_siz
 from tokenloom.sources.robot.keys import ACTIONS, match_layout, natural_key
 from tokenloom.sources.robot.recording import Recording, Recordings, Series
 
-UNNAMED_KEY = "array"  # This is the key of an array that is stored without a name.
+UNNAMED_KEY = "array"  # The key of an array that is stored without a name.
 _PICKLED = "holds pickled objects. Save plain numbers instead."
 _ROLE_IN_NAME = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
 

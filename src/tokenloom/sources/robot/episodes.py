@@ -23,7 +23,7 @@ from tokenloom.sources.text.columns import TEXT_COLUMNS
 
 log = logging.getLogger(__name__)
 
-Selection = tuple[list[Column], list[Column]]  # These are the action columns and the state columns.
+Selection = tuple[list[Column], list[Column]]  # The action columns and the state columns.
 
 _HIDDEN_OR_README = re.compile(r"\.|readme|licen[cs]e", re.IGNORECASE)
 _TEXT_OR_CHAT_COLUMNS = TEXT_COLUMNS | {"messages", "conversations", "completion", "response", "answer"}
@@ -33,14 +33,14 @@ _TEXT_OR_CHAT_COLUMNS = TEXT_COLUMNS | {"messages", "conversations", "completion
 class Episode:
     """One demonstration. Its numbers are finite, and in the units that they were stored in."""
 
-    name: str  # Messages use this name. It has the file, and the episode in that file.
-    actions: NDArray[np.float64]  # The shape is (frames, action columns), with at least one frame.
+    name: str  # The file and the episode within it, for messages.
+    actions: NDArray[np.float64]  # (frames, action columns), with at least one frame.
     states: NDArray[np.float64] | None  # Each row is the observation before that frame's action.
-    fps: float | None  # It is None unless it is stored, or clear from the timestamps.
-    task: str  # This is the language instruction, or "" if there is none.
+    fps: float | None  # None unless it is stored, or clear from the timestamps.
+    task: str  # The language instruction, or "" if there is none.
     action_names: tuple[str, ...] | None
     state_names: tuple[str, ...] | None
-    cameras: tuple[str, ...]  # These are the keys of images and videos, which are never read.
+    cameras: tuple[str, ...]  # The keys of images and videos, which are never read.
 
 
 def read_episodes(
@@ -97,7 +97,7 @@ def is_robot_data(path: str | os.PathLike[str]) -> bool:
         if all(format_of(source) in BINARY_READERS for source in sources) and not has_texts:
             return True
         has_actions = any(_probe(source, _has_action_key, 1) for source in sources[:5])
-        return has_actions or (not has_texts and all(_probe(source, _is_numeric_table, 20) for source in sources[:5]))
+        return has_actions or (not has_texts and all(_probe(each, keys.is_numeric_table, 20) for each in sources[:5]))
     return False
 
 
@@ -127,11 +127,6 @@ def _has_action_key(recording: Recording) -> bool:
         return False  # These are texts with a label that is called action.
     # A single column such as "action_count" is not enough.
     return width > 1 or [*map(keys.normalize_key, found)] in (["action"], ["actions"])
-
-
-def _is_numeric_table(recording: Recording) -> bool:
-    """Whether a recording is a table of numbers, which no text could be read from."""
-    return keys.is_numeric_table(recording) and all(read_numbers(recording, key).size for key in recording.series)
 
 
 def _align_columns(name: str, chosen: Selection, first_name: str, first: Selection) -> Iterator[list[Column]]:
@@ -218,7 +213,7 @@ def _log_selection(recording: Recording, actions: list[Column], states: list[Col
         more = f", and states from {_describe(states)}. --data.actions and --data.states change"
     log.info("%s: %s actions from %s%s that.", recording.name, verb, _describe(actions), more)
     non_numeric = [key for key in keys.matching("action*", recording.series) if not recording.series[key].numeric]
-    if non_numeric and not named:  # An example is a gripper that is "open" or "closed".
+    if non_numeric and not named:  # For example, a gripper may be stored as "open" or "closed".
         log.warning("%s: left %s out of the actions: not numeric.", recording.name, ", ".join(non_numeric))
 
 

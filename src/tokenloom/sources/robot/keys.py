@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import normalize_name
-from tokenloom.sources.robot.recording import Recording
+from tokenloom.sources.robot.recording import Recording, read_numbers
 
 Column = tuple[str, int]  # A column is the key of a series, and an index into each of its frames.
 
-# These are the default layouts in order of preference. The first with a match for each of its patterns is read.
+# The default layouts, in order of preference. The first with a match for each of its patterns is read.
 ACTIONS = (
     ("action",),
     ("actions",),
@@ -25,7 +25,7 @@ STATES = (
     *((key,) for key in ("state", "states", "observations.qpos", "qpos", "obs", "observation", "observations")),
     *((pattern,) for pattern in ("obs*.state", "obs*.qpos", "observation.state*", "state*", "qpos*", "obs.*")),
 )
-# These match keys in the form that `normalize_key` gives them.
+# The patterns below match keys in the form that `normalize_key` gives them.
 EPISODE_KEY = re.compile(r"(episode|ep|demo|traj|trajectory)(index|idx|id|number|no)?")
 SECONDS_KEY = re.compile(r"(t|time|timestamps?|elapsed|seconds)(\(?s(ecs?|econds)?\)?|\[s\])?")
 CLOCK_KEY = re.compile(
@@ -92,8 +92,9 @@ def match_layout(recording: Recording, layouts: Sequence[Sequence[str]]) -> list
 
 def is_numeric_table(recording: Recording) -> bool:
     """Whether the recording is a table with several signal columns, and a single number in every cell."""
-    numbers = all(series.numeric and len(series.shape) == 1 for series in recording.series.values())
-    return recording.is_table and numbers and len(_signals(recording)) > 1
+    scalars = all(series.numeric and len(series.shape) == 1 for series in recording.series.values())
+    looks_numeric = recording.is_table and scalars and len(_signals(recording)) > 1
+    return looks_numeric and all(read_numbers(recording, key).size for key in recording.series)
 
 
 def choose_columns(

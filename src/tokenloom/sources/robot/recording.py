@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tokenloom.core.errors import InputError, require
 
 _NUMBER_LIKE = re.compile(r"\W*(\d|(nan|inf|infinity)$)", re.IGNORECASE)
-# These are normalized names of metadata. The task's come in order of preference: where there is also an
-# instruction, "task" tends to be only a category.
+# The normalized names of metadata, in order of preference. "task" comes last, because beside an instruction it tends
+# to be only a category.
 _TASK_KEYS = ("texts", "prompt", "lang", "language", "languageinstruction", "instruction", "taskdescription", "task")
 _FPS_KEYS = ("fps", "controlfreq", "controlfrequency", "frequency", "hz")
 
@@ -58,8 +58,7 @@ class Recording:
         """Return the metadata of that name at any depth, or else the first value of a series of that name."""
         values = [value for key, value in self.metadata.items() if _leaf_name(key) == name]
         values = values or [series.read() for key, series in self.series.items() if _leaf_name(key) == name]
-        first = np.asarray(values[:1], dtype=object).ravel()[:1].tolist()
-        value = first[0] if first else None
+        value = next(np.asarray(values[:1], dtype=object).flat, None)
         value = value.item() if isinstance(value, np.generic) else value
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 

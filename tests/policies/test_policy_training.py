@@ -60,7 +60,7 @@ def test_chunks_stay_in_their_episode_and_only_they_are_scored(policy_run, episo
             assert seen.setdefault(number, split) == split
             assert sample.observation.states.tolist() == states[max(0, frame - 1) : frame + 1]
             anchor = actions[frame - 1] if frame else states[0][:2]
-            decoded = examples.processor.codec.decode(example.ids[example.scored], current_state=anchor)
+            decoded = ActionCodec(examples.processor.codec).decode(example.ids[example.scored], current_state=anchor)
             assert np.abs(decoded - (actions + actions[-1:] * 6)[frame : frame + 6]).max() <= 0.01
             assert len(example.ids) - 1 == examples.lengths[index]
     assert sorted(seen.values()) == ["train"] * 11 + ["validation"]

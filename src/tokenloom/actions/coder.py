@@ -11,7 +11,7 @@ from tokenloom.actions.geometry.paths import CodecState, Geometry, chunk_of
 from tokenloom.actions.inputs import as_array, as_boundary
 from tokenloom.actions.kernels import motion, parse, segment
 from tokenloom.actions.kernels.motion import Floats, Integers
-from tokenloom.actions.space import ActionSpace, arms_of, find_space
+from tokenloom.actions.space import ActionSpace, find_space
 from tokenloom.actions.vocabulary import Profile, Vocabulary
 from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.core.fingerprints import fingerprint
@@ -57,7 +57,7 @@ class Coder:
         rates = {fitted.space: fitted.fps for fitted in spec.spaces}
         self.vocabulary, self.horizon, self.space = spec.vocabulary, spec.horizon, find_space(list(rates), space)
         self.geometry = Geometry(self.space, fps or rates.get(self.space), spec.rate)
-        self.arms = self.vocabulary.route(arms_of(self.space), self.geometry)
+        self.arms = self.vocabulary.route(self.geometry)
         self.rules = self.rules_within(None, self.horizon)
 
     def frames(self, frames: int | None) -> int:

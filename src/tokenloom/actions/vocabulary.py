@@ -10,7 +10,7 @@ import numpy as np
 from tokenloom.actions.geometry.paths import Geometry, offsets_of, ragged_range
 from tokenloom.actions.kernels.motion import Integers
 from tokenloom.actions.kernels.segment import DIGITS, ESCAPE_TOKENS, MAX_VALUE, MINUS, PLUS, Arms, Trie, build_trie
-from tokenloom.actions.space import MAX_COLUMNS, ActionSpace, Arm, arms_of
+from tokenloom.actions.space import MAX_COLUMNS, ActionSpace, arms_of
 from tokenloom.core.errors import require, suggest
 
 Token = tuple[int, ...]  # The cells that a token stands for.
@@ -114,10 +114,10 @@ class Vocabulary:
     def trie(self) -> Trie:
         return build_trie(self._owners, *self.tables[:2])
 
-    def route(self, arms: Sequence[Arm], geometry: Geometry) -> Arms:
-        """Route the arms of a space to their profiles. The space need not have been fitted on."""
+    def route(self, geometry: Geometry) -> Arms:
+        """Route the geometry's arms to their profiles. Its space need not have been fitted on."""
         names, rows, columns = list(self.ranges), [], []
-        for arm in arms:
+        for arm in geometry.arms:
             require(arm.profile in names, f"This codec has no profile {arm.profile!r}. {suggest(arm.profile, names)}")
             number = names.index(arm.profile)
             profile, first = self.profiles[number], self.ranges[arm.profile].start

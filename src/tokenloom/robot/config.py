@@ -11,8 +11,8 @@ MAX_HISTORY = 4096
 
 @dataclass(frozen=True)
 class RobotConfig:
-    """The robot's embodiment: what the columns of its data mean. State columns are given by name, or by number from
-    0."""
+    """The robot's embodiment: what the columns of its data mean. State columns are given by name, or by number
+    from 0."""
 
     name: str | None = permanent(None)
     """The name that tells this robot from the others of a policy. Default: robot0, robot1, ..."""

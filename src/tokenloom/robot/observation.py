@@ -18,7 +18,7 @@ _LAYOUTS = (("observation", "desired_goal"), *STATES)
 
 @dataclass(frozen=True)
 class Observation:
-    """All that a policy sees of the world before it writes an action chunk. It has a field for each modality."""
+    """All that a policy sees of the world before it samples an action chunk. It has a field for each modality."""
 
     robot: int
     """The index of the embodiment in `Processor.robots`."""

@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.codec import ActionCodec
 from tokenloom.actions.coder import CodecSpec, Coder
 from tokenloom.actions.geometry.paths import CodecState, offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
@@ -41,10 +40,10 @@ from tokenloom.text.tokenizer import JsonTokenizer
 
 @dataclass(frozen=True)
 class Processor:
-    """All of a policy but its network. Each tuple and list has an item for each robot."""
+    """Everything that a policy consists of besides its network. Each tuple and list has an item for each robot."""
 
     settings: PolicySettings
-    codec_spec: CodecSpec
+    codec: CodecSpec
     robots: tuple[Robot, ...]
     statistics: tuple[Statistics, ...]
     tasks: JsonTokenizer | None
@@ -59,16 +58,12 @@ class Processor:
 
     def prompt_ids(self, robot: int, task: str | None, history: int) -> list[int]:
         """The ids before an action chunk, for an observation with `history` frames."""
-        first_robot = self.codec.vocab_size
+        first_robot = self.codec.vocabulary.size
         return task_ids(self.tasks, task, first_robot + len(self.robots)) + [first_robot + robot] * history
 
     @cached_property
-    def codec(self) -> ActionCodec:
-        return ActionCodec(self.codec_spec)
-
-    @cached_property
     def coders(self) -> list[Coder]:
-        return [Coder(self.codec_spec, robot.space, robot.settings.fps) for robot in self.robots]
+        return [Coder(self.codec, robot.space, robot.settings.fps) for robot in self.robots]
 
     @cached_property
     def state_encoders(self) -> list[StateEncoder]:
@@ -90,17 +85,17 @@ class Processor:
 
     @property
     def vocab_size(self) -> int:
-        return self.codec.vocab_size + len(self.robots) + (self.tasks.vocab_size if self.tasks else 0)
+        return self.codec.vocabulary.size + len(self.robots) + (self.tasks.vocab_size if self.tasks else 0)
 
     @property
     def shape(self) -> tuple[np.ndarray, bool, tuple[int, int]]:
         """What a `PolicyNetwork` is built from: the token features, whether it embeds them, and the inputs' widths."""
         widths = self.columns["observations"][-1], self.columns["cursors"][-1]
-        return self.codec.token_features(), self.settings.motion_embeddings, widths
+        return self.codec.vocabulary.features(), self.settings.motion_embeddings, widths
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Write the codec and the tasks' tokenizer. Returns the JSON that `read` needs beside them."""
-        write_codec(folder, self.codec_spec)
+        write_codec(folder, self.codec)
         content = {name: to_dict(getattr(self, name)) for name in ("settings", "robots", "statistics")}
         return content | {"codec": self.codec.fingerprint, "tasks": write_tokenizer(folder, self.tasks)}
 

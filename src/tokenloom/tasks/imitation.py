@@ -194,7 +194,8 @@ class Imitation(Task):
         ]
         for source in self.config.data.sources:
             given = source.robot or self.config.robot
-            changes += min((disagreements(robot, given) for robot in processor.robots), key=len)  # The nearest robot's.
+            nearest = min((disagreements(robot, given) for robot in processor.robots), key=len)
+            changes += nearest
         require(
             not changes,
             f"These settings would give other meanings to the inputs and ids of {origin.path}: {'; '.join(changes)}. "

@@ -14,7 +14,7 @@ from tokenloom.actions.fit.episodes import CheckedEpisode
 from tokenloom.actions.geometry.paths import Boundary, CodecState, Geometry, chunk_of, offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.report import ConstantColumns, Jump
-from tokenloom.actions.space import ActionSpace, Arm, arms_of
+from tokenloom.actions.space import ActionSpace, arms_of
 from tokenloom.core.errors import InputError
 
 _BLOCK_NUMBERS = 1 << 18
@@ -23,19 +23,11 @@ _MAX_JUMPS = 20
 _JUMP_FACTOR = 10  # A jump is this many times its column's 99th percentile of steps, and at least as many grid units.
 
 
-@dataclass(frozen=True, eq=False)
-class Track:
-    """One arm of one space, at one frame rate."""
-
-    arm: Arm
-    geometry: Geometry
-
-
 @dataclass(frozen=True)
 class Block:
-    """A ragged batch of pieces of episodes, all of one track."""
+    """A ragged batch of pieces of episodes, all of one arm of one space, at one frame rate."""
 
-    track: Track
+    geometry: Geometry  # It covers that arm alone.
     episodes: Integers  # For each piece, the number of its episode within the profile.
     offsets: Integers
     path: Floats
@@ -44,7 +36,7 @@ class Block:
 
     def chunks(self, pieces: Integers, firsts: Integers, horizon: int) -> tuple[Floats, Integers, CodecState]:
         """The paths, offsets and starting states of the chunks that begin at these frames of these pieces."""
-        geometry, rows, inside = self.track.geometry, self.offsets[pieces] + firsts, (firsts > 0)[:, None]
+        geometry, rows, inside = self.geometry, self.offsets[pieces] + firsts, (firsts > 0)[:, None]
         offsets = offsets_of(np.minimum(horizon, self.offsets[pieces + 1] - rows))
         points = np.where(inside, self.path[rows - 1], self.starts[pieces])
         steps = self.steps[pieces]
@@ -60,21 +52,21 @@ class ProfileFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.blocks: list[tuple[Track, int]] = []  # Each block's track, and its position in the file.
+        self.blocks: list[tuple[Geometry, int]] = []  # Each block's geometry, and its position in the file.
         self.episodes = self.frames = 0
 
     def append(self, block: Block) -> None:
         with self._path.open("ab") as file:
-            self.blocks.append((block.track, file.tell()))
+            self.blocks.append((block.geometry, file.tell()))
             for array in (block.episodes, block.offsets, block.path, block.starts, block.steps):
                 np.save(file, array, allow_pickle=False)
 
     def read(self, first: int = 0, stride: int = 1) -> Iterator[Block]:
         """Every `stride`-th block, from block `first`."""
         with self._path.open("rb") as file:
-            for track, place in self.blocks[first::stride]:
+            for geometry, place in self.blocks[first::stride]:
                 file.seek(place)
-                yield Block(track, *(np.load(file, allow_pickle=False) for _ in range(5)))
+                yield Block(geometry, *(np.load(file, allow_pickle=False) for _ in range(5)))
 
 
 @dataclass(frozen=True)
@@ -90,10 +82,10 @@ class _Piece:
 
 @dataclass
 class _Buffer:
-    """The tracks of one space at one frame rate, and the pieces that will make their next blocks."""
+    """The pieces of one space at one frame rate, which will make the next block of each of its arms."""
 
     geometry: Geometry
-    tracks: list[Track]
+    arm_geometries: list[Geometry]
     pieces: list[_Piece] = field(default_factory=list)
     size: int = 0  # The numbers in all pieces.
 
@@ -123,10 +115,10 @@ class EpisodeCache:
             if len(self._buffers) >= _MAX_BUFFERS:
                 self._flush_all()
             try:
-                tracks = [Track(arm, Geometry(space, fps, rate, arm)) for arm in arms_of(space)]
+                arm_geometries = [Geometry(space, fps, rate, arm) for arm in arms_of(space)]
             except InputError as error:
                 raise InputError(f"{episode.name}: {error}") from None
-            self._buffers[key] = _Buffer(Geometry(space, fps, rate), tracks)
+            self._buffers[key] = _Buffer(Geometry(space, fps, rate), arm_geometries)
             self.rates.setdefault(space, set()).add(fps)
             for arm in arms_of(space):
                 self.files.setdefault(arm.profile, ProfileFile(folder / f"{len(self.files)}.blocks"))
@@ -136,7 +128,7 @@ class EpisodeCache:
         """A long episode is cut into pieces. Each takes its boundary from the two frames before it."""
         actions, numbers = episode.actions, {}
         begin, size = 2 if episode.boundary is None else 0, max(1024, _BLOCK_NUMBERS // episode.space.width)
-        for name in dict.fromkeys(track.arm.profile for track in buffer.tracks):
+        for name in dict.fromkeys(arm.profile for arm in buffer.geometry.arms):
             file = self.files[name]
             numbers[name] = file.episodes
             file.episodes, file.frames = file.episodes + 1, file.frames + len(actions)
@@ -164,13 +156,13 @@ class EpisodeCache:
         rows, offsets = np.concatenate([p.rows for p in pieces]), offsets_of([len(p.rows) for p in pieces])
         boundary = {key: np.concatenate([p.boundary[key] for p in pieces]) for key in pieces[0].boundary}
         names = [(piece.name, piece.first) for piece in pieces]
-        for track in buffer.tracks:
-            state = track.geometry.initial_state(len(pieces), boundary, names)
-            path = track.geometry.path(rows, offsets, state.points, names)
-            track.geometry.quantize(path, offsets, state.copy(), names)  # Only to refuse a value out of range now.
-            episodes = np.array([p.numbers[track.arm.profile] for p in pieces])
-            self.files[track.arm.profile].append(Block(track, episodes, offsets, path, state.points, state.steps))
-            self._find_jumps(track.geometry, track.geometry.deltas(path, offsets, state.points), offsets, pieces)
+        for arm, geometry in zip(buffer.geometry.arms, buffer.arm_geometries, strict=True):
+            state = geometry.initial_state(len(pieces), boundary, names)
+            path = geometry.path(rows, offsets, state.points, names)
+            geometry.quantize(path, offsets, state.copy(), names)  # Only to refuse a value out of range now.
+            episodes = np.array([p.numbers[arm.profile] for p in pieces])
+            self.files[arm.profile].append(Block(geometry, episodes, offsets, path, state.points, state.steps))
+            self._find_jumps(geometry, geometry.deltas(path, offsets, state.points), offsets, pieces)
         low, high = self._ranges.get(buffer.geometry.space, rows[[0, 0]])
         self._ranges[buffer.geometry.space] = np.array([np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))])
 

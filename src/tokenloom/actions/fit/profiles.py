@@ -27,7 +27,7 @@ def fit_profile(
     name: str, budget: int, levels: tuple[int, ...], file: ProfileFile, horizon: int
 ) -> tuple[Profile, ProfileReport]:
     """Learn without the held-out episodes, measure on them, and then go on learning from all."""
-    frames = max(track.geometry.codec_frames(horizon) for track, _ in file.blocks)
+    frames = max(geometry.codec_frames(horizon) for geometry, _ in file.blocks)
     profile = Profile(name, budget, frames, levels, 0)
     # A small data set gives a chunk at every frame. A large one is strided, and each round reads one shard of it.
     cells = file.frames * profile.span / _ROUND_CELLS
@@ -47,9 +47,9 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
     """Tile every episode with chunks, moving the last one back so that it is whole, and encode and decode them."""
     vocabulary, tokens, chunks, seconds = Vocabulary((profile,)), 0, 0, 0.0
     tallies: dict[str, list[tuple[float, float, float, int]]] = defaultdict(list)
-    spaces = {track.geometry.space for track, _ in file.blocks}
+    spaces = {geometry.space for geometry, _ in file.blocks}
     for block in file.read():
-        track, geometry, lengths = block.track, block.track.geometry, np.diff(block.offsets)
+        geometry, lengths = block.geometry, np.diff(block.offsets)
         pieces, tiles = ragged_range(ceil_div(lengths, horizon))
         firsts = np.minimum(tiles * horizon, np.maximum(0, lengths[pieces] - horizon))
         path, offsets, state = block.chunks(pieces, firsts, horizon)
@@ -60,7 +60,7 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
             relative = (error / per_column(c, "tolerance")[: error.shape[1]]).max()
             name = f"{geometry.space.name} {c.name}" if len(spaces) > 1 else c.name
             tallies[name].append((error.max(), relative, np.square(error).sum(), error.size))
-        arms = vocabulary.route([track.arm], geometry)
+        arms = vocabulary.route(geometry)
         exact = np.diff(offsets) < horizon
         _, id_offsets = segment.encode(vocabulary.trie, arms, cells, geometry.codec_offsets(offsets), exact)
         counted = (block.episodes[pieces] % _HELD_OUT == 0) | (not hold_out)
@@ -105,13 +105,13 @@ def _strings(
     block: Block, pieces: Integers, firsts: Integers, profile: Profile, horizon: int
 ) -> tuple[np.ndarray, Integers]:
     """Quantize chunks to padded strings of cells, (chunks, span), and give the length of each."""
-    geometry, (path, offsets, state) = block.track.geometry, block.chunks(pieces, firsts, horizon)
+    geometry, (path, offsets, state) = block.geometry, block.chunks(pieces, firsts, horizon)
     state.steps[::_FROM_REST] = 0
     cells = geometry.quantize(path, offsets, state).clip(-segment.MAX_VALUE - 1, segment.MAX_VALUE + 1)
     frames = np.diff(geometry.codec_offsets(offsets))
     strings = np.zeros((len(pieces), profile.frames, profile.dims), np.int16)
     rows = np.zeros((len(cells), profile.dims), np.int16)
-    rows[:, block.track.arm.slots] = cells
+    rows[:, geometry.arms[0].slots] = cells
     strings[np.arange(profile.frames) < frames[:, None]] = rows
     return strings.reshape(len(pieces), profile.span), frames * profile.dims
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenloom.actions.kernels import motion
 from tokenloom.actions.kernels.motion import Floats, Integers
-from tokenloom.actions.space import ActionSpace, Arm, Component, dimensions, per_column
+from tokenloom.actions.space import ActionSpace, Arm, Component, arms_of, dimensions, per_column
 from tokenloom.core.errors import InputError, require
 
 Boundary = dict[str, Floats]
@@ -50,6 +50,7 @@ class Geometry:
         require(fps is None or 0 < fps < math.inf, f"fps must be above 0, not {fps}.")
         require(fps or not rate, "This codec resamples to its own rate, so it needs the data's fps.")
         self.space, self.components, self.fps = space, (arm or space).components, fps
+        self.arms = (arm,) if arm else arms_of(space)
         self.speedup = fps / rate if fps and rate else 1.0  # The data's frames in one frame of the codec.
         require(1e-6 <= self.speedup <= 1e6, f"The codec's rate, {rate}, is too far from the data's fps, {fps}.")
         self.points: dict[str, slice] = {}  # Each component's columns in a point.

@@ -1,4 +1,4 @@
-"""The cursor: how far the action chunk that is being written has come.
+"""The cursor: the progress of the action chunk that is being decoded.
 
 Action tokens stand for steps, and span varying numbers of frames. Given only the tokens, the network would have to
 add them up to know where the robot will be. So each position is also given the state of the codec's parser.

@@ -55,11 +55,11 @@ def test_a_toy_task_is_recognized_trains_resumes_and_loads(extended, tmp_path):
     (tmp_path / "digits.sums").write_text("".join(f"{a} {b}\n" for a in range(3) for b in range(3)) * 10)
     train = (
         "train --data.path digits.sums --device cpu --model.layers 1 --model.width 32 --optimizer.lr 0.01"
-        " --train.steps 60 --train.batch-size 16 --train.micro-batch-size 8"
+        " --train.steps 150 --train.batch-size 16 --train.micro-batch-size 8"
     )
     *_, summary, evaluation, sums = extended("toy_task.py")(
         f"{train} --out whole --workers 1",
-        f"{train} --out resumed --workers 1 --stop-at 55",
+        f"{train} --out resumed --workers 1 --stop-at 145",
         "train --out resumed --workers 2 --device cpu",
         "inspect resumed --json",
         "eval resumed --json",
@@ -75,10 +75,10 @@ def test_a_toy_task_is_recognized_trains_resumes_and_loads(extended, tmp_path):
 def test_a_toy_family_trains_resumes_loads_and_takes_lora(extended, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefg" * 200)
     train = "train --data.path text.txt --device cpu --train.batch-size 8 --train.micro-batch-size 4"
-    fresh = f"{train} --model.kind bag --tokenizer.kind char --train.steps 60"
+    fresh = f"{train} --model.kind bag --tokenizer.kind char --train.steps 150"
     *_, summary, texts = extended("toy_family.py")(
         f"{fresh} --out whole --workers 1",
-        f"{fresh} --out resumed --workers 1 --stop-at 55",
+        f"{fresh} --out resumed --workers 1 --stop-at 145",
         "train --out resumed --workers 2 --device cpu",
         f"{train} --init resumed --lora.rank 2 --train.steps 2 --out lora --workers 1",
         "export resumed exported",

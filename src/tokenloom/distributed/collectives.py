@@ -69,7 +69,7 @@ class Collectives:
             for rank, layout in enumerate(layouts[1:], start=1):
                 for name, shape, dtype in layout:
                     tensors[name] = torch.empty(shape, dtype=dtype)
-                    dist.recv(tensors[name], rank)
+                    dist.recv(tensors[name], rank)  # It is sent right after the all-gather, so the wait is short.
         return tensors
 
     def _for_each_owner(self, collective: Any, shards: Sequence[Tensor]) -> None:

@@ -45,7 +45,7 @@ def run(arguments: Arguments) -> None:
         policy.temperature = arguments.temperature
     # `rollout` passes the last three on to the policy's `reset`.
     names = ("episodes", "seed", "max_steps", "video", "task", "command", "robot")
-    flags = {name: getattr(arguments, name) for name in names}
+    flags = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
     values = asdict(rollout(policy, arguments.env, options=options, **flags))
     if not arguments.json:  # The score of each episode would flood the table.
         del values["scores"]

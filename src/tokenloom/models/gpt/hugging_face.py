@@ -88,7 +88,7 @@ def read_config(config: dict[str, Any]) -> ModelConfig:
 
 def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any] | None:
     typed = parse_record(rope, _Rope, "its config.json")
-    kind = typed.rope_type or typed.type
+    kind = str(typed.rope_type or typed.type)
     if kind == "default":
         return None
     require(kind in ("linear", *_TURNS), f"RoPE scaling of the type {kind!r} is not supported")

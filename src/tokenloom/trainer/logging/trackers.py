@@ -1,4 +1,4 @@
-"""Experiment trackers: TensorBoard, Weights & Biases (W&B) and a user's own. Nothing that a tracker does can stop a run."""
+"""Experiment trackers: TensorBoard, Weights & Biases (W&B) and a user's own. No tracker can stop a run."""
 
 import contextlib
 import copy

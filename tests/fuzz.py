@@ -21,8 +21,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.ipc
+from chat_templates import AGENT, TOOLS
 from helpers import sentences, tiny, write_jsonl
 from robots import reaching, tiny_policy
+from shown import show
 
 from tokenloom import TrainConfig, export, load, train
 from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
@@ -35,9 +39,11 @@ from tokenloom.data.robot.writer import EpisodeWriter
 from tokenloom.data.store import Store
 from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text.writer import TextWriter
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.sources.text.chats import chat_kind, read_chats
 from tokenloom.sources.text.documents import read_documents
+from tokenloom.sources.text.layouts import Columns
 from tokenloom.tasks.trained.summary import summarize
 from tokenloom.text.files import read_tokenizer
 
@@ -85,11 +91,15 @@ def use_data(folder):
     is_robot_data(path)
     for read in (
         lambda: [list(document.pieces) for document in read_documents([path])],
-        lambda: list(read_chats([path], None, chat_kind([path], None) == "preference")),
+        lambda: list(read_chats(path, None, Columns(), chat_kind([path], None) == "preference", Notes())),
         lambda: list(read_episodes(path)),
     ):
         with suppress(TokenloomError):
             read()
+
+
+def use_chats(folder):
+    show(next(folder.iterdir()))
 
 
 def use_model(folder):
@@ -125,9 +135,15 @@ def targets(root):
     """Folders of sound files, each with the function that uses it."""
     turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    parts = [{"type": "reasoning", "value": "hm"}, {"type": "tool_call", "value": '{"name": "f"}'}]
+    agent = [*AGENT[:4], {"from": "function_call", "value": {"name": "f", "arguments": {"x": None}}}]
+    agent += [{"role": "assistant", "content": parts, "weight": 1}]
     samples = {
         "chat.jsonl": json.dumps({"messages": [*turns, call], "functions": [{"name": "f"}], "system": "s"}),
         "pairs.json": json.dumps({"data": [{"prompt": turns[:1], "chosen": "a", "rejected": turns[1:]}]}),
+        "agent.jsonl": json.dumps({"messages": agent, "tools": TOOLS, "label": True, "system": "s"}),
+        "history.jsonl": json.dumps({"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]]}),
+        "openai.jsonl": json.dumps({"input": {"messages": turns[:1]}, "preferred_output": turns, "rejected": "a"}),
         "chat.csv": 'Title\ninstruction;input;output\n"a;b";é;c\nd;;e\n',
         "text.jsonl.gz": '{"text": "é"}\n{"text": ["a", "b"]}\n',
         "arm.csv": "episode,time,action_0,action_1,state\n0,0.0,1,2,3\n0,0.1,2,3,4\n1,0.0,1,2,3\n",
@@ -135,7 +151,7 @@ def targets(root):
         "run.toml": '[data]\npath = "a.txt"\nvalidation = 0.1\n[model]\nkind = "gpt"\nlayers = 2\n',
         "space.toml": ActionSpace.preset("libero").to_toml(),
     }
-    uses = {
+    uses = dict.fromkeys(("agent.jsonl", "history.jsonl", "openai.jsonl"), use_chats) | {
         "run.toml": lambda folder: TrainConfig.from_toml(folder / "run.toml"),
         "space.toml": lambda folder: ActionSpace.from_toml(folder / "space.toml"),
     }
@@ -143,6 +159,11 @@ def targets(root):
         (root / name).mkdir()
         (root / name / name).write_bytes(gzip.compress(text.encode(), mtime=0) if "gz" in name else text.encode())
         yield root / name, uses.get(name, use_data)
+    table = pyarrow.table({"text": ["a", "b"], "messages": [turns, turns]})
+    (root / "arrow").mkdir()
+    with pyarrow.ipc.new_stream(str(root / "arrow/a.arrow"), table.schema) as file:
+        file.write_table(table)
+    yield root / "arrow", use_data
     texts = write_jsonl(root / "texts.jsonl", [*sentences(40), "User: Assistant:\n"])
     chats, short = write_jsonl(root / "chats.jsonl", [turns] * 9, "messages"), {"train.steps": 3}
     train(tiny(root / "text", texts, short))

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,7 +10,9 @@ from helpers import sentences
 from tokenizers import processors
 
 from tokenloom import InputError
+from tokenloom.sources.io.notes import Notes
 from tokenloom.storage import hub
+from tokenloom.text.chat import ChatFormat
 from tokenloom.text.fit import fit_bpe
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,6 +56,13 @@ def save_tiny(folder, family="llama", template=CHATML, **changes):
     return folder
 
 
+def from_base(base):
+    """The changes that make `helpers.tiny` fine-tune this model."""
+    return {"init": base} | dict.fromkeys(
+        ("tokenizer.kind", "model.layers", "model.width", "model.heads", "model.context")
+    )
+
+
 def theirs(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
@@ -68,6 +78,12 @@ def greedy(model, tokenizer, prompt, count):
     unwritable = list(range(len(tokenizer), model.config.vocab_size)) or model.generation_config.suppress_tokens
     written = model.generate(ids, max_new_tokens=count, do_sample=False, suppress_tokens=unwritable)[0, ids.shape[1] :]
     return tokenizer.decode([token for token in written.tolist() if token != tokenizer.eos_token_id])
+
+
+def tokenized(tokenizer, chat):
+    """The ids and the loss mask of a chat that is one sequence."""
+    (sequence,) = ChatFormat(tokenizer).sequences(chat, Notes())
+    return sequence.ids, np.array(sequence.scored, bool)
 
 
 def smollm2():

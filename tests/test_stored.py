@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from helpers import contents
 from stored import BASE, FIXTURES, results
 
 from tokenloom import InputError, evaluate, load
@@ -39,3 +40,15 @@ def test_a_newer_version_is_refused_clearly(record, use, fixtures):
     write_record(fixtures / record, kind, 99, {"unheard of": 1})
     with pytest.raises(InputError, match=f"{kind} format 99.*Upgrade tokenloom"):
         use()
+
+
+@pytest.mark.parametrize("name", ["gpt", "lora"])
+def test_a_run_that_saved_nothing_goes_on_with_its_store(name, fixtures, command):
+    shutil.rmtree(fixtures / name / "checkpoints")
+    store = contents(fixtures / name / "data")
+    assert command("train", "--out", name, "--workers", 1, "--stop-at", 1)[0] == 0
+    assert contents(fixtures / name / "data") == store
+
+
+def test_the_stored_settings_of_a_run_on_pairs_start_a_new_run(fixtures, command):
+    assert command("train", "lora/config.toml", "--out", "again", "--workers", 1, "--stop-at", 1)[0] == 0

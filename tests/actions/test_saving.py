@@ -140,7 +140,7 @@ def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
     fitted(DELTA).save(tmp_path / "remote")
     (cache := tmp_path / "cache").mkdir()
 
-    def download(repository, name):
+    def download(repository, name, revision):
         assert repository == "someone/codec"
         (cache / name).write_bytes((tmp_path / "remote" / name).read_bytes())
         return str(cache / name)

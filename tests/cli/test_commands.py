@@ -63,7 +63,7 @@ def test_eval_and_inspect_print_json(finished_run, corpus, command):
         ("a.txt", None, {}, "a.txt"),
         ("a.txt", "", {}, "a.txt"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', {}, "line 2"),
-        ("a.csv", "question,answer\nwho is it,it is me\n", {}, "answer"),
+        ("a.csv", "english,french\nwho is it,qui est-ce\n", {}, "french"),
         ("a.txt", "tiny", {}, "too little text"),
         ("a.txt", "text " * 99, {"model.heads": 3}, "multiple of model.heads"),
         (

@@ -16,6 +16,7 @@ from tokenloom import InputError, TrainConfig
 from tokenloom.cli.commands import train
 from tokenloom.cli.main import import_command
 from tokenloom.cli.parsing import parse
+from tokenloom.cli.train_flags import given_settings, read_config
 from tokenloom.config.other_trainers import TABLE, refuse_foreign_names
 from tokenloom.core.settings import flatten, to_dict
 
@@ -24,7 +25,8 @@ KEYS = [line.removeprefix("setting ") for line in settings(TrainConfig)]
 
 def from_flags(*words):
     words = train.preprocess(["--data.path", "books", *map(str, words)])
-    return train.read_config(parse(train.Arguments, "tokenloom train", words))
+    arguments = parse(train.Arguments, "tokenloom train", words)
+    return read_config(arguments.file, given_settings(arguments))
 
 
 def value_of(config, key):

@@ -5,12 +5,11 @@ import json
 import numpy as np
 import pytest
 import transformers
-from pretrained import CHATML, save_tiny
+from pretrained import CHATML, save_tiny, tokenized
 
 from tokenloom import Conversation, export, load
 from tokenloom.models.gpt.hugging_face import read_config
-from tokenloom.sources.text.chats import Chat, as_messages
-from tokenloom.text.chat import ChatFormat
+from tokenloom.sources.text.messages import Chat, as_messages
 from tokenloom.text.files import open_tokenizer
 
 SHAPE = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 64, "vocab_size": 9}
@@ -62,5 +61,5 @@ def test_reasoning_reaches_the_template(tmp_path):
     template = CHATML.replace("{{ m.content", "{{ m.reasoning_content }}{{ m.content")
     tokenizer = open_tokenizer(str(save_tiny(tmp_path, template=template)))
     turns = [{"role": "user", "content": "q"}, {"role": "assistant", "reasoning_content": "so: ", "content": "a"}]
-    ids, scored = ChatFormat(tokenizer).example(Chat(as_messages(turns)))
+    ids, scored = tokenized(tokenizer, Chat(as_messages(turns)))
     assert tokenizer.decode(np.array(ids)[scored]) == "so: a<|im_end|>"

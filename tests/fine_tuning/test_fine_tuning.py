@@ -43,7 +43,8 @@ def test_the_dpo_loss_of_a_worked_example():
 
     targets = torch.tensor([[0, 0], [1, -100]])
     batch = Batch(targets.clamp(0), targets, {"reference": torch.full((2, 1), math.log(0.25))}, [0, 0])
-    loss, count, margin, right, tokens = DPOLoss(beta=0.5)(model, batch)
+    loss, count, terms = DPOLoss(beta=0.5)(model, batch)
+    margin, right, tokens = (terms[name] for name in ("reward_margin", "reward_accuracy", "tokens"))
     # The margin is 0.5 * (log((9/16) / (1/4)) - log(1)) = log(1.5), and its sigmoid is 0.6.
     assert (float(loss), float(margin)) == pytest.approx((-math.log(0.6), math.log(1.5)))
     assert (count, right, tokens) == (1, 1, 3)

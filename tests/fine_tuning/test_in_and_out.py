@@ -124,7 +124,7 @@ def http_error(cls, status):
     ],
 )
 def test_failures_of_the_hub_are_explained(error, message, monkeypatch, command):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)

@@ -1,8 +1,7 @@
-import logging
-
 import pytest
 
 from tokenloom.core.errors import InputError
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.formats import find_sources
 from tokenloom.sources.text.files import find_files
 from tokenloom.storage.records import write_record
@@ -21,12 +20,13 @@ def folder(tmp_path):
     return folder
 
 
-def test_folder_skips_what_is_not_data(folder, caplog):
-    caplog.set_level(logging.INFO)
+def test_folder_skips_what_is_not_data(folder):
+    notes = Notes()
     (folder / "诗" / "loop").symlink_to(folder)
-    assert find_files(str(folder)) == [folder / name for name in READABLE]
-    assert "4 item(s)" in caplog.text
-    assert "1 hidden, 1 .py, 1 run folder, 1 Office lock" in caplog.text
+    assert find_files(str(folder), notes) == [folder / name for name in READABLE]
+    assert [(note.count, note.warning) for note in notes.summary()] == [(1, False), (1, True), (1, False), (1, False)]
+    for note, reason in zip(notes.summary(), ("hidden", ".py", "run folder", "Office lock"), strict=True):
+        assert reason in note.text
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_folder_skips_what_is_not_data(folder, caplog):
 )
 def test_globs_and_home(folder, monkeypatch, pattern, names):
     monkeypatch.setenv("HOME", str(folder))
-    assert find_files(f"~/{pattern}") == [folder / name for name in names]
+    assert find_files(f"~/{pattern}", Notes()) == [folder / name for name in names]
 
 
 @pytest.mark.parametrize("pattern", ["", "**", "**/*.json*"])
@@ -48,7 +48,7 @@ def test_robot_data_is_found_by_the_same_walk(folder, pattern):
 
 def test_nothing_to_read(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
-        find_files(str(tmp_path / "no" / "such.txt"))
+        find_files(str(tmp_path / "no" / "such.txt"), Notes())
     (tmp_path / "a.pdf").touch()
-    with pytest.raises(InputError, match=r"no readable file \(skipped: 1 .pdf\)"):
-        find_files(str(tmp_path))
+    with pytest.raises(InputError, match=r"no readable file \(skipped: .pdf\)"):
+        find_files(str(tmp_path), Notes())

@@ -13,20 +13,22 @@ import zarr
 
 from tokenloom import InputError
 from tokenloom.sources.io import streams
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot import arrays
 from tokenloom.sources.robot.episodes import is_robot_data, read_episodes
 from tokenloom.sources.text.chats import chat_kind, read_chats
 from tokenloom.sources.text.documents import read_documents
-from tokenloom.sources.text.files import find_files
+from tokenloom.sources.text.files import find_files, without_descriptions
+from tokenloom.sources.text.layouts import Columns
 
 TURNS = [{"role": "user", "content": "Add\n\n1 and 2"}, {"role": "assistant", "content": "3"}]
 ALPACA = {"instruction": "Add", "input": "1 and 2", "output": "3"}
 
 
 def conversations(path):
-    files = find_files(str(path))
+    files = without_descriptions(find_files(str(path), Notes()))
     assert chat_kind(files, None) == "chat"
-    return [chat.messages for _, (chat,) in read_chats(files, None, False)]
+    return [chat.messages for file in files for _, (chat,) in read_chats(file, None, Columns(), False, Notes())]
 
 
 def test_parquet_chats_keep_their_input_and_system(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io import jsonfiles, streams
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.text.documents import read_documents
 
 TEXTS = ["one, two", 'a "b"\nc']
@@ -88,7 +89,7 @@ def test_json_as_python_writes_it(tmp_path, form):
     """These are the values that streaming libraries refuse or change."""
     record = {"text": "a", "nan": math.nan, "inf": -math.inf, "id": 10**30, "float": 0.1, "half": "\ud83d"}
     (tmp_path / "a.json").write_text("\n" + form.format(json.dumps(record, indent=1)))
-    assert repr(list(jsonfiles.read_json_records(tmp_path / "a.json"))) == repr([(2, record)])
+    assert repr(list(jsonfiles.read_json_records(tmp_path / "a.json", None, (), Notes()))) == repr([(2, record)])
 
 
 def test_record_with_an_array_is_not_a_wrapper(read):
@@ -125,10 +126,13 @@ def test_shards_share_one_column_and_one_note(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     (tmp_path / "1.csv").write_text("title,poem\nA,long and winding\nB,\n")
     (tmp_path / "2.csv").write_text("title,poem\nA very long title,short\n")
-    documents = read_documents(sorted(tmp_path.iterdir()))
+    documents = read_documents(sorted(tmp_path.iterdir()), notes=(notes := Notes()))
     assert [document.pieces for document in documents] == [("long and winding",), ("short",)]
     assert caplog.text.count("column 'poem'") == 1
-    assert "Skipped 1 empty" in caplog.text
+    assert list(map(str, notes.summary())) == [
+        "1 empty or null text(s) are skipped.",
+        "3 record(s) have the key 'title', which is not used.",
+    ]
 
 
 @pytest.mark.skipif("TOKENLOOM_DATA" not in os.environ, reason="TOKENLOOM_DATA is not set")

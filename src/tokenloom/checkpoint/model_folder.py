@@ -27,6 +27,8 @@ class LoraRecord:
     base: str
     fingerprint: str
     settings: dict[str, Any]
+    tokens: tuple[int, ...] = ()
+    """The ids whose embeddings are trained too."""
 
     @property
     def config(self) -> LoraConfig:
@@ -42,6 +44,8 @@ class ModelRecord(msgspec.Struct):
     files: dict[str, str]
     tokenizer: TokenizerRecord | None = None
     lora: LoraRecord | None = None
+    changed_class: str | None = None
+    """The class of a user's network that has these settings, but other code than they build."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,10 @@ class ModelFolder:
     @property
     def lora(self) -> LoraRecord | None:
         return self.record.lora
+
+    @property
+    def changed_class(self) -> str | None:
+        return self.record.changed_class
 
     def tokenizer(self) -> JsonTokenizer | None:
         """None if the model was trained on ids alone, or with a user's own tokenizer object."""

@@ -22,24 +22,27 @@ class Pretrained:
     """A Hugging Face model, with the attributes of a `ModelFolder`."""
 
     name: str
+    """The folder, or OWNER/NAME@COMMIT."""
     path: Path
     settings: ModelConfig
     shards: tuple[Path, ...]
     format: HuggingFaceFormat
     assets: dict[str, Any] = field(default_factory=dict)
     lora: None = None
+    changed_class: None = None
 
     def tokenizer(self) -> JsonTokenizer | None:
         return open_tokenizer(self.name) if hub.find_file(self.name, "tokenizer.json") else None
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether this is OWNER/NAME. If OWNER is a local folder, it is a mistyped path instead."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
+    """Whether this is OWNER/NAME or OWNER/NAME@REVISION. If OWNER is a local folder, it is a mistyped path instead."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
 def open_pretrained(name: str) -> Pretrained:
     """Open a folder or a Hub repository. The settings are checked before any weights are downloaded."""
+    name = hub.pin(name, CONFIG)
     path = hub.fetch_file(name, CONFIG)
     try:
         config = read_json(path)

@@ -15,6 +15,7 @@ from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.tensors import Optimizer, Tensors
 from tokenloom.core.errors import DamagedError, TokenloomError, require, require_integer
+from tokenloom.models.build import changed_class
 from tokenloom.models.config import ModelConfig
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.integrity import checksums
@@ -101,6 +102,7 @@ def save_checkpoint(
         epoch,
         {name: float(value) for name, value in (metrics or {}).items()},
         dict(extra or {}),
+        save_assets=lambda _: {"changed_class": name} if (name := changed_class(tensors.unwrap(model))) else {},
     ).write(Path(folder))
 
 

@@ -139,7 +139,11 @@ def _own_state(model: nn.Module) -> Tensors:
     """The tensors that a checkpoint stores. Under LoRA these are the adapters alone, as the rest is in the base."""
     state = unwrap(model).state_dict()
     adapted = any(isinstance(module, LoraLinear) for module in model.modules())
-    return {name: tensor for name, tensor in state.items() if not adapted or name.endswith((".lora_A", ".lora_B"))}
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if not adapted or name.endswith((".lora_A", ".lora_B", ".lora_rows"))
+    }
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:

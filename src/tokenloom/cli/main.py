@@ -1,6 +1,7 @@
 """The entry point of the `tokenloom` command. It imports only the command that it runs, so that help is fast."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from tokenloom.core.log import reporting
 
 COMMANDS = {
     "train": "Pretrain or fine-tune a model on your files, or resume a run",
+    "data": "Show what a model will see of your data, and what is left out",
     "generate": "Generate text from a prompt",
     "chat": "Chat with a model in the terminal",
     "eval": "Measure a model's loss on held-out data",
@@ -32,6 +34,8 @@ Completion: eval "$(tokenloom --completion bash)", or zsh"""
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal's encoding may lack a character of the text.
     sys.exit(run(sys.argv[1:]))
 
 

@@ -23,6 +23,7 @@ class ResolvedOptimizer:
     beta1: float
     beta2: float
     clip: float
+    multipliers: dict[str, float]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Storing a run's settings, and comparing them with those of a later launch by each field's resume rule."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokenloom.checkpoint.format import Checkpoint
@@ -32,7 +33,20 @@ def storable(config: TrainConfig) -> TrainConfig:
 def stored_config(checkpoint: Checkpoint) -> TrainConfig:
     if (state := trainer_state(checkpoint)) is None:
         raise InputError(f"{checkpoint.path} was not saved by a tokenloom run. Try --init.")
-    return from_dict(TrainConfig, state.config)
+    return as_stored(from_dict(TrainConfig, state.config))
+
+
+def as_stored(config: TrainConfig) -> TrainConfig:
+    """The settings of an existing run. Those that are newer than the run take the values that it ran with."""
+    return replace(config, data=config.data.as_stored())
+
+
+def without_older_packing(given: TrainConfig) -> TrainConfig:
+    """An older run's config.toml has the packing "windows" even for chats, which a user may not ask for."""
+    is_resolved = given.threads and given.data.kind and given.train.micro_batch_size
+    if is_resolved and given.data.add_bos is None and given.data.packing == "windows":
+        return replace(given, data=replace(given.data, packing=None))
+    return given
 
 
 def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
@@ -41,7 +55,10 @@ def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
     if given.optimizer.kind != stored.optimizer.kind:
         del automatic["optimizer.lr"]
     if given.tokenizer.path or given.tokenizer.kind not in (None, stored.tokenizer.kind):
-        automatic = {key: value for key, value in automatic.items() if not key.startswith("tokenizer.")}
+        chosen = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.path", "tokenizer.eot_token")
+        automatic = {key: value for key, value in automatic.items() if key not in chosen}
+    if given.init and str(stored.init).startswith(f"{given.init.partition('@')[0]}@"):
+        given = replace(given, init=stored.init)  # It names the commit of the Hub model that the run began from.
     return TrainConfig().override(automatic).override(to_dict(given))
 
 

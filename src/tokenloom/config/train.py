@@ -1,6 +1,7 @@
 """The settings of a run as the user gives them. One that is None is chosen from the data, stored, and reported."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,8 +114,22 @@ class OptimizerConfig:
     """The beta2 of AdamW: the decay of its average of squared gradients."""
     clip: float = fixed(1.0)
     """Gradient clipping: the largest global norm of the gradient. 0 turns clipping off."""
+    lr_multipliers: tuple[str, ...] = fixed(())
+    """Learning-rate multipliers by parameter name, each as PATTERN=FACTOR, such as embed_tokens=10 or
+    'layers.*.mlp=0.5'. The first pattern that occurs in a name applies."""
+
+    @property
+    def multipliers(self) -> dict[str, float]:
+        """`lr_multipliers` by pattern."""
+        factors = settings.assignments("optimizer.lr_multipliers", self.lr_multipliers, "embed_tokens=10")
+        try:
+            return {pattern: float(factor) for pattern, factor in factors.items()}
+        except ValueError as error:
+            raise InputError(f"Each factor in optimizer.lr_multipliers must be a number: {error}.") from None
 
     def __post_init__(self) -> None:
+        sound = all(0 <= factor < math.inf for factor in self.multipliers.values())
+        require(sound, "Each factor in optimizer.lr_multipliers must be finite, and at least 0.")
         require(self.lr is None or self.lr > 0, "optimizer.lr must be above 0.")
         require(min(self.weight_decay, self.clip) >= 0, "optimizer.weight_decay and clip cannot be negative.")
         require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "optimizer.beta1 and beta2 must be in [0, 1).")
@@ -224,7 +239,7 @@ class TrainConfig:
     tracking: TrackingConfig = TrackingConfig()
     init: str | None = free(None)
     """Fine-tune: start a new run at step 0 from this model's weights and tokenizer. It may be a run, a checkpoint, or a
-    Hugging Face name or folder."""
+    Hugging Face folder, name or NAME@REVISION."""
     resume_from: str | None = free(None)
     """Branch: start a new run from this checkpoint of another run, with its optimizer state and its step."""
     threads: int | None = fixed(None, automatic=True)

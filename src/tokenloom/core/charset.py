@@ -1,7 +1,15 @@
 """Character encoding detection for data files and settings files. It is one call to chardet."""
 
+import logging
+import re
 from functools import lru_cache
+from pathlib import Path
 
+from tokenloom.core.errors import InputError, require
+
+log = logging.getLogger(__name__)
+
+MAX_SMALL_BYTES = 1_000_000
 SAMPLE_BYTES = 1 << 16
 UTF_8 = ("utf-8", "utf-8-sig")
 
@@ -34,6 +42,24 @@ def detect_encoding(data: bytes, default: str = "utf-8") -> str:
     ascii_bytes = len(data) - len(data.lstrip(bytes(range(1, 128))))
     start = max(0, ascii_bytes // 4 * 4 - 64)  # This keeps some context, and the alignment of UTF-16 and UTF-32.
     return _detect(data[start : start + SAMPLE_BYTES]) or default
+
+
+def read_small_text(path: Path, what: str) -> str:
+    """Read a settings file or a chat template, in any encoding, with `\\n` line ends."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_SMALL_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    require(len(raw) <= MAX_SMALL_BYTES, f"{path} is not a {what}: those have at most {MAX_SMALL_BYTES:,} bytes.")
+    encoding = detect_encoding(raw)
+    if encoding not in UTF_8:
+        log.warning("Reading %s as %s. If that is wrong, save it again as UTF-8.", path, encoding)
+    try:
+        return re.sub("\r\n?", "\n", raw.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(f"{path}, line {line}: this is not valid {encoding}. Save the file again as UTF-8.") from None
 
 
 @lru_cache(maxsize=1)  # The JSON readers open one file several times in a row.

@@ -23,7 +23,7 @@ _ABBREVIATIONS = {"bf16": "bfloat16", "fp32": "float32", "wsd": "warmup_stable_d
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # The lengths are bounded, so that 1e999999999 is refused instead of computed.
 _COUNT = re.compile(r"(?P<number>[-+]?\d(_?\d){0,99}(?P<decimals>(\.\d{1,99})?(e[-+]?\d\d?)?))(?P<suffix>[kmb]?)")
-_PATH_KEYS = ("path", "out", "init", "space", "resume_from", "search")
+_PATH_KEYS = ("path", "out", "init", "space", "resume_from", "search", "validation_path", "chat_template")
 BACKSLASHES = "In double quotes, a backslash begins an escape. Write a Windows path with /, or in 'single quotes'."
 
 
@@ -83,6 +83,13 @@ def fill(settings: T, **defaults: Any) -> T:
     """Return a copy of `settings` in which each field that is None takes its value from `defaults`."""
     unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
     return dataclasses.replace(settings, **unset)  # type: ignore[type-var]
+
+
+def assignments(key: str, items: Sequence[str], example: str) -> dict[str, str]:
+    """The names and values of a setting that is a list of NAME=VALUE."""
+    pairs = [item.partition("=") for item in items]
+    require(all(name.strip() and value for name, _, value in pairs), f"Write each of {key} like {example}.")
+    return {name.strip(): value.strip() for name, _, value in pairs}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

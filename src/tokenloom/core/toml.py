@@ -1,6 +1,5 @@
 """Read and write settings files in TOML. Syntax errors come with advice on the common mistakes."""
 
-import logging
 import re
 import tomllib
 from pathlib import Path
@@ -8,15 +7,12 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from tokenloom.core.charset import UTF_8, detect_encoding
+from tokenloom.core.charset import read_small_text
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import BACKSLASHES, from_dict, to_dict
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
-MAX_FILE_BYTES = 1_000_000
 # Each pattern is searched for in the line that failed to parse. The first match gives the advice.
 _COMMON_MISTAKES = {
     "[“”„‘’«»]": "Replace the curly quotes with straight ones.",
@@ -33,7 +29,7 @@ _LONG_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ 
 
 def parse_toml(path: Path) -> dict[str, Any]:
     """Parse a TOML file in any encoding. A syntax error is an `InputError` that suggests the likely fix."""
-    text = re.sub("\r\n?", "\n", _read_text(path))
+    text = read_small_text(path, "settings file")
     require(not _LONG_KEY.search(text), f"{path} has a key that is nested too deeply.")
     try:
         return tomllib.loads(text)
@@ -56,20 +52,3 @@ def read_toml(cls: type[T], path: Path) -> T:
 def to_toml(settings: Any) -> str:
     """Serialize a settings dataclass to the TOML text that `read_toml` reads back."""
     return tomli_w.dumps(to_dict(settings))
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    require(len(raw) <= MAX_FILE_BYTES, f"{path} is not a settings file: those have at most {MAX_FILE_BYTES:,} bytes.")
-    encoding = detect_encoding(raw)
-    if encoding not in UTF_8:
-        logger.warning("Reading %s as %s. If that is wrong, save it again as UTF-8.", path, encoding)
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InputError(f"{path}, line {line}: this is not valid {encoding}. Save the file again as UTF-8.") from None

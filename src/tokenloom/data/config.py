@@ -1,11 +1,14 @@
 """Settings of the training data and its loading."""
 
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.registry import TaskKind
 from tokenloom.core.resume_rules import by_content, fixed, free
+from tokenloom.core.settings import fill
 from tokenloom.robot.config import RobotConfig
 
 
@@ -27,6 +30,14 @@ class SourceConfig:
     """The keys or columns that hold this source's robot states. Default: data.states."""
     robot: RobotConfig | None = None
     """The robot of this source, in place of the `robot` section."""
+    validation_path: str | None = None
+    """This source's own validation data. Default: a share of the source is held out."""
+    prompt_column: str | None = None
+    """The column or field that holds this source's prompts. Default: data.prompt_column."""
+    answer_column: str | None = None
+    """The column or field that holds this source's answers. Default: data.answer_column."""
+    rejected_column: str | None = None
+    """The column or field that holds this source's rejected answers. Default: data.rejected_column."""
 
     def __post_init__(self) -> None:
         require(self.weight > 0, f"The weight of {self.path} in data.mix must be above 0.")
@@ -37,8 +48,8 @@ class DataConfig:
     """The training data."""
 
     path: str | None = by_content(None)
-    """The training data: a file, folder or glob of text, Markdown, JSON, JSON Lines, CSV, TSV or Parquet, or of robot
-    episodes."""
+    """The training data: a file, folder or glob of text, Markdown, JSON, JSON Lines, CSV, TSV, Parquet or Arrow, or of
+    robot episodes."""
     kind: TaskKind | None = fixed(None, automatic=True)
     """What the data holds, which decides the task: text for pretraining, chat for SFT, preference for DPO, or robot for
     imitation learning. Default: detected from the files."""
@@ -57,23 +68,66 @@ class DataConfig:
     validation: float | None = fixed(None, automatic=True)
     """The fraction of the data to hold out as the validation split. Default: a tenth, but at most about 16 MB of text
     or 2,000 chats."""
-    packing: Literal["windows", "documents"] = fixed("windows")
+    packing: Literal["windows", "documents"] | None = fixed(None, automatic=True)
     """Sequence packing for pretraining: windows cuts the joined text into fixed lengths, and documents keeps documents
-    apart and buckets them by length."""
+    apart and buckets them by length. Default: windows. Chats are always kept apart."""
+    validation_path: str | None = by_content(None)
+    """Your own validation data, as a file, folder or glob. Nothing is then held out of the training data. Default:
+    files that are named as a validation split, if there are any."""
+    split_files: bool | None = fixed(None, automatic=True)
+    """Recognise split files by name: validate on those such as val.jsonl or dev/, and leave out those such as
+    test.jsonl. If false, all are training data. Default: true."""
+    prompt_column: str | None = by_content(None)
+    """The column or field that holds the prompt, for SFT or DPO on records in no known layout."""
+    answer_column: str | None = by_content(None)
+    """The column or field that holds the answer, or for DPO the chosen answer, for records in no known layout."""
+    rejected_column: str | None = by_content(None)
+    """The column or field that holds the rejected answer, for DPO on records in no known layout."""
+    skip_bad_records: bool = by_content(False)
+    """Leave out and count the text and chat records that cannot be read, instead of stopping at the first."""
+    keep_undesirable: bool = by_content(False)
+    """Run SFT also on the records whose label or weight is false or 0. By default they are left out, and counted."""
+    add_bos: bool | None = fixed(None, automatic=True)
+    """Begin each document and chat with the tokenizer's BOS token, if it puts one before a text. Default: true."""
+    file_order: Literal["content", "name"] | None = fixed(None, automatic=True)
+    """The order in which files of chats or episodes are joined: by a hash of their content, so that renaming them
+    changes nothing, or by name. Default: content."""
 
     def __post_init__(self) -> None:
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
         share = self.validation or 0
         require(0 <= share < 1, f"data.validation is a share of the data, in [0, 1), not {share}.")
+        twice = self.validation_path and any(source.validation_path for source in self.mix)
+        require(not twice, "Give data.validation_path, or one for each source of data.mix, not both.")
+        named = self.prompt_column or self.answer_column or self.rejected_column
+        require(not (self.column and named), "data.column is for plain text, and prompt and answer columns for chats.")
+
+    def with_defaults(self) -> "DataConfig":
+        """Fill in the settings whose automatic choice is the same for every new run."""
+        return fill(self, split_files=True, add_bos=True, file_order="content")
+
+    def as_stored(self) -> "DataConfig":
+        """A run that was stored without these settings is older than they are, and keeps what it did."""
+        return fill(self, split_files=False, add_bos=False, file_order="name")
 
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
-        """Each with the settings of this section that it lacks."""
-        names = "column", "encoding", "actions", "states"
-        return tuple(
+        """Each with the settings of this section that it lacks. The first has `validation_path`, if that is set."""
+        names = "column", "encoding", "actions", "states", "prompt_column", "answer_column", "rejected_column"
+        sources = [
             replace(source, **{name: getattr(source, name) or getattr(self, name) for name in names})
             for source in ((SourceConfig(self.path),) if self.path else self.mix)
-        )
+        ]
+        if sources and self.validation_path:
+            sources[0] = replace(sources[0], validation_path=self.validation_path)
+        return tuple(sources)
+
+    @property
+    def source_names(self) -> list[str]:
+        """A short name for each source, for its metrics: that of its file or folder, with a number if it is shared."""
+        paths = [Path(re.split(r"[*?]", source.path)[0]) for source in self.sources]
+        names = [path.name.partition(".")[0] or "source" for path in paths]
+        return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names)]
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,31 @@
 """What the stores of text and of chats share: finding and hashing the files, and fitting or keeping the tokenizer."""
 
+import logging
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
+from tokenloom.core.errors import InputError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import to_dict
 from tokenloom.data.config import DataConfig
+from tokenloom.data.splits import validation_share
 from tokenloom.data.store import Split, Store, StoreWriter
-from tokenloom.sources.text.files import find_files
+from tokenloom.sources.io.notes import Notes, log_notes
+from tokenloom.sources.text.files import select_files
 from tokenloom.storage.records import parse_record
 from tokenloom.text.config import TokenizerConfig
+from tokenloom.text.customize import customize, read_template
 from tokenloom.text.files import write_tokenizer
 from tokenloom.text.fit import fit_tokenizer
-from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
+from tokenloom.text.special_tokens import SpecialTokens
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, opening_ids
+
+log = logging.getLogger(__name__)
 
 _ALWAYS_HASH_BYTES = 16_000_000  # A larger file is hashed again only if its size or its times have changed.
 
@@ -36,30 +45,79 @@ class _Provenance(msgspec.Struct):
     asked: _Asked
 
 
+class DocumentEncoder:
+    """What a plain document needs beside its own ids: an opening such as a BOS token, and a check for markers."""
+
+    def __init__(self, tokenizer: Tokenizer, add_bos: bool) -> None:
+        opening = opening_ids(tokenizer) if add_bos else []
+        self.opening = [] if opening == [tokenizer.eot_id] else opening  # That one comes before a document anyway.
+        self._special = SpecialTokens(tokenizer) if isinstance(tokenizer, JsonTokenizer) else None
+        parses = isinstance(tokenizer, JsonTokenizer) and tokenizer.conventions.parse_special_tokens
+        self._ends = [tokenizer.decode(ids) for ids in (self.opening, [tokenizer.eot_id])] if parses else ["", ""]
+
+    def trim(self, text: str, is_first: bool, is_last: bool) -> str:
+        """Formatted text may spell its own BOS and EOS tokens, which would then be there twice."""
+        bos, eos = self._ends
+        text = text.removeprefix(bos) if is_first else text
+        if is_last and eos and text.rstrip().endswith(eos):
+            return text.rstrip().removesuffix(eos)
+        return text
+
+    def note_spelled(self, text: str, notes: Notes) -> bool:
+        """Count a text that has a placeholder or spells a special token, and say whether it is one."""
+        if has_placeholder := "<image>" in text:
+            notes.warn("document(s) have the placeholder <image>. It is trained on as text, without its media.")
+        return (self._special is not None and self._special.note_spelled(text, "document", notes)) or has_placeholder
+
+
 class CorpusWriter(StoreWriter):
     """`tokenizer` is the one to use, or the settings of one to fit on the training split."""
 
+    reads_chats: ClassVar[bool] = False
+
     def __init__(self, kind: str, data: DataConfig, tokenizer: Tokenizer | TokenizerConfig) -> None:
-        self.kind, self.data, self._tokenizer = kind, data, tokenizer
-        self.files = [find_files(source.path) for source in data.sources]
+        self.kind, self.data, self._tokenizer = kind, data.with_defaults(), tokenizer
+        self.notes = [Notes(data.skip_bad_records) for _ in data.sources] or [Notes()]
+        self.files = [
+            select_files(source.path, source.validation_path, bool(self.data.split_files), self.reads_chats, notes)
+            for source, notes in zip(data.sources, self.notes, strict=False)
+        ]
         self._hashes: dict[str, FileHash] = {}
 
     @abstractmethod
     def write_splits(self, folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
         """Write the splits of each source. Returns the tokenizer, and the record's `validation` and `sources`."""
 
+    def holds_out(self, source: int) -> bool:
+        """Whether a share of this source is held out, because it has no validation files."""
+        return not self.data.validation_path and not (self.files and self.files[source].validation)
+
+    def validation_share(self, sizes: Sequence[int], most: int) -> float:
+        """The share to hold out of each source that `holds_out`, given the size of each source."""
+        if total := sum(size for source, size in enumerate(sizes) if self.holds_out(source)):
+            return validation_share(self.data.validation, total, most)
+        if self.data.validation:
+            log.warning("data.validation is not used, since the data has validation files of its own.")
+        return 0.0
+
     def tokenizer_for(self, training_text: Iterable[str], text_bytes: int) -> Tokenizer:
-        if isinstance(self._tokenizer, TokenizerConfig):
-            return fit_tokenizer(self._tokenizer, training_text, text_bytes)
-        return self._tokenizer
+        if not isinstance(settings := self._tokenizer, TokenizerConfig):
+            return settings
+        # The vocabulary must also spell what a chosen template adds to the text.
+        texts = chain(training_text, filter(None, [read_template(settings)]))
+        return customize(fit_tokenizer(settings, texts, text_bytes), settings, add_bos=False)
+
+    def document_encoder(self, tokenizer: Tokenizer) -> DocumentEncoder:
+        return DocumentEncoder(tokenizer, bool(self.data.add_bos))
 
     def is_current(self, store: Store) -> bool:
         stored, tokenizer = parse_record(store.record, _Provenance, store.folder), self._tokenizer
-        same_files = bool(self.files) and stored.inputs == self._fingerprint_inputs(stored.hashes)
+        before_arrow = store.notes is None  # The versions that kept no notes read no Arrow files either.
+        same_files = bool(self.files) and stored.inputs == self._fingerprint_inputs(stored.hashes, before_arrow)
         if not same_files or self.data.validation not in (store.validation, stored.asked.validation):
             return False
         if isinstance(tokenizer, TokenizerConfig):
-            return stored.asked.tokenizer == to_dict(tokenizer)
+            return stored.asked.tokenizer == _fitting(tokenizer)
         # A user's own tokenizer may have changed in ways that cannot be seen from here.
         if not isinstance(tokenizer, JsonTokenizer) or store.tokenizer is None:
             return False
@@ -70,8 +128,12 @@ class CorpusWriter(StoreWriter):
 
     def write(self, folder: Path) -> dict[str, Any]:
         inputs = self._fingerprint_inputs({})
-        tokenizer, record = self.write_splits(folder)
-        fitted = to_dict(self._tokenizer) if isinstance(self._tokenizer, TokenizerConfig) else None
+        try:
+            tokenizer, record = self.write_splits(folder)
+        except InputError:  # What was left out so far may be the reason why nothing is left.
+            log_notes([notes.summary() for notes in self.notes], self.data.source_names)
+            raise
+        fitted = _fitting(self._tokenizer) if isinstance(self._tokenizer, TokenizerConfig) else None
         return record | {
             "kind": self.kind,
             "inputs": inputs,
@@ -79,19 +141,47 @@ class CorpusWriter(StoreWriter):
             "asked": {"validation": self.data.validation, "tokenizer": fitted},
             "vocab_size": tokenizer.vocab_size,
             "tokenizer": write_tokenizer(folder, tokenizer),
+            "notes": to_dict([notes.summary() for notes in self.notes]),
         }
 
-    def _fingerprint_inputs(self, known: dict[str, FileHash]) -> str:
-        """A hash of the files' contents and of how they are read. It does not depend on their names."""
-        known, sources = known | self._hashes, []
-        for source, paths in zip(self.data.sources, self.files, strict=True):
-            for path in paths:
-                stat, entry = path.stat(), known.get(str(path))
-                stamp = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-                self._hashes[str(path)] = entry if entry and entry[1:] == stamp else (file_fingerprint(path), *stamp)
-            contents = sorted([self._hashes[str(path)][0], *path.suffixes] for path in paths)
-            sources.append([source.column, source.encoding, contents])
+    def _fingerprint_inputs(self, known: dict[str, FileHash], before_arrow: bool = False) -> str:
+        """A hash of the files' contents and of how they are read. It does not depend on their names.
+
+        What an older store knew nothing of is left out, so that it stays current: the options that are not set, and
+        with `before_arrow` the Arrow files.
+        """
+        sources = []
+
+        def contents(paths: Iterable[Path]) -> list[list[str]]:
+            return sorted([self._hash(path, known), *path.suffixes] for path in paths)
+
+        for source, files in zip(self.data.sources, self.files, strict=True):
+            found = [path for path in files.found if not (before_arrow and path.suffix == ".arrow")]
+            options = {
+                "train": self.data.split_files and contents(files.train),
+                "validation": contents(files.validation),
+                "prompt_column": source.prompt_column,
+                "answer_column": source.answer_column,
+                "rejected_column": source.rejected_column,
+                "skip_bad_records": self.data.skip_bad_records,
+                "keep_undesirable": self.data.keep_undesirable,
+                "add_bos": self.data.add_bos,
+                "by_content": self.data.file_order == "content",
+            }
+            sources.append([source.column, source.encoding, contents(found)] + [options] * any(options.values()))
         return fingerprint(sources)
+
+    def _hash(self, path: Path, known: dict[str, FileHash]) -> str:
+        stat, entry = path.stat(), self._hashes.get(str(path)) or known.get(str(path))
+        stamp = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        self._hashes[str(path)] = entry if entry and entry[1:] == stamp else (file_fingerprint(path), *stamp)
+        return self._hashes[str(path)][0]
+
+
+def _fitting(settings: TokenizerConfig) -> dict[str, Any]:
+    """The settings that a fitted tokenizer depends on, with its template's text in place of the file's name."""
+    values = to_dict(settings) | {"chat_template": read_template(settings)}
+    return {name: value for name, value in values.items() if value}
 
 
 def has_sound_boundaries(store: Store, source: int, split: Split, sequences: int) -> bool:

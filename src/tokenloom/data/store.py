@@ -6,7 +6,7 @@ to the `StoreWriter` of its task.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import fingerprint
+from tokenloom.sources.io.notes import Note, log_notes
 from tokenloom.storage.atomic import atomic_write, discard
 from tokenloom.storage.integrity import checksums, confine, verify_checksums
 from tokenloom.storage.records import parse_record, read_record, write_record
@@ -58,6 +59,10 @@ class Store:
     record: dict[str, Any] = field(hash=False)
     """All of store.json, for the entries that only the store's writer knows."""
     tokenizer: TokenizerRecord | None = None
+    opening: tuple[int, ...] = ()
+    """The ids that each document of plain text begins with, such as a BOS token."""
+    notes: list[list[Note]] | None = field(default=None, hash=False)
+    """What was left out of each source. An older store kept no account."""
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
@@ -83,6 +88,9 @@ class Store:
     def count(self, split: Split, what: Literal["tokens", "documents", "bytes", "unknown", "frames"]) -> int:
         """The total over all sources."""
         return sum(getattr(getattr(source, split), what) for source in self.sources)
+
+    def log_notes(self, source_names: Sequence[str]) -> None:
+        log_notes(self.notes or [], source_names)
 
     def file_size(self, source: int, split: Split, suffix: str) -> int:
         """The bytes in one of a split's files, or -1 if the record does not cover that file."""

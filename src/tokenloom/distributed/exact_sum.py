@@ -5,11 +5,13 @@ fixed point, and the integers are added, first on each worker and then across th
 """
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from tokenloom.distributed.collectives import Collectives
 from tokenloom.distributed.zero1 import Shards
 
 # Gradients are those of the summed loss, so once divided by the count of tokens they resolve
@@ -28,7 +30,8 @@ class StepTotals:
     """What the loss is a mean over, such as the scored tokens."""
     grad_norm: float
     """The norm of the gradient of the mean loss."""
-    extra_sums: tuple[float, ...] = ()
+    terms: dict[str, float] = field(default_factory=dict)
+    """The sum of each further term that the objective names."""
 
     @property
     def finite(self) -> bool:
@@ -38,11 +41,11 @@ class StepTotals:
 class GradientSum:
     """For each step, call `begin`, `backward` for each of this worker's micro-batches, `reduce` and `set_grads`.
 
-    Without `exact`, the gradients are summed as floats. `extra_sums` is how many further sums the objective returns.
+    Without `exact`, the gradients are summed as floats.
     """
 
-    def __init__(self, shards: Shards, exact: bool, extra_sums: int) -> None:
-        self._shards, self._exact, self._extra_sums = shards, exact, extra_sums
+    def __init__(self, shards: Shards, exact: bool) -> None:
+        self._shards, self._exact = shards, exact
         self._scale = _SCALE if exact else 1.0
         self._buffers, self._sums = shards.buffers(torch.int64 if exact else torch.float32)
         slots = {p: index for index, p in enumerate(shards.parameters)}
@@ -53,16 +56,17 @@ class GradientSum:
             buffer.zero_()
         for p in self._shards.parameters:
             p.grad = None
-        # A row for each micro-batch of the step: its loss, its count, its largest gradient entry, and its extra sums.
-        self._tallies = torch.zeros(micro_batches, 3 + self._extra_sums, device=self._shards.device)
+        # A row for each micro-batch: its loss, its count, its largest gradient entry, and its number of terms.
+        self._tallies = torch.zeros(micro_batches, 4, device=self._shards.device)
+        self._terms: dict[int, dict[str, Tensor]] = {}
 
-    def backward(self, number: int, loss: Tensor, count: Tensor | int, *extra_sums: Tensor) -> None:
+    def backward(self, number: int, loss: Tensor, count: Tensor | int, terms: dict[str, Tensor]) -> None:
         """Backpropagate the summed loss of one micro-batch, and accumulate its gradient."""
         if loss.requires_grad:
             (loss * self._scale).backward()  # The scale is a power of two, so it changes only the exponents.
         self._tallies[number, 0], self._tallies[number, 1] = loss.detach(), count
-        for column, value in enumerate(extra_sums, start=3):
-            self._tallies[number, column] = value.detach()
+        if terms:
+            self._tallies[number, 3], self._terms[number] = len(terms), terms
         grads = [p.grad.to_dense() for p in self._shards.parameters if p.grad is not None]
         if self._exact and grads:
             # NaN, infinity and overflow all convert to one integer, and two of those add up to zero,
@@ -82,11 +86,12 @@ class GradientSum:
         # This is the step's one host sync. Python then adds the same numbers in the same order on every rank.
         values = shards.collectives.merge_disjoint(torch.cat([self._tallies.T.flatten(), norms]))
         rows, columns = self._tallies.shape
-        losses, counts, peaks, *extras = (values[i * rows : (i + 1) * rows] for i in range(columns))
+        losses, counts, peaks, named = (values[i * rows : (i + 1) * rows] for i in range(columns))
         if not all(map(math.isfinite, values)) or sum(peaks) >= _LIMIT:
             return StepTotals(math.nan, 0, math.nan)
+        terms = sum_terms(self._terms, shards.collectives) if any(named) else {}
         count, norm = math.fsum(counts), math.sqrt(math.fsum(value**2 for value in values[columns * rows :]))
-        return StepTotals(math.fsum(losses) / (count or 1), count, norm / (count or 1), tuple(map(math.fsum, extras)))
+        return StepTotals(math.fsum(losses) / (count or 1), count, norm / (count or 1), terms)
 
     def set_grads(self, factor: float) -> None:
         """Put `factor` times the summed gradient into `.grad` of the parameters that this rank owns."""
@@ -98,3 +103,16 @@ class GradientSum:
             if p.grad is not None:
                 total += p.grad.to_dense().to(total.dtype)
                 p.grad = None
+
+
+def sum_terms(own: dict[int, dict[str, Tensor]], collectives: Collectives) -> dict[str, float]:
+    """A collective: the sum of each named term over all micro-batches, given this worker's by their number.
+
+    A worker that has no micro-batch does not know the names, so they travel with the values.
+    """
+    values = {number: {name: term.item() for name, term in terms.items()} for number, terms in own.items()}
+    by_name = defaultdict(list)
+    for _, terms in sorted(item for each in collectives.all_gather(values) for item in each.items()):
+        for name, value in terms.items():
+            by_name[name].append(value)
+    return {name: math.fsum(each) if all(map(math.isfinite, each)) else math.nan for name, each in by_name.items()}

@@ -1,6 +1,7 @@
 """Writing a model for other tools: a Hugging Face folder, a PEFT adapter, or its stand-alone `model/` folder."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -14,14 +15,15 @@ from tokenloom.checkpoint.tensors import read_tensors, write_tensors
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.core.errors import InputError, TokenloomError, require
 from tokenloom.inference.load import Artifact, load_network
-from tokenloom.models.config import LoraConfig
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.storage.atomic import atomic_write
+from tokenloom.storage.hub import split_revision
 from tokenloom.storage.records import write_json
 from tokenloom.text.chat import ChatFormat
 from tokenloom.text.files import export_tokenizer
-from tokenloom.text.template import PLAIN_TEMPLATE
 from tokenloom.text.tokenizer import JsonTokenizer
+
+log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _METADATA = {"format": "pt"}
@@ -68,13 +70,11 @@ def export(
         if format is None:
             raise InputError(f"transformers has no {loaded.settings.kind} model. Export the run or its model/ folder.")
         if isinstance(tokenizer := loaded.tokenizer, JsonTokenizer):
-            template = tokenizer.conventions.template or PLAIN_TEMPLATE
-            stops = {*tokenizer.stop_ids, ChatFormat(tokenizer).end_of_turn}
-            export_tokenizer(
-                folder, tokenizer, template, sorted(n for n in stops if n is not None), loaded.settings.positions
-            )
+            stops = sorted(n for n in {*tokenizer.stop_ids, ChatFormat(tokenizer).end_of_turn} if n is not None)
+            model_type = format.write_config(loaded.settings)["model_type"]
+            export_tokenizer(folder, tokenizer, model_type, stops, loaded.settings.positions)
         if adapter and found.lora:
-            _write_adapter(folder, found.weights, found.lora.config, base or found.lora.base, format)
+            _write_adapter(folder, found, loaded, base, format)
         else:
             _write_model(folder, loaded, format)
         (folder / "README.md").write_text(_card(target.name, loaded, found, adapter), encoding="utf-8")
@@ -83,7 +83,7 @@ def export(
 def _fits_transformers(model: ModelFolder) -> bool:
     """transformers has no place for a user's own network, nor for a task's assets."""
     kind = model.settings.kind
-    return kind is not None and get_family(kind).hugging_face is not None and not model.assets
+    return kind is not None and get_family(kind).hugging_face is not None and not (model.assets or model.changed_class)
 
 
 def _write_model(folder: Path, loaded: Artifact, format: HuggingFaceFormat) -> None:
@@ -99,7 +99,13 @@ def _write_model(folder: Path, loaded: Artifact, format: HuggingFaceFormat) -> N
         raise TokenloomError("The exported model does not give the same logits, so it was not kept.")
 
 
-def _write_adapter(folder: Path, weights: Path, lora: LoraConfig, base: str, format: HuggingFaceFormat) -> None:
+def _write_adapter(folder: Path, found: Located, loaded: Artifact, base: str | None, format: HuggingFaceFormat) -> None:
+    assert found.lora
+    lora, base, revision = found.lora.config, base or found.lora.base, None
+    if is_hub_name(base):
+        base, revision = split_revision(base)
+    elif not Path(base).expanduser().joinpath(CONFIG).is_file():
+        log.warning("peft cannot load the base, %s. Export that too, and load this adapter onto the export.", base)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -109,8 +115,13 @@ def _write_adapter(folder: Path, weights: Path, lora: LoraConfig, base: str, for
         "lora_alpha": lora.scale * lora.rank,
         "lora_dropout": lora.dropout,
     }
-    write_json(folder / "adapter_config.json", config)
-    tensors = {f"base_model.model.{format.export_name(name)}.weight": t for name, t in read_tensors(weights).items()}
+    write_json(folder / "adapter_config.json", config | ({"revision": revision} if revision else {}))
+    tensors = {}
+    for name, tensor in read_tensors(found.weights).items():
+        key = f"{name.removesuffix('.lora_rows')}.weight"
+        # peft takes trained embeddings whole, and grows its base to the size of the tokenizer.
+        whole = loaded.model.get_parameter(key).detach() if name.endswith(".lora_rows") else tensor
+        tensors[f"base_model.model.{format.export_name(key)}"] = whole
     write_tensors(folder / "adapter_model.safetensors", tensors, _METADATA)
 
 
@@ -130,6 +141,6 @@ def _card(name: str, loaded: Artifact, found: Located, adapter: bool) -> str:
         quoted=json.dumps(name),
         library="peft" if adapter else "transformers",
         what="LoRA adapter" if adapter else "model",
-        base=f"\nbase_model: {origin}" if is_hub_name(origin) else "",
+        base=f"\nbase_model: {split_revision(origin)[0]}" if is_hub_name(origin) else "",
         facts="\n".join(f"- {fact}" for fact in facts),
     )

@@ -11,11 +11,11 @@ from torch import nn
 from tokenloom.checkpoint.locate import Located, locate, locate_base
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.weights import fill_network
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict
 from tokenloom.core.toml import parse_toml
 from tokenloom.data.store import STORE_RECORD, Store
-from tokenloom.models.build import build_model, pick_device
+from tokenloom.models.build import OwnNetwork, build_model, own_network, pick_device
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import resolve_model
 from tokenloom.models.network import Logits, Network
@@ -41,7 +41,7 @@ def load_artifact(
     device: str | None = "cpu",
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
-    model: nn.Module | None = None,
+    model: OwnNetwork | None = None,
 ) -> Artifact:
     """Load as `load` does, but give the bare network, for code of your own.
 
@@ -67,7 +67,7 @@ def load_network(
     device: torch.device,
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
-    model: nn.Module | None = None,
+    model: OwnNetwork | None = None,
     base: str | None = None,
 ) -> Artifact:
     """The arguments are those of `load`."""
@@ -81,6 +81,11 @@ def load_network(
         what = "a network of your own" if found.folder else "weights alone"
         fix = "model= or settings="
         require(model is not None or settings.kind, f"{found.weights} holds {what}. From Python, pass {fix}.")
+        if model is None and found.folder and (name := found.folder.changed_class):
+            raise InputError(
+                f"{found.weights} was trained as a {name} whose code differs from the built-in {settings.kind}'s, "
+                "and code is never stored. From Python, pass model=."
+            )
     elif not isinstance(settings, ModelConfig):
         store = Path(settings).with_name(STORE)  # A run's config.toml has its tokenizer beside it.
         if tokenizer is None and (store / STORE_RECORD).is_file():
@@ -93,5 +98,7 @@ def load_network(
         require(fits, f"{found.weights} does not fit its tokenizer, which has more than {settings.vocab_size} ids.")
         (lora_base or found).check_size(settings)
         model = build_model(settings)
+    else:
+        model = own_network(model, settings.vocab_size or (tokenizer.vocab_size if tokenizer else None))
     fill_network(model, found, lora_base)
     return Artifact(model.to(device), tokenizer, settings)

@@ -1,10 +1,12 @@
 """Building a network from its settings, and choosing the device for it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
+from torch import nn
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.models.config import ModelConfig
@@ -12,12 +14,42 @@ from tokenloom.models.family import get_family, resolve_model
 from tokenloom.models.network import Network
 from tokenloom.models.policy import PolicyNetwork
 
+OwnNetwork = nn.Module | Callable[[int], nn.Module]
+"""A user's module, or a model factory: a function from the vocabulary size to a module."""
+
 
 def build_model(config: ModelConfig, seed: int = 0) -> Network:
     """A newly initialized network on the CPU. Its weights depend on `seed` alone, and no global random state moves."""
     require(config.vocab_size, "model.vocab_size is needed to build a model without a tokenizer.")
     with _seeded(seed):
         return get_family(config.kind).network_class()(resolve_model(config))
+
+
+def own_network(given: OwnNetwork, vocab_size: int | None, seed: int = 0) -> nn.Module:
+    """A user's module, or the one that their factory builds for this vocabulary."""
+    if isinstance(given, nn.Module):
+        return given
+    require(vocab_size, "A model factory needs the vocabulary size. Without a tokenizer, set model.vocab_size.")
+    with _seeded(seed):
+        model = given(cast(int, vocab_size))
+    require(isinstance(model, nn.Module), f"The model factory must return a torch.nn.Module, not {model!r:.60}.")
+    return model
+
+
+def changed_class(model: nn.Module) -> str | None:
+    """The class name of a network that has a family's settings, but is not the network which those build.
+
+    That is a subclass, or a network with a replaced layer or `forward`. Hooks are taken to observe only.
+    """
+    config = getattr(model, "config", None)
+    if not isinstance(config, ModelConfig) or not config.kind:
+        return None
+    with torch.device("meta"):
+        stock = build_model(config)
+    layers = [module for module in model.modules() if not hasattr(module, "_orig_mod")]  # Less torch.compile's.
+    same_layers = list(map(type, layers)) == list(map(type, stock.modules()))
+    packages = {getattr(layer.forward, "__module__", "").partition(".")[0] for layer in layers}
+    return None if same_layers and packages <= {"tokenloom", "torch"} else type(model).__name__
 
 
 def build_policy(

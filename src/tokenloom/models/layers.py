@@ -1,6 +1,7 @@
-"""Linear layers and RMSNorm as PyTorch has them, with faster kernels for float32 on x86 CPUs."""
+"""Layers that families share. Linear and RMSNorm are PyTorch's, with faster kernels for float32 on x86 CPUs."""
 
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,6 +51,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+
+class TrainableTokens(nn.Module):
+    """Frozen token embeddings, or a frozen output head, in which the rows of a few tokens are trained."""
+
+    ids: Tensor
+    slots: Tensor
+
+    def __init__(self, weight: Tensor, ids: Sequence[int]) -> None:
+        super().__init__()
+        self.weight, self.num_embeddings = weight, len(weight)
+        self.register_buffer("ids", torch.tensor(ids), persistent=False)
+        slots = torch.full((len(weight),), -1).index_copy(0, self.ids, torch.arange(len(ids)))
+        self.register_buffer("slots", slots, persistent=False)  # The row of `lora_rows` for each id, or -1.
+        self.lora_rows = nn.Parameter(weight[self.ids].clone())
+
+    def forward(self, ids: Tensor) -> Tensor:
+        slots = self.slots[ids]
+        trained = F.embedding(slots.clamp_min(0), self.lora_rows)
+        return torch.where(slots[..., None] >= 0, trained, F.embedding(ids, self.weight))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.weight).index_copy(-1, self.ids, linear(hidden, self.lora_rows))
 
 
 class _FusedRMSNorm(torch.autograd.Function):

@@ -6,14 +6,14 @@ Shapes: B batch, T time, W width, V vocabulary.
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Protocol, Self, TypeGuard, runtime_checkable
+from typing import Any, Protocol, Self, TypeGuard, cast, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import get_family
-from tokenloom.models.layers import Linear, linear
+from tokenloom.models.layers import Linear, TrainableTokens, linear
 
 DecodeStep = Callable[[Tensor, Any], tuple[Tensor, Any]]
 """Maps new ids (B, T) and a state to logits, of the last position at least, and the next state."""
@@ -79,7 +79,8 @@ class Network(nn.Module, ABC):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The head: from hidden states (..., W) to logits (..., V)."""
-        return linear(hidden, (self.lm_head or self.embed_tokens).weight)
+        head: nn.Module = self.lm_head or self.embed_tokens
+        return head.logits(hidden) if isinstance(head, TrainableTokens) else linear(hidden, cast(Tensor, head.weight))
 
     def forward(self, ids: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         hidden, state = self.transform(self.embed_tokens(ids), state)
@@ -130,8 +131,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def is_stock(model: object) -> TypeGuard[Network]:
-    """Whether the trunk and the head may be called apart. A user's subclass may have changed `forward`."""
-    return isinstance(model, Network) and type(model) is get_family(model.config.kind).network_class()
+    """Whether the trunk and the head may be called apart. A user may have changed `forward`."""
+    if not isinstance(model, Network) or "forward" in vars(model):
+        return False
+    return type(model) is get_family(model.config.kind).network_class()
 
 
 def find_hidden_matrices(model: nn.Module, vocab_size: int | None) -> set[Tensor]:

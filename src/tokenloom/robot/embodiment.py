@@ -63,9 +63,10 @@ class Robot:
         elif self.starts_from_state:
             rest[self.anchored] = state[[self.matching[column] for column in self.anchored]]
         else:
+            unmatched = ", ".join(str(column) for column in self.anchored if self.matching[column] < 0)
             raise InputError(
-                "This policy's actions are absolute, and no state columns match them, so it cannot know where "
-                "to start. Give the robot's present command: reset(command=...), or --command."
+                f"This policy's actions are absolute, and no state columns match its action column(s) {unmatched}, "
+                "so it cannot know where to start. Give the robot's present command: reset(command=...), or --command."
             )
         return rest
 

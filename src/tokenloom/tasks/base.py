@@ -25,6 +25,7 @@ from tokenloom.config.resolved import ResolvedConfig
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets
+from tokenloom.data.preview import Preview
 from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
 from tokenloom.data.text.writer import Documents
 from tokenloom.text.tokenizer import Tokenizer
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
     from tokenloom.checkpoint.tensors import Optimizer, Tensors
     from tokenloom.distributed.collectives import Collectives
+    from tokenloom.models.build import OwnNetwork
     from tokenloom.tasks.objectives import Objective
 
 
@@ -45,7 +47,7 @@ class Overrides:
     documents: Documents | None = None
     datasets: Datasets | None = None
     tokenizer: Tokenizer | None = None
-    model: nn.Module | None = None
+    model: OwnNetwork | None = None
     objective: Objective | None = None
     optimizer: Callable[[nn.Module], Optimizer] | None = None
 
@@ -147,9 +149,17 @@ class Task(ABC):
         """Whether the settings, or the first files of the data, are this task's."""
         return False
 
-    def inherit(self, origin: Origin | None) -> Self:
-        """Take over what the weights in `origin` depend on, and refuse settings and overrides that do not fit."""
+    def inherit(self, origin: Origin | None, continues: bool) -> Self:
+        """Take over what the weights in `origin` depend on, and refuse settings and overrides that do not fit.
+
+        `continues` is true for a resume or a branch, and false for a new run, also one from --init.
+        """
         return self
+
+    @property
+    def added_tokens(self) -> tuple[int, ...]:
+        """The ids that the run adds to the vocabulary. Their embeddings train even under LoRA."""
+        return ()
 
     @abstractmethod
     def store_writer(self, origin: Origin | None) -> StoreWriter: ...
@@ -185,6 +195,10 @@ class Task(ABC):
     @abstractmethod
     def datasets(self, context_length: int) -> Datasets: ...
 
+    def preview(self, split: Split) -> Preview:
+        """What `tokenloom data show` prints of a split, beside its counts."""
+        return Preview()
+
     # Training, on every worker.
 
     def build_network(self, seed: int) -> nn.Module:
@@ -216,6 +230,8 @@ class Task(ABC):
         """The console's lines for the validation metrics of a step, if it has any."""
         if metrics.get("val_loss") is not None:
             yield "  ".join(text.format(metrics[name]) for name, text in self.metric_formats.items() if name in metrics)
+        if sources := {name: loss for name, loss in metrics.items() if name.startswith("val_loss/") and loss}:
+            yield "by source: " + "  ".join(f"{name.partition('/')[2]} {loss:.4f}" for name, loss in sources.items())
 
     def save_assets(self, folder: Path) -> dict[str, Any]:
         """Write what the model needs beside its weights and tokenizer. Returns the entries for model.json."""
@@ -236,6 +252,7 @@ class Task(ABC):
         """Write the store of the data to score. If the settings name no data, check the store that is there."""
         if self.config.data.sources:
             self.write_store(origin)
+            self.store.log_notes(self.config.data.source_names)
         else:
             self.store.verify(type(self.store_writer(origin)))
 

@@ -24,13 +24,16 @@ class DPOLoss:
     """The rows of a batch alternate: chosen, then rejected. The feature "reference" has their reference values."""
 
     beta: float
-    sums = ("reward_margin", "reward_accuracy", "tokens")
 
-    def __call__(self, model: nn.Module, batch: Batch) -> tuple[Tensor | int, ...]:
+    def __call__(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int, dict[str, Tensor]]:
         rewards = self.beta * (_log_probabilities(model, batch) - batch.features["reference"][:, 0])
         margins = rewards[::2] - rewards[1::2]
         loss, tokens = -F.logsigmoid(margins).sum(), (batch.targets != IGNORE_INDEX).sum()
-        return loss, len(margins), margins.sum(), (margins > 0).sum(), tokens
+        return (
+            loss,
+            len(margins),
+            {"reward_margin": margins.sum(), "reward_accuracy": (margins > 0).sum(), "tokens": tokens},
+        )
 
 
 def reference_log_probabilities(replica: Replica, splits: Sequence[ChatDataset]) -> dict[str, Tensor]:

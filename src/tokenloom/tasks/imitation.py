@@ -54,13 +54,14 @@ class Imitation(Task):
             return True
         return not any(source.column for source in sources) and is_robot_data(sources[0].path)
 
-    def inherit(self, origin: Origin | None) -> Self:
+    def inherit(self, origin: Origin | None, continues: bool) -> Self:
         built_in = not self.overrides.has_data and self.overrides.model is None and self.overrides.tokenizer is None
         require(built_in, "A policy takes its data from files, and builds its own network.")
         require(
             self.config.tokenizer == TokenizerConfig(),
             "Robot data takes no tokenizer settings. Set data.kind if it is text.",
         )
+        require(not self.config.data.skip_bad_records, "data.skip_bad_records is for text and chats, not episodes.")
         return self
 
     def store_writer(self, origin: Origin | None) -> StoreWriter:

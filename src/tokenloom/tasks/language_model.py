@@ -5,15 +5,17 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tokenloom.checkpoint.locate import Located, Origin
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.seeds import derive_seed
+from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets, Example, as_example
 from tokenloom.data.store import Split
 from tokenloom.tasks.base import Evaluation, Replica, Task
 from tokenloom.text.config import TokenizerConfig
+from tokenloom.text.customize import customize
 from tokenloom.text.files import open_tokenizer, read_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot
 
@@ -26,7 +28,25 @@ if TYPE_CHECKING:
 
 
 class LanguageModelTask(Task):
-    def inherit(self, origin: Origin | None) -> Self:
+    packing: ClassVar[str]
+    """The default of `data.packing`."""
+
+    def inherit(self, origin: Origin | None, continues: bool) -> Self:
+        tokenizer, config = self._open_tokenizer(origin, continues), self.config
+        settings = config.tokenizer
+        if isinstance(tokenizer, JsonTokenizer):
+            if continues and not Path(str(settings.chat_template)).is_file():
+                settings = replace(settings, chat_template=None)  # The checkpoint holds the template.
+            tokenizer = customize(tokenizer, settings, bool(config.data.add_bos))
+        elif tokenizer is not None:
+            is_set = settings.special_tokens or settings.parse_special_tokens or settings.chat_template
+            require(not is_set, "Special tokens and chat templates need a tokenizer.json, not an object of your own.")
+        if settings.special_tokens and origin and tokenizer and config.model.vocab_size:
+            vocab_size = max(config.model.vocab_size, tokenizer.vocab_size)
+            config = replace(config, model=replace(config.model, vocab_size=vocab_size))
+        return replace(self, config=config, tokenizer=tokenizer)
+
+    def _open_tokenizer(self, origin: Origin | None, continues: bool) -> Tokenizer | None:
         """Weights keep the tokenizer that they were trained with. With no tokenizer at all, one will be fitted."""
         settings, tokenizer = self.config.tokenizer, self.overrides.tokenizer
         stored = origin.tokenizer() if origin else None
@@ -35,18 +55,28 @@ class LanguageModelTask(Task):
         elif settings.path and (stored is None or Path(settings.path).expanduser().exists()):
             tokenizer = open_tokenizer(settings.path, settings.eot_token)
         if origin and stored:
-            differs = isinstance(tokenizer, JsonTokenizer) and tokenizer.fingerprint != stored.fingerprint
+            is_same = not isinstance(tokenizer, JsonTokenizer) or tokenizer.fingerprint == stored.fingerprint
+            if continues and isinstance(tokenizer, JsonTokenizer) and tokenizer.agrees_with(stored):
+                tokenizer, is_same = stored, True  # It has the tokens and the template that the run began with.
             require(
-                settings.kind in (None, stored.kind) and not differs,
+                settings.kind in (None, stored.kind) and is_same,
                 f"The tokenizer differs from the {stored.kind} tokenizer in {origin.path}, so its ids would mean "
                 "other text to those weights. Use that one, or start afresh in a new --out.",
             )
-        return replace(self, tokenizer=tokenizer or stored)
+        return tokenizer or stored
+
+    @property
+    def added_tokens(self) -> tuple[int, ...]:
+        if not isinstance(self.tokenizer, JsonTokenizer):
+            return ()
+        ids = map(self.tokenizer.backend.token_to_id, self.config.tokenizer.special_tokens)
+        return tuple(sorted({token for token in ids if token is not None}))
 
     def with_store_choices(self) -> Self:
         config, record = super().with_store_choices().config, self.store.tokenizer
         if record and not config.tokenizer.path:
-            config = replace(config, tokenizer=TokenizerConfig(record.kind, config.tokenizer.vocab_size))
+            config = replace(config, tokenizer=replace(config.tokenizer, kind=record.kind))
+        config = replace(config, data=fill(config.data, packing=self.packing))
         return replace(self, config=config, tokenizer=self.tokenizer or read_tokenizer(self.folder, record))
 
     def validation_extras(self, replica: Replica, datasets: Datasets) -> dict[str, Any]:
@@ -90,12 +120,15 @@ class LanguageModelTask(Task):
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.inference.load import load_network
 
-        loaded = load_network(found, device)
-        if loaded.tokenizer is None:
-            raise InputError(f"{found.weights} comes with no tokenizer, so it cannot be evaluated on text.")
+        loaded = load_network(found, device, model=self.overrides.model, tokenizer=self.overrides.tokenizer)
+        if (tokenizer := loaded.tokenizer) is None:
+            raise InputError(f"{found.weights} comes with no tokenizer. From Python, pass tokenizer=.")
+        if isinstance(tokenizer, JsonTokenizer):
+            as_trained = TokenizerConfig(parse_special_tokens=tokenizer.conventions.parse_special_tokens)
+            tokenizer = customize(tokenizer, as_trained, bool(self.config.data.add_bos))
         loaded.model.eval()
-        replace(self, tokenizer=loaded.tokenizer).open_for_evaluation(found.folder)
-        return self.score(loaded, loaded.tokenizer, device, split)
+        replace(self, tokenizer=tokenizer).open_for_evaluation(found.folder)
+        return self.score(loaded, tokenizer, device, split)
 
     @abstractmethod
     def score(self, loaded: Artifact, tokenizer: Tokenizer, device: torch.device, split: Split) -> Evaluation: ...

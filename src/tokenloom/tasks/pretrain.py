@@ -13,12 +13,13 @@ from tokenloom.checkpoint.locate import Origin
 from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.core.errors import require
 from tokenloom.data.examples import Datasets, Example, examples_fingerprint
+from tokenloom.data.preview import Preview
 from tokenloom.data.store import SPLITS, Split
-from tokenloom.data.text.dataset import TextDataset
+from tokenloom.data.text.dataset import TextDataset, preview_documents
 from tokenloom.data.text.writer import TextWriter
 from tokenloom.tasks.base import Evaluation, perplexity
 from tokenloom.tasks.language_model import LanguageModelTask
-from tokenloom.text.tokenizer import Tokenizer, encode_prompt, unknown_id
+from tokenloom.text.tokenizer import Tokenizer, encode_prompt, opening_ids, unknown_id
 
 if TYPE_CHECKING:
     import torch
@@ -34,9 +35,12 @@ _PROMPT_TOKENS = 8
 class Pretraining(LanguageModelTask):
     """The default task: it takes the data that no other task recognizes."""
 
+    packing = "windows"
     metric_formats = {**LanguageModelTask.metric_formats, "val_bits_per_byte": "{:.3f} bits per byte"}
 
     def store_writer(self, origin: Origin | None) -> TextWriter:
+        named = any(each.prompt_column or each.answer_column for each in self.config.data.sources)
+        require(not named, "Prompt and answer columns are for chats, and data.kind is text.")
         return TextWriter(self.config.data, self.tokenizer or self.config.tokenizer, self.overrides.documents)
 
     def datasets(self, context_length: int) -> Datasets:
@@ -47,6 +51,9 @@ class Pretraining(LanguageModelTask):
         )
         return Datasets(*(TextDataset(self.store, split, context_length, self.config.data.packing) for split in SPLITS))
 
+    def preview(self, split: Split) -> Preview:
+        return preview_documents(self.store, split)
+
     def describe(self, datasets: Datasets) -> Iterator[str]:
         store, tokenizer = self.store, self.config.tokenizer.path or self.config.tokenizer.kind or "your own"
         yield (
@@ -56,6 +63,7 @@ class Pretraining(LanguageModelTask):
         )
         if unknown := sum(store.count(split, "unknown") for split in SPLITS):
             log.warning(f"{unknown:,} characters are outside the tokenizer's vocabulary, and count as unknown.")
+        store.log_notes(self.config.data.source_names or ["documents"])
 
     def derived_metrics(self, val_loss: float) -> dict[str, float]:
         return {"val_bits_per_byte": self._bits_per_byte(val_loss, "validation")}
@@ -70,7 +78,7 @@ class Pretraining(LanguageModelTask):
     def score(self, loaded: Artifact, tokenizer: Tokenizer, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.tasks.objectives import summed_loss
 
-        context_length, tokens = loaded.settings.context, self.store.count(split, "tokens")
+        context_length, tokens = loaded.settings.context, self._scored_tokens(split)
         assert context_length
         examples = TextDataset(self.store, split, context_length, self.config.data.packing)
         loss = summed_loss(loaded.model, examples, context_length, device) / tokens
@@ -79,7 +87,10 @@ class Pretraining(LanguageModelTask):
 
     def _bits_per_byte(self, loss: float, split: Split) -> float:
         """Unlike the loss of a token, the bits of a UTF-8 byte can be compared across tokenizers."""
-        return loss / math.log(2) * self.store.count(split, "tokens") / self.store.count(split, "bytes")
+        return loss / math.log(2) * self._scored_tokens(split) / self.store.count(split, "bytes")
+
+    def _scored_tokens(self, split: Split) -> int:
+        return self.store.count(split, "tokens") - self.store.count(split, "documents") * len(self.store.opening)
 
 
 class OwnExamples(Pretraining):
@@ -119,5 +130,6 @@ def _opening_text(example: Example, tokenizer: Tokenizer) -> str:
     ids = np.asarray(example.ids).tolist()
     if tokenizer.eot_id in ids[:-1]:
         ids = ids[ids.index(tokenizer.eot_id) + 1 :]
-    text = [token for token in ids[:_PROMPT_TOKENS] if token not in (tokenizer.eot_id, unknown_id(tokenizer))]
+    unspelled = (tokenizer.eot_id, unknown_id(tokenizer), *opening_ids(tokenizer))
+    text = [token for token in ids[:_PROMPT_TOKENS] if token not in unspelled]
     return tokenizer.decode(text).strip("\N{REPLACEMENT CHARACTER}")

@@ -1,23 +1,42 @@
-"""Tokenizing conversations through a chat template, with a loss mask that covers the assistant's turns."""
+"""Tokenizing conversations through a chat template, with a loss mask that covers the assistant's turns.
 
-import contextlib
+Each scored turn follows exactly the ids that `prompt` gives for the turns before it, which is what the model reads at
+inference. Turns share one sequence for as long as that holds. Where a template rewrites the past, a new one begins.
+"""
+
 import datetime
-import os
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import tokenizers
-from numpy.typing import NDArray
+from tokenloom.core.errors import InputError
+from tokenloom.sources.io.notes import Notes
+from tokenloom.sources.text.messages import Chat, Message
+from tokenloom.text.replies import Piece, Replies
+from tokenloom.text.special_tokens import SpecialTokens
+from tokenloom.text.swallowed import note_swallowed
+from tokenloom.text.template import DEFAULT_TEMPLATE, QUESTION, TRAINING_DATE, Template, unmarked
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
 
-from tokenloom.core.errors import InputError, require
-from tokenloom.sources.text.chats import Chat, Message
-from tokenloom.text.template import GENERATION_END, GENERATION_START, MARK, PLAIN_TEMPLATE, TRAINING_DATE, Template
-from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, is_unicode
+log = logging.getLogger(__name__)
 
-_MAX_GENERATION_PROMPT = 32  # This many of its characters may be absent from the finished conversation.
+
+@dataclass
+class ChatSequence:
+    """Token ids, their loss mask with a byte for each, and the text that they spell."""
+
+    ids: list[int] = field(default_factory=list)
+    scored: bytearray = field(default_factory=bytearray)
+    text: str = ""
+
+    def continues_in(self, ids: list[int]) -> bool:
+        return ids[: len(self.ids)] == self.ids
+
+    def extend_to(self, ids: list[int], text: str, scored: bool) -> None:
+        self.scored += bytes([scored]) * (len(ids) - len(self.ids))
+        self.ids, self.text = ids, text
 
 
 class ChatFormat:
@@ -26,91 +45,109 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, date: datetime.date = TRAINING_DATE) -> None:
         if not isinstance(tokenizer, JsonTokenizer):
             raise InputError("Chats need a built-in tokenizer or a tokenizer.json, not an object of your own.")
-        own, eos = tokenizer.conventions, str(tokenizer.backend.id_to_token(tokenizer.eot_id))
-        self._tokenizer = tokenizer
-        self._template = Template(own.template or PLAIN_TEMPLATE, eos, own.bos_token or "", date)
-        self._parser = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())  # This one does parse special tokens.
-        if eos not in self._specials():
-            self._parser.add_special_tokens([eos])
-        self._special = re.compile("|".join(map(re.escape, sorted(self._specials(), key=len, reverse=True))))
+        self._tokenizer, self._special, own = tokenizer, SpecialTokens(tokenizer), tokenizer.conventions
 
-    def prompt(self, chat: Chat) -> list[int]:
-        """The ids of the conversation and of the generation prompt, after which the assistant's next turn comes."""
-        text = self._template.render(self._escape(chat.messages), self._escape(chat.tools), add_generation_prompt=True)
-        return self._encode(text.replace(GENERATION_START, "").replace(GENERATION_END, ""))[0]
+        def replies(source: str) -> Replies:
+            return Replies(Template(source, self._special.eos, own.bos_token or "", date), self._special.pattern)
 
-    def example(self, chat: Chat) -> tuple[list[int], NDArray[np.bool_]]:
-        """The ids of a whole conversation, and its loss mask, which covers the assistant's text and end of turn."""
-        messages, tools = self._escape(chat.messages), self._escape(chat.tools)
-        text = self._template.render(messages, tools)
-        if GENERATION_START in text:  # The template marks the loss mask itself, with {% generation %} blocks.
-            pieces = re.split(f"{re.escape(GENERATION_START)}|{re.escape(GENERATION_END)}", text)
-            require(len(pieces) % 2, "the model's chat template leaves a generation block open.")
-            text, spans = "".join(pieces), np.cumsum([len(piece) for piece in pieces])[:-1].reshape(-1, 2).tolist()
-        else:
-            turns = (i for i, message in enumerate(messages) if i and message["role"] == "assistant")
-            spans = [self._span(text, messages[: i + 1], tools) for i in turns]
-        ids, offsets = self._encode(text)
-        scored = np.zeros(len(ids), bool)
-        if chat.last_only:
-            spans = spans[-1:]
-        for start, stop in spans:
-            scored |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-        return ids, scored
+        self._without_tools = replies(own.template or DEFAULT_TEMPLATE)
+        self._with_tools = replies(own.tool_template) if own.tool_template else self._without_tools
 
     @cached_property
     def end_of_turn(self) -> int | None:
         """The special token that closes a reply. A base model, such as Qwen's, does not list it among its EOS ids."""
-        with contextlib.suppress(InputError):
-            ids, scored = self.example(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
-            for token in reversed(np.array(ids)[scored].tolist()):
-                text = self._tokenizer.decode([token])
-                if text.strip():
-                    return token if text in self._specials() and token != self._tokenizer.unknown_id else None
-        return None
+        text = self._without_tools.end_of_turn
+        token = self._tokenizer.backend.token_to_id(text) if text else None
+        return None if token == self._tokenizer.unknown_id else token
 
-    def _span(self, text: str, messages: Sequence[Message], tools: Any) -> tuple[int, int]:
-        """Where the last of these messages lies in the text of the whole conversation."""
-        header = self._template.render(messages[:-1], tools, add_generation_prompt=True)
-        until = self._template.render(messages, tools)
-        start = common_prefix_length(header, text)
-        require(len(header) - start <= _MAX_GENERATION_PROMPT, "the model's chat template rewrites earlier turns.")
-        # The turn ends with the first of the special tokens that close the text so far.
-        ending = re.search(rf"({self._special.pattern})(?:\s|{self._special.pattern})*$", until[start:])
-        if ending and ending[1] in text[start:]:
-            return start, text.index(ending[1], start) + len(ending[1])
-        return start, common_prefix_length(until, text)
+    def prompt(self, chat: Chat, arguments: Mapping[str, Any] | None = None) -> list[int]:
+        """The ids of the conversation and of the generation prompt, after which the assistant's next turn comes."""
+        replies, messages, tools = self._escaped(chat)
+        given = {message["role"] for message in messages} | {key for message in messages for key in message}
+        if lost := replies.template.never_rendered & (given | ({"tools"} if tools else set())):
+            log.warning("This model's chat template leaves out the conversation's %s.", " and ".join(sorted(lost)))
+        if unread := [name for name in arguments or () if name not in replies.template.source]:
+            log.warning("This model's chat template never reads %s.", ", ".join(unread))
+        return self._special.encode(unmarked(replies.template.render(messages, tools, True, arguments)))
 
-    def _encode(self, text: str) -> tuple[list[int], NDArray[np.int64]]:
-        """The ids of a rendered conversation, and the span of characters that each covers."""
-        require(is_unicode(text), "it is not valid Unicode text.")
-        if MARK not in text:
-            whole = self._parser.encode(text, add_special_tokens=False)
-            return whole.ids, np.array(whole.offsets, np.int64).reshape(-1, 2)
-        ids: list[int] = []
-        offsets, start = [], 0
-        for number, piece in enumerate(re.split(f"({self._special.pattern})", text)):
-            encoder = self._parser if number % 2 else self._tokenizer.backend  # Odd pieces are the template's tokens.
-            own = encoder.encode(piece.replace(MARK, ""), add_special_tokens=False)
-            unmarked = np.ones(len(piece) + 1, bool)
-            for mark in re.finditer(MARK, piece):
-                unmarked[mark.start() : mark.end()] = False
-            offsets.append(start + np.flatnonzero(unmarked)[np.array(own.offsets, np.int64).reshape(-1, 2)])
-            ids, start = ids + own.ids, start + len(piece)
-        return ids, np.concatenate(offsets)
+    def sequences(self, chat: Chat, notes: Notes) -> list[ChatSequence]:
+        """The training sequences of a conversation. There are none if it has no turn to score."""
+        replies, messages, tools = self._escaped(chat)
+        turns = _turns_to_score(chat, replies.template, notes)
+        if not turns:
+            return []
+        if self._is_formatted(messages, replies):
+            return [self._formatted_sequence(messages, replies)]
+        sequences = [ChatSequence()]
+        for turn in turns:
+            prompt = unmarked(replies.template.render(messages[:turn], tools, add_generation_prompt=True))
+            reply = replies.find(prompt, messages[:turn], messages[turn], tools)
+            ids = self._special.encode(prompt)
+            if not (sequences[-1].continues_in(ids) and reply.rendering.startswith(sequences[-1].text)):
+                sequences.append(ChatSequence())
+            sequences[-1].extend_to(ids, prompt, scored=False)
+            for piece in reply.pieces:
+                self._append(sequences[-1], piece)
+        if sequences[-1].continues_in(ids := self._special.encode(reply.rendering)):  # It adds a line break at most.
+            sequences[-1].extend_to(ids, reply.rendering, scored=False)
 
-    def _escape(self, value: Any) -> Any:
-        """A copy with a marker inside any text that spells a special token, so that it is not parsed as one."""
-        if isinstance(value, str):
-            return self._special.sub(lambda match: match[0][0] + MARK + match[0][1:], value)
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(each) for key, each in value.items()}
-        return [self._escape(each) for each in value] if isinstance(value, list | tuple) else value
+        text = "".join(sequence.text for sequence in sequences)
+        note_swallowed(messages[: turns[-1] + 1], tools, text, replies.template.never_rendered, notes)
+        self._special.note_spelled(_spoken_text(chat.messages), "conversation", notes)
+        if not replies.end_of_turn:
+            notes.warn(
+                "conversation(s) have replies that end in no special token, so the model will not learn to stop. "
+                "Have the template write {{ eos_token }} after each. If it writes a marker there, add that token with "
+                "--tokenizer.special-tokens."
+            )
+        return sequences
 
-    def _specials(self) -> list[str]:
-        return [token.content for token in self._parser.get_added_tokens_decoder().values() if token.special]
+    def _is_formatted(self, messages: Sequence[Message], replies: Replies) -> bool:
+        """Whether this is a prompt that the template has formatted already, and its answer."""
+        parses, end = self._tokenizer.conventions.parse_special_tokens, replies.end_of_turn
+        return bool(parses and end and len(messages) == 2 and end in messages[0]["content"])
+
+    def _formatted_sequence(self, messages: Sequence[Message], replies: Replies) -> ChatSequence:
+        """The prompt and the answer as they are, with the BOS and the end of the turn that the template would give."""
+        bos, end = self._tokenizer.conventions.bos_token or "", str(replies.end_of_turn)
+        bos = bos if replies.template.render([QUESTION], None).startswith(bos) else ""
+        prompt, sequence = bos + messages[0]["content"].removeprefix(bos), ChatSequence()
+        sequence.extend_to(self._special.encode(prompt), prompt, scored=False)
+        self._append(sequence, Piece(messages[1]["content"].rstrip().removesuffix(end) + end, scored=True))
+        return sequence
+
+    def _append(self, sequence: ChatSequence, piece: Piece) -> None:
+        ids = self._special.encode(text := sequence.text + piece.text)
+        if not sequence.continues_in(ids):  # A token would span the seam, where at inference the prompt's ids end.
+            ids = sequence.ids + self._special.encode(piece.text)
+        sequence.extend_to(ids, text, piece.scored)
+
+    def _escaped(self, chat: Chat) -> tuple[Replies, list[Message], Any]:
+        messages = list(map(self._special.escape_message, chat.messages))
+        return self._with_tools if chat.tools else self._without_tools, messages, self._special.escape(chat.tools)
 
 
-def common_prefix_length(first: Any, second: Any) -> int:
-    """The length of the common prefix of two strings or two lists."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (These are not paths.)
+def _turns_to_score(chat: Chat, template: Template, notes: Notes) -> list[int]:
+    """The positions of the assistant's turns that can be trained on. The others are counted."""
+    turns = []
+    for position, message in enumerate(chat.messages):
+        if message["role"] != "assistant":
+            continue
+        if position in chat.context_only:
+            notes.remark("assistant turn(s) are context only: they are in a prompt, or marked as not to train on.")
+        elif position == 0:
+            notes.warn("assistant turn(s) open their conversation, so they have no prompt and are not scored.")
+        elif "tool_calls" in message and "tool_calls" in template.never_rendered:
+            notes.warn("assistant turn(s) are not scored, as the chat template cannot write their tool calls.")
+        else:
+            turns.append(position)
+    if not turns:
+        notes.warn("conversation(s) have no assistant turn to score, and are left out.")
+    elif trailing := len(chat.messages) - 1 - turns[-1]:
+        notes.warn("turn(s) come after the last scored turn of their conversation, and are left out.", trailing)
+    return turns
+
+
+def _spoken_text(messages: Sequence[Message]) -> str:
+    """The conversation's text, without the <think> tags that an assistant's turn may hold."""
+    return "\n".join(message["content"] for message in messages).replace("<think>", "").replace("</think>", "")

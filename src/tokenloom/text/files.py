@@ -7,14 +7,17 @@ from typing import Any, Literal
 import msgspec
 import tokenizers
 
+from tokenloom.core.charset import read_small_text
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.storage import hub
 from tokenloom.storage.integrity import confine
 from tokenloom.storage.records import parse_record, read_json, write_json
+from tokenloom.text.template import DEFAULT_TEMPLATE
 from tokenloom.text.tokenizer import END_OF_TEXT, TOKENIZERS, Conventions, JsonTokenizer, Tokenizer, is_unicode
 
 _COMMON_EOS_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class TokenizerRecord:
 
 class _AddedToken(msgspec.Struct):
     content: str | None = None
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool | None = None
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -42,6 +50,8 @@ class _TokenizerConfig(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
     bos_token: str | _AddedToken | None = None
     eos_token: str | _AddedToken | None = None
+    added_tokens_decoder: dict[str, _AddedToken] = {}
+    additional_special_tokens: list[str | _AddedToken] | None = None
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
@@ -71,22 +81,27 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
         require(path.is_file(), f"The tokenizer {path} does not exist. Check --tokenizer.path.")
         backend, name = _read_backend(path), str(path.parent)
     else:
+        name = hub.pin(name, "tokenizer.json")
         backend = _read_backend(hub.fetch_file(name, "tokenizer.json"))
-    declared = parse_record(_optional_json(name, "tokenizer_config.json"), _TokenizerConfig, f"The tokenizer {name}")
-    generation = _optional_json(name, "generation_config.json") or _optional_json(
-        name, "config.json"
-    )  # As transformers does.
-    template = declared.chat_template
-    if file := hub.find_file(name, "chat_template.jinja"):
-        try:
-            template = file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InputError(f"{file} is not UTF-8 text: {error}.") from None
-    elif isinstance(template, list):
-        template = next((each.template for each in template if each.name == "default"), None)
+    # As transformers does, the EOS ids come from config.json only if there are no generation settings.
+    generation = _optional_json(name, "generation_config.json") or _optional_json(name, "config.json")
+    files = {key: hub.find_file(name, file) for key, file in _TEMPLATE_FILES.items()}
+    declared = parse_record(_optional_json(name, hub.LAST_FILE), _TokenizerConfig, f"The tokenizer {name}")
+    _add_declared_tokens(backend, declared)
+
+    if isinstance(declared.chat_template, list):
+        templates = {each.name: each.template for each in declared.chat_template}
+    else:
+        templates = {"default": declared.chat_template} if declared.chat_template else {}
+    if any(files.values()):
+        templates = {key: read_small_text(file, "chat template") for key, file in files.items() if file}
     stops = generation.get("eos_token_id")
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    given = {"template": template, "bos_token": _token_text(declared.bos_token), "stop_ids": stops}
+    given = {
+        "template": templates.get("default"),
+        "tool_template": templates.get("tool_use"),
+        "bos_token": _token_text(declared.bos_token),
+        "stop_ids": stops if isinstance(stops, list) else [] if stops is None else [stops],
+    }
     eot_token = eot_token or _token_text(declared.eos_token)
     candidates = [eot_token] if eot_token else _COMMON_EOS_TOKENS
     for token in candidates:
@@ -96,9 +111,12 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
     raise InputError(f"The tokenizer {name} {problem}. Name one of its tokens with --tokenizer.eot-token.")
 
 
-def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, stops: list[int], positions: int) -> None:
+def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, model_type: str, stops: list[int], positions: int) -> None:
     """Write the files that transformers' `AutoTokenizer` and `generate` read."""
-    eos = tokenizer.backend.id_to_token(tokenizer.eot_id)
+    eos, own = tokenizer.backend.id_to_token(tokenizer.eot_id), tokenizer.conventions
+    template: Any = own.template or DEFAULT_TEMPLATE
+    if own.tool_template:
+        template = [{"name": "default", "template": template}, {"name": "tool_use", "template": own.tool_template}]
     declared: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": eos,
@@ -107,6 +125,10 @@ def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, stop
     }
     declared |= {"bos_token": tokenizer.conventions.bos_token, "clean_up_tokenization_spaces": False}
     declared |= {"model_max_length": positions, "model_input_names": ["input_ids", "attention_mask"]}
+    if model_type == "qwen2" and not isinstance(tokenizer.backend.normalizer, tokenizers.normalizers.NFC):
+        # For this model type, transformers 5 overrides `tokenizer_class` and rebuilds the tokenizer as Qwen's, unless
+        # there is an `auto_map`. This one names no code: a built-in class wins over it.
+        declared["auto_map"] = {"AutoTokenizer": [None, "PreTrainedTokenizerFast"]}
     generation: dict[str, Any] = {
         "eos_token_id": stops,
         "pad_token_id": tokenizer.eot_id,
@@ -118,6 +140,19 @@ def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: str, stop
     write_tokenizer(folder, tokenizer)
     write_json(folder / "tokenizer_config.json", declared)
     write_json(folder / "generation_config.json", generation)
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, declared: _TokenizerConfig) -> None:
+    """Add the tokens that only tokenizer_config.json lists, in the order that gives them transformers' ids."""
+    by_id = sorted(declared.added_tokens_decoder.items(), key=lambda item: (len(item[0]), item[0]))
+    named = [_AddedToken(_token_text(token), special=True) for token in declared.additional_special_tokens or ()]
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for token in [*(token for _, token in by_id), *named]:
+        if token.content and token.content not in known and is_unicode(token.content):
+            normalized = not token.special if token.normalized is None else token.normalized
+            options: dict[str, Any] = msgspec.structs.asdict(token) | {"normalized": normalized}
+            backend.add_tokens([tokenizers.AddedToken(**options)])
+            known.add(token.content)
 
 
 def _optional_json(name: str, file: str) -> dict[str, Any]:

@@ -45,6 +45,9 @@ class Conventions:
     template: str | None = None
     bos_token: str | None = None
     stop_ids: tuple[int, ...] = ()
+    tool_template: str | None = None
+    """The template named tool_use, which takes the place of `template` in a conversation with tools."""
+    parse_special_tokens: bool = False
 
 
 class JsonTokenizer:
@@ -56,9 +59,9 @@ class JsonTokenizer:
         # A published tokenizer may be set to truncate or pad its input, which would lose text silently.
         backend.no_truncation()
         backend.no_padding()
-        backend.encode_special_tokens = True  # Text that spells a special token stays text.
         self.backend = backend
         self.eot_id, self.conventions = eot_id, conventions or Conventions()
+        backend.encode_special_tokens = not self.conventions.parse_special_tokens  # If true, they stay plain text.
         self.stop_ids = {eot_id, *self.conventions.stop_ids}
         ids = backend.get_vocab().values()
         self.vocab_size = max(ids, default=0) + 1
@@ -95,11 +98,19 @@ class JsonTokenizer:
             and splitter.use_regex
             and not splitter.add_prefix_space
             and self.backend.normalizer is None
+            and not self.conventions.parse_special_tokens
             and all(token.special for token in self.backend.get_added_tokens_decoder().values())
         )
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    def agrees_with(self, other: "JsonTokenizer") -> bool:
+        """Whether the two are the same, apart from tokens that were added to one of them."""
+        smaller, larger = sorted((self, other), key=lambda each: each.vocab_size)
+        shared, added = smaller.backend.get_vocab().items(), larger.backend.get_added_tokens_decoder()
+        only_added = all(token in added for token in range(smaller.vocab_size, larger.vocab_size))
+        return self.eot_id == other.eot_id and only_added and shared <= larger.backend.get_vocab().items()
 
     @cached_property
     def opening(self) -> list[int]:
@@ -125,6 +136,8 @@ class ByteTokenizer(JsonTokenizer):
     kind = "byte"
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        if self.conventions.parse_special_tokens:
+            return super().encode_batch(texts)
         return [np.frombuffer(text.encode(), dtype=np.uint8).astype(np.uint32) for text in texts]
 
 
@@ -134,6 +147,8 @@ class CharTokenizer(JsonTokenizer):
     kind = "char"
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        if self.conventions.parse_special_tokens:
+            return super().encode_batch(texts)
         return [self._ids[code_points(text)] for text in texts]
 
     @cached_property
@@ -173,14 +188,15 @@ def encode_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> list[NDArray[np.
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """The ids to continue from. An empty prompt is the start of a document."""
     require(is_unicode(prompt), "The prompt is not valid Unicode text.")
-    ids, unknown = tokenizer.encode(prompt), unknown_id(tokenizer)
+    ids, unknown = list(tokenizer.encode(prompt)), unknown_id(tokenizer)
     if unknown in ids:
         characters = ", ".join(repr(c) for c in dict.fromkeys(prompt) if unknown in tokenizer.encode(c))
         raise InputError(
             f"The prompt has characters that this model's tokenizer does not know: {characters}. "
             "Leave them out, or train with --tokenizer.kind bpe, which reads any text."
         )
-    return [*getattr(tokenizer, "opening", ()), *ids] or [tokenizer.eot_id]
+    opening = opening_ids(tokenizer)
+    return (ids if ids[: len(opening)] == opening else opening + ids) or [tokenizer.eot_id]
 
 
 def is_unicode(text: str) -> bool:
@@ -191,6 +207,11 @@ def is_unicode(text: str) -> bool:
 def unknown_id(tokenizer: Tokenizer) -> int | None:
     """The tokenizer's optional `unknown_id`."""
     return getattr(tokenizer, "unknown_id", None)
+
+
+def opening_ids(tokenizer: Tokenizer) -> list[int]:
+    """The tokenizer's optional `opening`, such as a BOS token."""
+    return list(getattr(tokenizer, "opening", ()))
 
 
 def check_eot(tokenizer: Tokenizer) -> None:

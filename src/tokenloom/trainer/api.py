@@ -32,6 +32,7 @@ if TYPE_CHECKING:  # PyTorch is imported late, so a mistake is reported at once,
     from torch import nn
 
     from tokenloom.checkpoint.tensors import Optimizer
+    from tokenloom.models.build import OwnNetwork
     from tokenloom.tasks.objectives import Objective
     from tokenloom.trainer.state import Callback, TrainContext
 
@@ -43,7 +44,7 @@ def train(
     tokenizer: Tokenizer | None = None,
     examples: Examples | None = None,
     validation_examples: Examples | None = None,
-    model: nn.Module | None = None,
+    model: OwnNetwork | None = None,
     objective: Objective | None = None,
     optimizer: Callable[[nn.Module], Optimizer] | None = None,
     callbacks: Sequence[Callback] = (),
@@ -56,12 +57,14 @@ def train(
     - `documents`: an iterable of texts, instead of files.
     - `tokenizer`: any `Tokenizer`.
     - `examples`, `validation_examples`: map-style data sets of `Example`s or of id sequences.
-    - `model`: a module that maps ids to (logits, state). It is trained in place.
-    - `objective`: a function (model, batch) -> (summed loss, count).
+    - `model`: a module that maps ids to (logits, state). It is trained in place. Or a model factory: a function
+      from the vocabulary size to such a module.
+    - `objective`: a function (model, batch) -> (summed loss, count), and optionally a dict of further sums to log.
     - `optimizer`: a function from the model to its optimizer. The schedule scales its learning rates.
 
-    Each of `callbacks` is called with the context after every step, in this process. Each of
-    `trackers` is a `Tracker`, which gets the metrics on rank 0, as do those of `config.tracking`.
+    Each of `callbacks` is called with the context after every step, in this process. What it adds to
+    `context.metrics` is logged. Each of `trackers` is a `Tracker`, which gets the metrics on rank 0, as do those of
+    `config.tracking`.
     """
     if not config.out:
         raise InputError("Give the run a folder: --out runs/NAME.")

@@ -84,8 +84,9 @@ class Checkpointer:
         self._thread.start()
 
     def _save_assets(self, folder: Path) -> dict[str, Any]:
-        lora = self._state.run.lora
-        return self._state.task.save_assets(folder) | ({"lora": asdict(lora)} if lora else {})
+        state = self._state
+        entries = {"lora": state.run.lora and asdict(state.run.lora), "changed_class": state.changed_class}
+        return state.task.save_assets(folder) | {name: entry for name, entry in entries.items() if entry}
 
     def _write(self, snapshot: Snapshot, trained: list[str]) -> None:
         folder, config = self._state.run.folder, self._config

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ from tokenloom.core.errors import TokenloomError
 from tokenloom.core.seeds import derive_seed
 from tokenloom.data.batches import Batch
 from tokenloom.data.loader import RankBatches, seed_all
-from tokenloom.tasks.objectives import extra_sums
+from tokenloom.tasks.objectives import run_objective
 from tokenloom.trainer.checkpointer import Checkpointer
+from tokenloom.trainer.logging.callback_metrics import CallbackMetrics
 from tokenloom.trainer.logging.console import show_progress
 from tokenloom.trainer.logging.launches import record_launch
 from tokenloom.trainer.logging.trackers import Tracker, tracking
@@ -29,7 +31,7 @@ def run_loop(
         checkpointer = stack.enter_context(Checkpointer(state))
         loader = context.batches.load(range(context.step, resolved.last_step), resolved.loader, context.device)
         state.task.check_validation(state.replica)
-        clock = time.perf_counter()
+        added_metrics, clock = CallbackMetrics(), time.perf_counter()
         for batches in stack.enter_context(contextlib.closing(loader)):
             before = progress.tokens
             context.metrics = train_step(state, batches)
@@ -38,15 +40,15 @@ def run_loop(
             every = resolved.validation.every
             if context.step == resolved.steps or (every and context.step % every == 0):
                 context.metrics |= validate(state)
-            if log_metrics:
-                log_metrics(context.metrics)
-            if progress.skipped >= resolved.max_skipped:
-                raise TokenloomError(
-                    f"The gradient was not finite in {progress.skipped} steps in a row, up to step {context.step}. "
-                    "The last good checkpoint is kept. Branch from it with --resume-from and a lower --optimizer.lr."
-                )
-            for callback in callbacks:
-                callback(context)
+            line = dict(context.metrics)
+            try:
+                _check_divergence(state)
+                for callback in callbacks:
+                    callback(context)
+            finally:  # The step is logged even if it is the last.
+                context.metrics |= (added := added_metrics(context.metrics, line))
+                if log_metrics:
+                    log_metrics(line | added)
 
             # A collective: a signal or a clock on any one rank decides for all of them.
             stop, overdue = state.replica.collectives.any(interrupted(), checkpointer.overdue())
@@ -71,7 +73,7 @@ def forward_backward(state: WorkerState, number: int, batch: Batch) -> None:
     context = state.context
     seed_all(derive_seed(state.resolved.seed, "step", context.step, number), context.device)
     with state.replica.autocast():
-        outcome = state.training.objective(context.model, batch.to(context.device))
+        outcome = run_objective(state.training.objective, context.model, batch.to(context.device))
     state.gradients.backward(number, *outcome)
 
 
@@ -93,13 +95,22 @@ def optimizer_step(state: WorkerState) -> dict[str, Any]:
         state.shards.broadcast_weights()  # A collective.
 
     context.step += 1
-    sums = dict(zip(extra_sums(state.training.objective), totals.extra_sums, strict=False))
+    sums = dict(totals.terms)
     progress.tokens += round(sums.pop("tokens", totals.count))
     progress.skipped = 0 if totals.finite else progress.skipped + 1
     metrics: dict[str, Any] = {"step": context.step, "loss": totals.loss, "lr": lrs[0], "grad_norm": totals.grad_norm}
+    means = {name: value / (totals.count or 1) if math.isfinite(value) else None for name, value in sums.items()}
     if not totals.finite:
         metrics |= {"loss": None, "grad_norm": None, "skipped": True}
-    return metrics | {name: value / (totals.count or 1) for name, value in sums.items()} | {"tokens": progress.tokens}
+    return metrics | means | {"tokens": progress.tokens}
+
+
+def _check_divergence(state: WorkerState) -> None:
+    if (skipped := state.progress.skipped) >= state.resolved.max_skipped:
+        raise TokenloomError(
+            f"The gradient was not finite in {skipped} steps in a row, up to step {state.context.step}. "
+            "The last good checkpoint is kept. Branch from it with --resume-from and a lower --optimizer.lr."
+        )
 
 
 def _start_logging(

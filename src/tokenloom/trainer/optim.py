@@ -5,6 +5,7 @@ It is not a `torch.optim.Optimizer`, because building one imports the compiler, 
 
 import math
 from collections import defaultdict
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from tokenloom.config.resolved import ResolvedOptimizer
+from tokenloom.core.errors import require
 from tokenloom.models.layers import matmul
 from tokenloom.models.network import Network, find_hidden_matrices
 
@@ -31,6 +33,7 @@ class MuonAdamW:
         self.config = config
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
+        self._lr_factors = _lr_factors(model, config.multipliers)
         hidden: set[Tensor] = set()
         if config.kind == "muon":
             hidden = model.hidden_matrices() if isinstance(model, Network) else find_hidden_matrices(model, vocab_size)
@@ -54,8 +57,13 @@ class MuonAdamW:
         for stack in self._stacks:
             if stack[0].grad is not None:
                 self._muon(stack, muon["lr"])
-        self._adamw(decayed, self.config.weight_decay)
-        self._adamw(plain, 0.0)
+        for group, weight_decay in ((decayed, self.config.weight_decay), (plain, 0.0)):
+            by_factor = defaultdict(list)
+            for p in group["params"]:
+                if p.grad is not None:
+                    by_factor[self._lr_factors[p]].append(p)
+            for factor, params in by_factor.items():
+                self._adamw(params, group["lr"] * factor, weight_decay)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
@@ -73,10 +81,10 @@ class MuonAdamW:
         # An orthogonal update's entries have an RMS of 1 / sqrt(longer side), and AdamW's about 0.2.
         scale = 0.2 * math.sqrt(max(stack[0].shape))
         for p, update in zip(stack, orthogonalize(torch.stack(directions)), strict=True):
-            p.mul_(1 - lr * self.config.weight_decay).add_(update, alpha=-lr * scale)
+            own_lr = lr * self._lr_factors[p]
+            p.mul_(1 - own_lr * self.config.weight_decay).add_(update, alpha=-own_lr * scale)
 
-    def _adamw(self, group: dict[str, Any], weight_decay: float) -> None:
-        params = [p for p in group["params"] if p.grad is not None]
+    def _adamw(self, params: list[Any], lr: float, weight_decay: float) -> None:
         for p in params:
             if not self.state[p]:
                 step = torch.zeros((), dtype=torch.float32, device=p.device)
@@ -88,11 +96,24 @@ class MuonAdamW:
             amsgrad=False,
             beta1=self.config.beta1,
             beta2=self.config.beta2,
-            lr=group["lr"],
+            lr=lr,
             weight_decay=weight_decay,
             eps=1e-8,
             maximize=False,
         )
+
+
+def _lr_factors(model: nn.Module, multipliers: dict[str, float]) -> dict[Tensor, float]:
+    """The multiplier of each trained parameter. A pattern that would change nothing is refused."""
+    names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    patterns = {p: next((each for each in multipliers if fnmatchcase(names[p], f"*{each}*")), "") for p in names}
+    for pattern in multipliers:
+        require(
+            pattern in patterns.values(),
+            f"{pattern!r} in optimizer.lr_multipliers matches no trained parameter, or none that an earlier pattern "
+            f"leaves. Their names begin: {', '.join(list(names.values())[:14])}.",
+        )
+    return {p: multipliers.get(pattern, 1.0) for p, pattern in patterns.items()}
 
 
 def _batched_matmul(first: Tensor, second: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 
 from tokenloom.checkpoint.format import WEIGHTS
 from tokenloom.checkpoint.locate import locate
-from tokenloom.checkpoint.tensors import Optimizer, load_optimizer, load_weights
+from tokenloom.checkpoint.tensors import Optimizer, load_optimizer, load_weights, unwrap
 from tokenloom.checkpoint.trainer_state import Progress, trainer_state
 from tokenloom.checkpoint.weights import fill_network
 from tokenloom.config.resolved import ResolvedConfig, resolve, resolve_batching
@@ -25,10 +25,10 @@ from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.distributed.exact_sum import GradientSum
 from tokenloom.distributed.zero1 import Shards
+from tokenloom.models.build import changed_class, own_network
 from tokenloom.models.lora import add_adapters
 from tokenloom.schedules.curves import Schedule
-from tokenloom.tasks.base import Overrides, Replica, Task
-from tokenloom.tasks.objectives import extra_sums
+from tokenloom.tasks.base import Overrides, Replica
 from tokenloom.tasks.select import task_of_run
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.trainer.optim import MuonAdamW
@@ -110,7 +110,14 @@ class WorkerState:
         self.batcher = MicroBatcher(batching, self.task.datasets(batching.context))
         self.resolved = resolved = resolve(config, self.batcher.steps_per_pass)
 
-        model = _build_network(run, self.task).to(device).train()
+        seed = derive_seed(resolved.seed, "weights")
+        if overrides.model is None:
+            model, self.changed_class = self.task.build_network(seed), None
+        else:
+            model = own_network(overrides.model, config.model.vocab_size, seed)
+            self.changed_class = changed_class(unwrap(model)) if config.model.kind else None
+        _load_start(model, run, seed)
+        model = model.to(device).train()
         configure_blocks(model, resolved)
         if overrides.model is not None:  # Under torchrun, each process has initialized weights of its own.
             for tensor in model.state_dict().values():
@@ -124,13 +131,14 @@ class WorkerState:
             optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size)
             units = optimizer.units
         else:  # A user's optimizer may couple its tensors, so one rank updates them all.
+            require(not resolved.optimizer.multipliers, "optimizer.lr_multipliers is for the built-in optimizer.")
             optimizer = overrides.optimizer(model)
             units = [[p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]]
         require(any(units), "The model has no parameters to train.")
         # The schedule scales these. They are read now, because a checkpoint would load scaled ones.
         self.peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
         self.shards = Shards(units, collectives)
-        self.gradients = GradientSum(self.shards, resolved.exact, len(extra_sums(self.training.objective)))
+        self.gradients = GradientSum(self.shards, resolved.exact)
 
         self.progress, self.environment = Progress(), _environment(device)
         if saved and (stored := trainer_state(saved)):
@@ -161,18 +169,16 @@ class WorkerState:
         )
 
 
-def _build_network(run: PreparedRun, task: Task) -> nn.Module:
-    """The user's own network or a new one, with the weights to start or go on from."""
-    config, seed = run.config, derive_seed(run.config.train.seed, "weights")
-    model = task.build_network(seed) if task.overrides.model is None else task.overrides.model
+def _load_start(model: nn.Module, run: PreparedRun, seed: int) -> None:
+    """Give the network the weights to start or go on from."""
+    config = run.config
     if run.lora:
-        fill_network(model, locate(run.lora.base))
-        add_adapters(model, config.lora, seed)
+        fill_network(model, locate(run.lora.base), may_grow=bool(run.lora.tokens))
+        add_adapters(model, config.lora, run.lora.tokens, seed)
     elif config.init and not run.checkpoint:
-        fill_network(model, locate(config.init))
+        fill_network(model, locate(config.init), may_grow=bool(config.tokenizer.special_tokens))
     if run.checkpoint:
         load_weights(model, run.checkpoint.path / "model" / WEIGHTS)
-    return model
 
 
 def _environment(device: torch.device) -> dict[str, str]:

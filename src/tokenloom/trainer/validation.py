@@ -1,22 +1,32 @@
 """Validation during a run. It changes nothing that training depends on."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from tokenloom.core.seeds import derive_seed
-from tokenloom.data.batches import collate
+from tokenloom.data.batches import Batch, collate
 from tokenloom.data.loader import seed_all
+from tokenloom.data.order.plan import Indices
+from tokenloom.distributed.exact_sum import sum_terms
 from tokenloom.models.network import evaluating
 from tokenloom.tasks.base import perplexity
-from tokenloom.tasks.objectives import extra_sums
+from tokenloom.tasks.objectives import Objective, next_token, run_objective
 from tokenloom.trainer.state import WorkerState
 
 
+class _Score(NamedTuple):
+    loss: float
+    total: float
+    """The count that the loss is a mean over."""
+    terms: dict[str, float]
+
+
 def validate(state: WorkerState) -> dict[str, Any]:
-    """The validation loss, and the task's own measures unless the last step was skipped."""
-    metrics = _validation_loss(state)
+    """The validation losses, and the task's own measures unless the last step was skipped."""
+    metrics = _validation_loss(state) | _source_losses(state)
     if not state.progress.skipped:
         metrics |= state.task.validation_extras(state.replica, state.training.datasets)
     return metrics
@@ -24,31 +34,59 @@ def validate(state: WorkerState) -> dict[str, Any]:
 
 def _validation_loss(state: WorkerState) -> dict[str, Any]:
     """The loss on a fixed subset, which is the same on any number of workers. It updates the best loss so far."""
-    context, training, progress = state.context, state.training, state.progress
-    micro_batches = state.batcher.for_validation(state.resolved.validation.tokens)
+    progress, micro_batches = state.progress, state.batcher.for_validation(state.resolved.validation.tokens)
     if not micro_batches:
         return {}
-    names = extra_sums(training.objective)
-    tallies = torch.zeros(len(micro_batches), 2 + len(names), device=context.device)
-    with evaluating(context.model), state.replica.autocast():
-        for number in range(context.rank, len(micro_batches), context.world_size):
-            seed_all(derive_seed("validation", number), context.device)
-            batch = collate(training.datasets.validation, micro_batches[number].tolist(), context.batches.vocab_size)
-            for column, value in enumerate(training.objective(context.model, batch.to(context.device))):
-                tallies[number, column] = value
-    losses, counts, *extras = zip(*state.replica.collectives.merge_disjoint(tallies), strict=True)
-    if not all(map(math.isfinite, losses)) or not any(counts):
+    if (score := _score(state, state.training.objective, micro_batches)) is None:
         progress.stale += 1
         return {"val_loss": None}
 
-    count, best = math.fsum(counts), progress.best_loss
-    loss = math.fsum(losses) / count
+    (loss, count, terms), best = score, progress.best_loss
     progress.stale = 0 if best is None or loss < best - state.resolved.validation.min_delta else progress.stale + 1
     if best is None or loss < best:
-        progress.best_loss, progress.best_step = loss, context.step
-    sums = {name: math.fsum(values) for name, values in zip(names, extras, strict=True)}
-    metrics = {"val_loss": loss}
-    if "tokens" not in sums:  # An objective that counts its tokens apart is no mean over tokens.
-        metrics["val_perplexity"] = perplexity(loss)
-    metrics["val_tokens"] = round(sums.pop("tokens", count))
-    return metrics | {f"val_{name}": value / count for name, value in sums.items()} | state.task.derived_metrics(loss)
+        progress.best_loss, progress.best_step = loss, state.context.step
+    # Perplexity and bits per byte come from the cross-entropy, whatever the run minimizes.
+    cross_entropy = score if state.training.objective is next_token else None
+    if state.task.overrides.objective:
+        cross_entropy = _score(state, _cross_entropy_if_any, micro_batches)
+    metrics: dict[str, Any] = {"val_loss": loss}
+    if cross_entropy:
+        metrics["val_perplexity"] = perplexity(cross_entropy.loss)
+    metrics["val_tokens"] = round(terms.pop("tokens", count))
+    metrics |= {f"val_{name}": value / count if math.isfinite(value) else None for name, value in terms.items()}
+    return metrics | (state.task.derived_metrics(cross_entropy.loss) if cross_entropy else {})
+
+
+def _source_losses(state: WorkerState) -> dict[str, float | None]:
+    """The loss of each source of a mixture, on a subset of its own. A small source might have no part in `val_loss`."""
+    data, losses = state.context.config.data, {}
+    if len(data.mix) < 2 or data.validation_path:
+        return {}
+    for source, name in enumerate(data.source_names):
+        if micro_batches := state.batcher.for_validation(state.resolved.validation.tokens // len(data.mix), source):
+            score = _score(state, state.training.objective, micro_batches)
+            losses[f"val_loss/{name}"] = score.loss if score else None
+    return losses
+
+
+def _score(state: WorkerState, objective: Objective, micro_batches: list[Indices]) -> _Score | None:
+    """A collective. None means that the loss is not finite, or that nothing was scored."""
+    context, collectives, terms = state.context, state.replica.collectives, {}
+    examples, tallies = state.training.datasets.validation, torch.zeros(len(micro_batches), 2, device=context.device)
+    with evaluating(context.model), state.replica.autocast():
+        for number in range(context.rank, len(micro_batches), context.world_size):
+            seed_all(derive_seed("validation", number), context.device)
+            batch = collate(examples, micro_batches[number].tolist(), context.batches.vocab_size).to(context.device)
+            tallies[number, 0], tallies[number, 1], terms[number] = run_objective(objective, context.model, batch)
+    losses, counts = zip(*collectives.merge_disjoint(tallies), strict=True)
+    if not all(map(math.isfinite, losses)) or not any(counts):
+        return None
+    return _Score(math.fsum(losses) / math.fsum(counts), math.fsum(counts), sum_terms(terms, collectives))
+
+
+def _cross_entropy_if_any(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+    """Under an objective of its own, a user's network need not give next-token logits. It then has no perplexity."""
+    try:
+        return next_token(model, batch)
+    except Exception:  # It is the user's code that fails, in whatever way it checks its arguments.
+        return torch.tensor(math.nan), 0

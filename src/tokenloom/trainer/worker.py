@@ -60,5 +60,8 @@ def work(
         collectives.barrier()  # No rank leaves before the last checkpoint is written.
     if collectives.rank == 0 and not context.finished:
         command = f"tokenloom train --out {shlex.quote(str(run.folder.path))}"
-        log.info(f"Stopped at step {context.step:,}. To go on, run: {command}")
+        advice = f"To go on, run: {command}"
+        if any(value is not None for value in vars(overrides).values()):
+            advice = "To go on, call train again with the same objects."
+        log.info(f"Stopped at step {context.step:,}. {advice}")
     return context

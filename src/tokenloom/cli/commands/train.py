@@ -1,16 +1,13 @@
 """tokenloom train [CONFIG.toml] --data.path PATH --out DIR"""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 import tyro
 
-from tokenloom.cli.settings import is_boolean_flag, settings_as_flags
-from tokenloom.config.other_trainers import refuse_foreign_names
+from tokenloom.cli.settings import settings_as_flags
+from tokenloom.cli.train_flags import given_settings, preprocess_settings, read_config
 from tokenloom.config.train import TrainConfig
-from tokenloom.core.settings import to_dict
 
 _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help_behavior_hint="")
 
@@ -52,32 +49,12 @@ class Arguments(settings_as_flags(TrainConfig)):  # type: ignore[misc]
     """Show the resolved settings and the estimated memory and time, without training or writing anything."""
 
 
-def preprocess(words: Sequence[str]) -> list[str]:
-    """Refuse other trainers' flags with our names for them, and give each bare boolean flag the value true."""
-    refuse_foreign_names(word.partition("=")[0] for word in words if word.startswith("--"))
-    rewritten = []
-    for word, following in itertools.pairwise([*words, ""]):
-        # tyro's optional values would swallow CONFIG.toml. A plain word such as "false" is a value, and a path is not.
-        is_bare = is_boolean_flag(TrainConfig, word) and not following.isalnum()
-        rewritten.append(f"{word}=true" if is_bare else word)
-    return rewritten
-
-
-def read_config(arguments: Arguments) -> TrainConfig:
-    """Apply the flags to the settings file. With no file and no data, apply them to the stored settings of the run."""
-    changes = to_dict(arguments)
-    del changes["dry_run"]
-    if "file" in changes:
-        return TrainConfig.from_toml(changes.pop("file")).override(changes)
-    if "path" in changes["data"]:
-        return TrainConfig().override(changes)
-    from tokenloom.trainer.setup.resume import settings_to_continue
-
-    return settings_to_continue(arguments.out, arguments.resume_from).override(changes)
+preprocess = preprocess_settings
 
 
 def run(arguments: Arguments) -> None:
-    config = read_config(arguments)
+    changes = given_settings(arguments)
+    config = read_config(arguments.file, changes)
     if arguments.dry_run:
         from tokenloom.trainer.dry_run import dry_run
 

@@ -77,12 +77,16 @@ class MicroBatcher:
             return np.array_split(batch, min(len(batch), self.batching.max_micro_batches))
         return in_chunks(batch, self.batching.micro_batch_size)
 
-    def for_validation(self, tokens: int) -> list[Indices]:
-        """A fixed subset of about this many tokens, spread over the whole split. It does not depend on the seed."""
-        total, lengths = len(self.datasets.validation), lengths_of(self.datasets.validation)
-        typical = self.batching.context if lengths is None or not total else max(1.0, float(np.mean(lengths)))
-        count = min(total, max(1, int(tokens / typical)))
-        chosen = np.sort(permute(np.arange(count), total, seed=0))
+    def for_validation(self, tokens: int, source: int | None = None) -> list[Indices]:
+        """A fixed subset of about this many tokens, spread over the split or one source. No seed changes it."""
+        examples = self.datasets.validation
+        first, total = (
+            (0, len(examples)) if source is None else (sum(examples.counts[:source]), examples.counts[source])
+        )
+        lengths = lengths_of(examples)
+        typical = self.batching.context if lengths is None or not total else np.mean(lengths[first : first + total])
+        count = min(total, max(1, int(tokens / max(1.0, float(typical)))))
+        chosen = first + np.sort(permute(np.arange(count), total, seed=0))
         if lengths is not None:
             chosen = chosen[np.argsort(lengths[chosen], kind="stable")]
         return in_chunks(chosen, self.batching.micro_batch_size)

@@ -19,7 +19,7 @@ from tokenloom.data.store import Split, Store, StoreWriter, mapped, split_file, 
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.fit import check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
-from tokenloom.sources.robot.episodes import Episode, read_episodes
+from tokenloom.sources.robot.episodes import Episode, read_episodes, read_joined_episodes
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,10 @@ class EpisodeWriter(StoreWriter):
 
     def __init__(self, data: DataConfig, robot: RobotConfig, processor: Processor | PolicyConfig) -> None:
         self._sources, self._processor = data.sources, processor
+        self._by_content = data.with_defaults().file_order == "content"
         self._robots = [source.robot or robot for source in data.sources]
-        self._share = validation_share(data.validation)
+        has_own = data.validation_path or all(source.validation_path for source in data.sources)
+        self._share = 0.0 if has_own else validation_share(data.validation)
         self._asked = fingerprint([self._share, _binding(processor), list(map(_binding, self._robots))])
 
     def is_current(self, store: Store) -> bool:
@@ -41,24 +43,25 @@ class EpisodeWriter(StoreWriter):
             and _binding(self._processor) == store.record.get("translator")
             and self._share == store.validation
         )
-        return same_settings and store.record.get("inputs") == [_digest(_read(source)) for source in self._sources]
+        return same_settings and store.record.get("inputs") == [_digest(self._read(source)) for source in self._sources]
 
     def write(self, folder: Path) -> dict[str, Any]:
         log.info("Reading the episodes.")
-        sources = [_copy(folder, number, _read(source)) for number, source in enumerate(self._sources)]
+        sources = [_copy(folder, number, self._read(source)) for number, source in enumerate(self._sources)]
+        splits = [self._split(source, len(episodes)) for source, episodes in zip(self._sources, sources, strict=True)]
         names, processor = _robot_names(self._robots, sources), self._processor
         if isinstance(processor, PolicyConfig):
             training = []
             for name in dict.fromkeys(names):
                 own = [i for i, each in enumerate(names) if each == name]
-                episodes = [sources[i][n] for i in own for n in _split(len(sources[i]), self._share)["train"]]
+                episodes = [sources[i][n] for i in own for n in splits[i]["train"]]
                 training.append((fill(self._robots[own[0]], name=name), episodes))
             processor = fit_processor(training, processor)
         known = [robot.name for robot in processor.robots]
         for name in names:
             require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
         counts = [
-            _encode(folder, n, processor, known.index(name), sources[n], self._share) for n, name in enumerate(names)
+            _encode(folder, n, processor, known.index(name), sources[n], splits[n]) for n, name in enumerate(names)
         ]
         return {
             "kind": self.kind,
@@ -71,6 +74,20 @@ class EpisodeWriter(StoreWriter):
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
         }
+
+    def _read(self, source: SourceConfig) -> Iterator[Episode]:
+        """The source's episodes, and then those of its validation data."""
+        paths = [source.path, *([source.validation_path] if source.validation_path else [])]
+        for episode in read_joined_episodes(paths, source.actions, source.states, source.encoding, self._by_content):
+            yield replace(episode, states=np.empty((len(episode.actions), 0))) if episode.states is None else episode
+
+    def _split(self, source: SourceConfig, count: int) -> dict[Split, list[int]]:
+        if source.validation_path:
+            own = read_episodes(source.validation_path, actions=source.actions, states=None, encoding=source.encoding)
+            held = np.arange(count) >= count - sum(1 for _ in own)
+        else:
+            held = held_out_episodes(count, self._share)
+        return {"train": np.flatnonzero(~held).tolist(), "validation": np.flatnonzero(held).tolist()}
 
     @staticmethod
     def is_sound(store: Store, source: int, split: Split) -> bool:
@@ -88,11 +105,6 @@ def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
     return values
-
-
-def _read(source: SourceConfig) -> Iterator[Episode]:
-    for episode in read_episodes(source.path, actions=source.actions, states=source.states, encoding=source.encoding):
-        yield replace(episode, states=np.empty((len(episode.actions), 0))) if episode.states is None else episode
 
 
 def _digest(episodes: Iterable[Episode]) -> str:
@@ -118,11 +130,6 @@ def _copy(folder: Path, source: int, episodes: Iterator[Episode]) -> list[Episod
     ]
 
 
-def _split(count: int, share: float) -> dict[Split, list[int]]:
-    held = held_out_episodes(count, share)
-    return {"train": np.flatnonzero(~held).tolist(), "validation": np.flatnonzero(held).tolist()}
-
-
 def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Episode]]) -> list[str]:
     """The name of each source's robot. Nameless sources with the same settings and columns share one."""
     kinds = [
@@ -136,7 +143,12 @@ def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Epi
 
 
 def _encode(
-    folder: Path, source: int, processor: Processor, number: int, episodes: Sequence[Episode], share: float
+    folder: Path,
+    source: int,
+    processor: Processor,
+    number: int,
+    episodes: Sequence[Episode],
+    splits: dict[Split, list[int]],
 ) -> dict[str, Any]:
     """Write the files of one source, whose robot is `number`, as `SourceFiles` describes them. Returns its record."""
     robot, coder = processor.robots[number], processor.coders[number]
@@ -144,7 +156,7 @@ def _encode(
     tasks = {task: place for place, task in enumerate(dict.fromkeys(episode.task for episode in episodes))}
     record: dict[str, Any] = {"robot": number}
     (folder / f"{source}.tasks").write_text(json.dumps(list(tasks)), encoding="utf-8")
-    for split, chosen in _split(len(episodes), share).items():
+    for split, chosen in splits.items():
         paths = [split_file(folder, source, split, name) for name in ("tokens", "chunks", "starts")]
         count = 0
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:

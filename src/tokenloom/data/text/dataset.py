@@ -1,7 +1,9 @@
 """The examples of a store of text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +11,8 @@ from numpy.typing import NDArray
 
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.data.examples import Example
-from tokenloom.data.store import StoreDataset
+from tokenloom.data.preview import Preview, in_turns
+from tokenloom.data.store import Split, Store, StoreDataset
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class TextDataset(StoreDataset):
     """
 
     context: int
-    packing: Literal["windows", "documents"]
+    packing: Literal["windows", "documents"] | None
 
     @cached_property
     def counts(self) -> list[int]:
@@ -37,7 +40,12 @@ class TextDataset(StoreDataset):
         source, index = self.locate(index)
         window = index * self.context, (index + 1) * self.context
         start, stop = self._cuts[source][index : index + 2] if self.packing == "documents" else window
-        return Example(self._tokens[source][start : stop + 1])
+        ids, opening = self._tokens[source][start : stop + 1], self.store.opening
+        if not opening:
+            return Example(ids)
+        # A BOS token is given at inference, with nothing before it. So it is never scored, and may open an example.
+        ids = ids[1:] if ids[1] == opening[0] else ids
+        return Example(ids, ~np.isin(ids, opening))
 
     @cached_property
     def _tokens(self) -> list[NDArray[Any]]:
@@ -53,3 +61,17 @@ class TextDataset(StoreDataset):
             inner = [np.arange(ends[i] + self.context, ends[i + 1], self.context) for i in long]
             cuts.append(np.sort(np.concatenate([ends, *inner])))
         return cuts
+
+
+def preview_documents(store: Store, split: Split) -> Preview:
+    """Whole documents, each with its end-of-text token. Packing only decides where they are cut."""
+    boundaries = [store.boundaries(source, split) for source in range(len(store.sources))]
+
+    def documents(source: int) -> Iterator[tuple[int, Example]]:
+        tokens = store.tokens(source, split)
+        for start, stop in pairwise(boundaries[source]):
+            ids = tokens[start + 1 : stop + 1]
+            yield source, Example(ids, ~np.isin(ids, store.opening))
+
+    lengths = np.concatenate([np.diff(ends) for ends in boundaries])
+    return Preview(lengths, in_turns(map(documents, range(len(boundaries)))))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.models.network import DecodeStep, Model, RewindableState, StatefulModel, is_stock
-from tokenloom.text.chat import common_prefix_length
+from tokenloom.text.replies import common_prefix_length
 
 
 def decode_step(model: Any) -> DecodeStep:

@@ -15,7 +15,7 @@ from tokenloom.core.seeds import derive_seed
 from tokenloom.inference.text.batcher import ContinuousBatcher, Generation
 from tokenloom.inference.text.detokenize import Detokenizer
 from tokenloom.inference.text.sampling import Sampler, Sampling
-from tokenloom.sources.text.chats import Chat, as_messages
+from tokenloom.sources.text.messages import Chat, as_messages, to_tools
 from tokenloom.text.chat import ChatFormat
 from tokenloom.text.tokenizer import Tokenizer, unknown_id
 
@@ -98,10 +98,15 @@ class TextGenerator:
             texts[generation] += piece
         return list(texts.values())
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The ids of the messages in the chat template, with its generation prompt."""
         try:
-            ids = self._chat_format.prompt(Chat(as_messages(messages)))
+            ids = self._chat_format.prompt(Chat(as_messages(messages), to_tools(tools)), template_arguments)
         except InputError as error:
             raise InputError(f"Cannot use this conversation: {error}") from None
         require(

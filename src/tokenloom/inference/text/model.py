@@ -35,10 +35,22 @@ class TextModel:
         generations = self._generator.generations([encode_prompt(self.tokenizer, prompt)], **options)
         return (piece for _, piece in self._generator.stream(generations) if piece)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[Options]) -> str:
-        """The assistant's next turn, after messages with a "role" and a "content"."""
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> str:
+        """The assistant's next turn, after messages with a "role" and a "content".
+
+        `tools` are JSON schemas of the functions that it may call, and a call is in the text, as its template writes
+        one. `template_arguments` are variables of the chat template, such as `{"enable_thinking": False}`.
+        """
         generator = self._generator
-        return generator.complete(generator.replies([generator.chat_prompt(messages)], **options))[0]
+        prompt = generator.chat_prompt(messages, tools, template_arguments)
+        return generator.complete(generator.replies([prompt], **options))[0]
 
     @cached_property
     def _generator(self) -> TextGenerator:

@@ -17,6 +17,7 @@ from typing import Any
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import Records, normalize_name
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.streams import MAX_RECORD_CHARS, TOO_LONG, line_error, read_lines
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ SAMPLE_LINES = 200
 _DATA_CELL = re.compile(r".{80,}|[-+]?[\d.,]+|.* .*[.!]|.*[。！]", re.DOTALL)
 
 
-def read_csv_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+def read_csv_records(path: Path, encoding: str | None, names: Collection[str], notes: Notes) -> Records:
     """Yield each row that is not blank, as the number of its first line and its cells by column name.
 
     `names` are the normalized column names that the caller expects. A row that holds one is the header.
@@ -41,7 +42,7 @@ def read_csv_records(path: Path, encoding: str | None = None, names: Collection[
         raise line_error(path, line, problem)
     if len(header) > 1:  # Concatenated exports repeat their header. With one column, that could be real text.
         rows = (row for row in rows if row[1] != first)
-    yield from rows_to_records(path, line, header, rows, delimiter)
+    yield from rows_to_records(path, line, header, rows, delimiter, notes)
 
 
 def read_csv_rows(path: Path, encoding: str | None, names: Collection[str], delimiters: str) -> tuple[str, Rows]:
@@ -69,15 +70,21 @@ def column_names(cells: list[str]) -> list[str]:
     return [cell.strip() or f"column {i + 1}" for i, cell in enumerate(cells[: _width(cells)])]
 
 
-def rows_to_records(path: Path, line: int, header: list[str], rows: Rows, delimiter: str) -> Records:
+def rows_to_records(
+    path: Path, line: int, header: list[str], rows: Rows, delimiter: str, notes: Notes | None = None
+) -> Records:
     """Pair each row's cells with the names in `header`, which is on `line`. A row of another width is refused."""
     if repeated := [name for name, count in Counter(header).items() if count > 1]:
         raise line_error(path, line, f"two columns are named {repeated[0]!r}. Rename one.")
     for line, cells in rows:
-        if not _width(cells) <= len(header) <= len(cells):
-            problem = f"expected {len(header)} fields, found {len(cells)}. Add the missing fields, "
-            raise line_error(path, line, f"{problem}or quote those that hold {delimiter!r}.")
-        yield line, dict(zip(header, cells, strict=False))
+        if _width(cells) <= len(header) <= len(cells):
+            yield line, dict(zip(header, cells, strict=False))
+            continue
+        problem = f"expected {len(header)} fields, found {len(cells)}. Add the missing fields, "
+        error = line_error(path, line, f"{problem}or quote those that hold {delimiter!r}.")
+        if notes is None:
+            raise error
+        notes.reject(error)
 
 
 def _try_delimiter(
@@ -116,6 +123,7 @@ def _has_bare_quotes(sample: list[str]) -> bool:
 def _split_rows(path: Path, lines: Iterable[str], dialect: dict[str, Any]) -> Rows:
     """Split lines into rows and skip the blank ones. A quoting error or an overlong row names its first line."""
     line, size = 1, 0
+    row_lines: list[str] = []
 
     def terminated_lines() -> Iterator[str]:
         nonlocal size
@@ -123,17 +131,41 @@ def _split_rows(path: Path, lines: Iterable[str], dialect: dict[str, Any]) -> Ro
             size += len(text)  # A quoted field can span any number of lines, so the limit applies to their sum.
             if size > MAX_RECORD_CHARS:
                 raise line_error(path, line, TOO_LONG)
+            row_lines.append(text)
             yield text + "\n"
 
     reader = csv.reader(terminated_lines(), **dialect)
     try:
         for cells in reader:
+            if len(row_lines) > 1 and dialect["strict"]:
+                _check_for_stray_quote(path, line, row_lines, cells, dialect["delimiter"])
             if _width(cells):
                 yield line, cells
             line, size = reader.line_num + 1, 0
+            row_lines.clear()
     except csv.Error as error:
         problem = 'a quote is unclosed or misplaced. Close it, and write a quote inside a field as "".'
         raise line_error(path, line, TOO_LONG if "limit" in str(error) else problem) from None
+
+
+def _check_for_stray_quote(path: Path, line: int, lines: list[str], cells: list[str], delimiter: str) -> None:
+    """A quoted field whose every line looks like a row may be rows, between two quotes that belong to the text.
+
+    Tabs are rare in text, so that is refused. Prose is full of commas, so there it takes numbers in the other cells,
+    such as ids, to earn a warning.
+    """
+    rows = [text.split(delimiter) for text in lines if text.strip()]
+    if len(cells) < 2 or any(len(row) != len(cells) or not row[0].strip() for row in rows):
+        return
+    problem = (
+        'a quote opens a field, and takes in the rows below it. If the quote is text, write the field as """like '
+        'this", with the quote doubled. If the field is right, save the file as JSON Lines.'
+    )
+    if delimiter == "\t":
+        raise line_error(path, line, problem)
+    others = [column for column, cell in enumerate(cells) if "\n" not in cell]
+    if any(all(re.search(r"\d", row[column]) for row in rows) for column in others):
+        log.warning("%s", line_error(path, line, problem))
 
 
 def _width(cells: list[str]) -> int:

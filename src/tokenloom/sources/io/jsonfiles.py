@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import Records, is_message, normalize_name
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.streams import MAX_RECORD_CHARS, TOO_LONG, line_error, read_lines, read_text
 
 TOO_DEEP = "a record is nested too deeply (500 levels are safe). Flatten it."
@@ -17,7 +18,7 @@ _TOKEN_START = re.compile(r"[^ \t\n\ufeff]")  # Concatenated files keep their by
 _WRAPPER_KEYS = {"data", "texts", "documents", "records", "items", "rows"}
 
 
-def read_jsonl_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+def read_jsonl_records(path: Path, encoding: str | None, names: Collection[str], notes: Notes) -> Records:
     """Yield the value on each line that is not blank. A JSON array with the wrong suffix is read as JSON."""
     if starts_with_array(path, encoding):
         yield from read_json_values(path, encoding)
@@ -25,13 +26,15 @@ def read_jsonl_records(path: Path, encoding: str | None = None, names: Collectio
     for line, text in enumerate(read_lines(path, encoding), 1):
         if text := text.strip(" \t\ufeff"):
             try:
-                yield line, _DECODER.decode(text)
+                value = _DECODER.decode(text)
             except (ValueError, RecursionError) as error:
                 advice = "Repair it; a file whose records span lines must be named .json."
-                raise line_error(path, line, _describe(error, advice)) from None
+                notes.reject(line_error(path, line, _describe(error, advice)))
+            else:
+                yield line, value
 
 
-def read_json_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+def read_json_records(path: Path, encoding: str | None, names: Collection[str], notes: Notes) -> Records:
     """Like `read_json_values`, but a wrapper such as `{"version": 1, "data": [...]}` yields the items of its array.
 
     `names` are the normalized field names that the caller expects. An object that has one is a record, not a wrapper.
@@ -47,6 +50,7 @@ def read_json_records(path: Path, encoding: str | None = None, names: Collection
             yield from cursor.read_items()
         else:
             cursor.read_value()
+            notes.unused_key(key, "file")
 
 
 def read_json_values(path: Path, encoding: str | None = None) -> Records:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.io.fields import Records, normalize_name
+from tokenloom.sources.io.arrow import BATCH_ROWS, select_columns, to_records
+from tokenloom.sources.io.fields import Records
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.streams import BLOCK_BYTES, check_decompressed_size, read_blocks
 
 
-def read_parquet_records(path: Path, encoding: str | None = None, names: Collection[str] = ()) -> Records:
+def read_parquet_records(path: Path, encoding: str | None, names: Collection[str], notes: Notes) -> Records:
     """Yield each row after its number, from 1. If some columns have the normalized `names`, only those are read.
 
     `encoding` is unused, because Parquet strings are always UTF-8.
@@ -29,11 +31,11 @@ def read_parquet_records(path: Path, encoding: str | None = None, names: Collect
                 source, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
             )
             stack.enter_context(file)
-            columns = [name for name in file.schema_arrow.names if normalize_name(name) in names] or None
+            columns = select_columns(file.schema_arrow.names, file.metadata.num_rows, names, notes)
             # Dictionary encoding can repeat one huge value in every row, so such a file is read a row at a time.
             highly_compressed = check_parquet_size(path, file.metadata) > max(BLOCK_BYTES, 20 * path.stat().st_size)
-            for batch in file.iter_batches(1 if highly_compressed else 256, columns=columns, use_threads=False):
-                yield from enumerate(batch.to_pylist(), row)
+            for batch in file.iter_batches(1 if highly_compressed else BATCH_ROWS, columns=columns, use_threads=False):
+                yield from enumerate(to_records(batch), row)
                 row += len(batch)
         except InputError:
             raise

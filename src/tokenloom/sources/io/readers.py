@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from tokenloom.sources.io.arrow import read_arrow_records
 from tokenloom.sources.io.delimited import read_csv_records
 from tokenloom.sources.io.jsonfiles import read_json_records, read_jsonl_records
 from tokenloom.sources.io.parquet import read_parquet_records
 
-# A reader takes a path, an encoding, and the normalized names of the fields that the caller expects.
+# A reader takes a path, an encoding, the normalized names of the fields that the caller expects, and the `Notes` in
+# which it counts what it leaves out.
 RECORD_READERS = {
     ".json": read_json_records,
     ".jsonl": read_jsonl_records,
@@ -14,7 +16,9 @@ RECORD_READERS = {
     ".csv": read_csv_records,
     ".tsv": read_csv_records,
     ".parquet": read_parquet_records,
+    ".arrow": read_arrow_records,
 }
+COLUMNAR_SUFFIXES = (".parquet", ".arrow")
 PLAIN_TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown")
 
 
@@ -26,4 +30,4 @@ def format_suffix(path: Path) -> str:
 
 def record_location(path: Path, number: int) -> str:
     """Name the place of a record in an error message."""
-    return f"{path}, {'row' if format_suffix(path) == '.parquet' else 'line'} {number}"
+    return f"{path}, {'row' if format_suffix(path) in COLUMNAR_SUFFIXES else 'line'} {number}"

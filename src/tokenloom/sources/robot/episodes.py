@@ -1,5 +1,6 @@
 """Read robot episodes: choose the action and state columns of each recording, load them and validate them."""
 
+import hashlib
 import logging
 import os
 import re
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,7 @@ from tokenloom.sources.text.columns import TEXT_COLUMNS
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Selection = tuple[list[Column], list[Column]]  # The action columns and the state columns.
 
 _HIDDEN_OR_README = re.compile(r"\.|readme|licen[cs]e", re.IGNORECASE)
@@ -57,7 +60,40 @@ def read_episodes(
     """
     actions = [actions] if isinstance(actions, str) else actions
     states = [states] if isinstance(states, str) else states
-    sources = find_sources(path)
+    yield from _read_sources(find_sources(path), actions, states, encoding)
+
+
+def read_joined_episodes(
+    paths: Sequence[str], actions: Sequence[str], states: Sequence[str], encoding: str | None, by_content: bool
+) -> Iterator[Episode]:
+    """The episodes of several paths, with the same columns. A file that a later path also names belongs to that one.
+
+    With `by_content`, the files of each path are sorted by their first episodes, so that their names do not matter.
+    """
+    groups: list[list[Path]] = []
+    for path in reversed(paths):
+        taken = {source.resolve() for group in groups for source in group}
+        sources = [source for source in find_sources(path) if source.resolve() not in taken]
+        require(sources, f"Every file of {path} is in the validation data, so nothing is left to train on.")
+        if by_content and len(sources) > 1:
+            sources.sort(key=lambda source: _content_key(source, actions, encoding))
+        groups.insert(0, sources)
+    return _read_sources([source for group in groups for source in group], actions, states, encoding)
+
+
+def _content_key(source: Path, actions: Sequence[str], encoding: str | None) -> bytes:
+    """A hash of the actions of a file's first episode. It is the same whatever the order of their columns."""
+
+    def hash_actions(recording: Recording) -> bytes:
+        columns, _ = keys.choose_columns(recording, actions, None, assume_actions=True)
+        return hashlib.sha256(np.sort(_to_episode(recording, columns, []).actions).tobytes()).digest()
+
+    return _probe(source, hash_actions, None, encoding, actions) or b""
+
+
+def _read_sources(
+    sources: Sequence[Path], actions: Sequence[str], states: Sequence[str] | None, encoding: str | None
+) -> Iterator[Episode]:
     # If any file has an action key, a table without one is unrelated, and its columns are not assumed to be actions.
     assume_actions = len(sources) == 1 or not any(_probe(each, _has_action_key, 1, encoding) for each in sources)
     first: tuple[str, Selection] | None = None
@@ -101,8 +137,14 @@ def is_robot_data(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def _probe(source: Path, test: Callable[[Recording], bool], limit: int, encoding: str | None = None) -> bool:
-    """Apply `test` to the first episode in the first `limit` records of a source. An unreadable source fails it.
+def _probe(
+    source: Path,
+    test: Callable[[Recording], T],
+    limit: int | None,
+    encoding: str | None = None,
+    actions: Sequence[str] = (),
+) -> T | None:
+    """Apply `test` to the first episode in the first `limit` records of a source. An unreadable source gives None.
 
     Errors and warnings are silenced, because reading the source in full reports them.
     """
@@ -111,11 +153,11 @@ def _probe(source: Path, test: Callable[[Recording], bool], limit: int, encoding
     readers.setLevel(logging.ERROR)
     try:
         with suppress(InputError), blame_file(source):
-            for recording in read_recordings(source, encoding, (), limit):
+            for recording in read_recordings(source, encoding, actions, limit):
                 return test(recording)
     finally:
         readers.setLevel(level)
-    return False
+    return None
 
 
 def _has_action_key(recording: Recording) -> bool:

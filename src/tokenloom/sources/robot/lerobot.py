@@ -11,6 +11,7 @@ import numpy as np
 
 from tokenloom.core.errors import require
 from tokenloom.sources.io.jsonfiles import read_json_values
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.parquet import check_parquet_size, read_parquet_records
 from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.robot.keys import natural_key
@@ -52,7 +53,7 @@ def read_lerobot(root: Path) -> Recordings:
 def _meta_rows(root: Path, name: str, *columns: str) -> Iterator[dict[str, Any]]:
     """Yield the rows of a table under `meta/`. It is Parquet from v3.0 on, and JSON Lines before."""
     files = [*root.glob(f"meta/{name}.parquet"), *root.glob(f"meta/{name}/*/[!.]*.parquet")]
-    tables = [read_parquet_records(path, names=columns) for path in files]
+    tables = [read_parquet_records(path, None, columns, Notes()) for path in files]
     for table in tables or map(read_json_values, root.glob(f"meta/{name}.jsonl")):
         yield from (row for _, row in table)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.core.errors import InputError
-from tokenloom.sources.io.fields import is_message, normalize_name, walk_fields
+from tokenloom.sources.io.fields import is_message, is_null, normalize_name, walk_fields
 
 TEXT_COLUMNS = frozenset({"text", "content", "body", "document"})
 # Numbers, dates, hashes and URLs can be longer than a short text, so they do not count toward a column's size.
@@ -15,10 +15,10 @@ _IDENTIFIER = re.compile(r"\s*(?:(?=\D*\d)[!-~]+|https?://\S+|[-+\d\s:./,TZ]+)\s
 
 
 def as_text(value: object) -> str | None:
-    """Return a string as it is, a list of strings joined by newlines, "" for null, and None for anything else."""
+    """Return a string as it is, a list of strings joined by newlines, "" for null and NaN, and else None."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
-    if value is None:
+    if is_null(value):
         return ""
     return value if isinstance(value, str) else None
 
@@ -44,6 +44,8 @@ def choose_column(path: Path, sample: Iterable[dict[str, Any]], earlier: Iterabl
     for record in sample:
         if is_message(record):
             raise InputError(f"{path} holds chat records. To read each message, set --data.column.")
+        if record.keys() == {"columns", "index", "data"}:
+            raise InputError(f"{path} is a table as pandas writes it with orient='split'. Use orient='records'.")
         for name, value in walk_fields(record):
             text = as_text(value) or ""
             if not isinstance(value, dict):

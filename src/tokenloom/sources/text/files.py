@@ -1,33 +1,128 @@
-"""Turn --data.path into the list of text and chat files to read."""
+"""Turn --data.path into the text and chat files to train on, and those to validate on."""
 
-import logging
-from collections import Counter
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.core.errors import require
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, format_suffix
 from tokenloom.sources.io.walk import find_paths
 
-log = logging.getLogger(__name__)
-
 SUFFIXES = (*PLAIN_TEXT_SUFFIXES, *RECORD_READERS)
 
+_NEVER_DATA = ("hidden", "Office lock", "run folder")
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_ARROW_BOOKKEEPING = re.compile(r"state\.json|cache-\w+\.arrow")  # `datasets` leaves these beside a saved set.
+_SWITCH = "--data.split-files false trains on them."
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
-def find_files(path: str) -> list[Path]:
+
+@dataclass(frozen=True)
+class SourceFiles:
+    found: list[Path]
+    """Every readable file under the path, those that are left out included."""
+    train: list[Path]
+    validation: list[Path]
+
+
+def find_files(path: str, notes: Notes) -> list[Path]:
     """Return the readable files of a file name, a folder (searched recursively) or a glob, sorted.
 
     A file that is named directly, or by a glob such as `*.py`, may have any suffix.
     """
     files, skipped = find_paths(path, _is_text_file)
-    reasons = ", ".join(f"{count} {reason}" for reason, count in Counter(skipped.values()).most_common())
+    reasons = ", ".join(dict.fromkeys(skipped.values()))
     require(
         files,
         f"{path} holds no readable file{f' (skipped: {reasons})' if reasons else ''}. "
-        f"Point --data.path at files that end in {', '.join(SUFFIXES)}, gzipped or not.",
+        f"Point --data.path at files that end in {', '.join(SUFFIXES)}, gzipped or not. "
+        "A glob that spells a part of their names, such as '*.rst' or 'GPL*', reads files of any type as text.",
     )
-    if skipped:
-        log.info("Skipped %d item(s) in %s: %s.", len(skipped), path, reasons)
+    for reason in skipped.values():
+        if reason in _NEVER_DATA:
+            notes.remark(f"item(s) are skipped: {reason}.")
+        else:
+            notes.warn(f"file(s) are skipped for their type: {reason!r}. A glob such as '**/*.rst' reads any as text.")
     return sorted(files)
+
+
+def select_files(path: str, validation_path: str | None, by_name: bool, chats: bool, notes: Notes) -> SourceFiles:
+    """Divide the files between the splits. With `by_name`, names such as val.jsonl and test/ tell their split."""
+    found = find_files(path, notes)
+    splits = _splits_by_name(without_descriptions(found)) if by_name else {}
+    # In a folder of texts a README is one more text, but in a published data set it describes the others.
+    is_data_set = chats or splits or any(format_suffix(file) == ".arrow" for file in found)
+    files = without_descriptions(found) if is_data_set else found
+    notes.remark("file(s) describe the data set, such as a README, and are skipped.", len(found) - len(files))
+
+    validation = [file for file in files if splits.get(file) == "validation"]
+    if validation_path:
+        validation = without_descriptions(find_files(validation_path, notes))
+    held_out = {file.resolve() for file in validation}
+    files = [file for file in files if file.resolve() not in held_out]
+    train = [file for file in files if splits.get(file, "train") == "train"]
+    require(train, f"Every file of {path} is in the validation data, so nothing is left to train on.")
+
+    def note(some: list[Path], text: str, count: Callable[[str, int], None]) -> None:
+        if some:
+            count(f"file(s), such as {os.path.relpath(some[0], _root(found))!r}, {text}", len(some))
+
+    left_out = [file for file in files if splits.get(file, "train") != "train"]
+    note(left_out, f"are named as held-out data, and are left out. `tokenloom eval` scores one. {_SWITCH}", notes.warn)
+    note([] if validation_path else validation, f"are the validation split, by their names. {_SWITCH}", notes.remark)
+    doubtful = [file for file in train if len(train) > 1 and _named_split([file.name]) in ("validation", "test")]
+    note(doubtful, "have names like those of held-out data, but are read with the other files.", notes.warn)
+    return SourceFiles(found, train, validation)
+
+
+def without_descriptions(files: Sequence[Path]) -> list[Path]:
+    """Leave out the files that describe a data set, unless there are no others."""
+    arrow_folders = {file.parent for file in files if format_suffix(file) == ".arrow"}
+    kept = [
+        file
+        for file in files
+        if not _DESCRIPTION.fullmatch(file.name)
+        and not (file.parent in arrow_folders and _ARROW_BOOKKEEPING.fullmatch(file.name))
+    ]
+    return kept or list(files)
+
+
+def _splits_by_name(files: Sequence[Path]) -> dict[Path, str]:
+    """The split of each file whose name or folder tells it. It is empty if no file would be left to train on."""
+    root = _root(files)
+    folders = {file: file.relative_to(root).parent.parts for file in files}
+    splits = {file: _named_split([*folders[file], file.name]) for file in files}
+    if not all(splits.values()):  # A word such as that of dev-tools/ or link-training.txt may then be chance.
+        records = {file for file in files if format_suffix(file) in RECORD_READERS}
+        for file in files:
+            names = [*folders[file], *([file.name.partition(".")[0]] if format_suffix(file) == ".txt" else [])]
+            splits[file] = _named_split(names, whole=True) or (_named_split([file.name]) if file in records else None)
+        # Among documents, a lone test.txt or testing/ is likelier to be about testing.
+        if "train" not in splits.values() and not {"validation", "test"} <= set(splits.values()):
+            splits = {file: splits[file] for file in records}
+    has_training_file = any(splits.get(file) in (None, "train") for file in files)
+    return {file: split for file, split in splits.items() if split and has_training_file}
+
+
+def _named_split(names: Sequence[str], whole: bool = False) -> str | None:
+    """The split that the first telling name gives. If `whole`, its word must be all of the name but for numbers."""
+    for name in names:
+        words = set(re.findall(r"[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())) - {"of"}
+        splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+        if len(splits) == 1 and (len(words) == 1 or not whole):
+            return splits.pop()
+    return None
+
+
+def _root(files: Sequence[Path]) -> Path:
+    return Path(os.path.commonpath([file.parent for file in files]))
 
 
 def _is_text_file(entry: Path, named: bool) -> bool:

@@ -14,10 +14,11 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
 from tokenloom.data.config import DataConfig
 from tokenloom.data.store import STORE_RECORD, Store
-from tokenloom.models.build import pick_device
+from tokenloom.models.build import OwnNetwork, pick_device
 from tokenloom.storage.run_folder import RunFolder
 from tokenloom.tasks.base import Evaluation, Overrides
 from tokenloom.tasks.select import detect_kind, get_task, kind_of_model
+from tokenloom.text.tokenizer import Tokenizer
 
 
 def evaluate(
@@ -28,19 +29,25 @@ def evaluate(
     encoding: str | None = None,
     rule: str | None = None,
     device: str | None = None,
+    model: OwnNetwork | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Evaluation:
     """Score every token once, in windows that do not overlap, in float32.
 
     `data` is a file, folder or glob; by default, the run's validation split is used. `rule` picks
-    among a run's checkpoints; by default its `checkpoint.test` does.
+    among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
+    takes them.
     """
     found, where = locate(path, rule, "test"), pick_device(device)
     trained = (
         stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
     )
-    source = replace(
-        trained, path=str(data) if data else None, mix=(), validation=0.0, column=column, encoding=encoding
-    )
+    # The files are read as the training data was, but all of them are scored.
+    source = replace(trained, path=str(data) if data else None, mix=(), validation=0.0, validation_path=None)
+    source = replace(source, split_files=False, skip_bad_records=False, encoding=encoding)
+    if column:
+        source = replace(source, prompt_column=None, answer_column=None, rejected_column=None)
+    source = replace(source, column=column).with_defaults()
     own_kind = kind_of_model(found.folder)
     kinds = [kind for kind in TASKS if get_task(kind).asset == get_task(own_kind).asset]  # Those that fit the model.
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
@@ -49,7 +56,9 @@ def evaluate(
         else:
             store = _own_store(found.checkpoint, kinds)
             kind, folder = store.kind, store.folder
-        task = get_task(kind)(TrainConfig(data=replace(source, kind=kind)), Overrides(), folder)
+        task = get_task(kind)(
+            TrainConfig(data=replace(source, kind=kind)), Overrides(model=model, tokenizer=tokenizer), folder
+        )
         return task.evaluate(found, where, "train" if data else "validation")
 
 

@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import InputError
 from tokenloom.inference.text.model import TextModel
-from tokenloom.models.build import pick_device
+from tokenloom.models.build import OwnNetwork, pick_device
 from tokenloom.models.config import ModelConfig
 from tokenloom.tasks.select import get_task, kind_of_model
 from tokenloom.text.tokenizer import Tokenizer
@@ -24,7 +22,7 @@ def load(
     device: str | None = None,
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
-    model: nn.Module | None = None,
+    model: OwnNetwork | None = None,
     base: str | None = None,
     int8: bool = False,
 ) -> "TextModel | Policy":

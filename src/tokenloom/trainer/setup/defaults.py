@@ -54,19 +54,24 @@ def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     return replace(
         fill(config, threads=1),
         train=replace(config.train, steps=steps, tokens=None, epochs=None),
-        optimizer=fill(config.optimizer, lr=float(f"{_choose_lr(config, fine_tuning) / task.defaults.lr_divisor:.2g}")),
+        optimizer=fill(
+            config.optimizer, lr=float(f"{_choose_lr(config, size, fine_tuning) / task.defaults.lr_divisor:.2g}")
+        ),
         schedule=_choose_schedule(config.schedule, steps, max(10, usual_tokens // 256)),
         validation=fill(config.validation, every=_round_up(steps / 10), tokens=max(16_384, 8 * batch_tokens)),
     )
 
 
-def _choose_lr(config: TrainConfig, fine_tuning: bool) -> float:
+def _choose_lr(config: TrainConfig, size: int, fine_tuning: bool) -> float:
     width = config.model.width or 256  # A user's own network does not give its width.
     lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
     lr *= get_family(config.model.kind).lr_factor
-    if fine_tuning:
-        return 5e-4 if config.lora.rank else min(lr / 10, 0.03 / width)
-    return lr
+    if not fine_tuning:
+        return lr
+    # A small base has little to forget and much to learn, so up to 5M parameters it takes half its pretraining rate.
+    # That share falls with its size, and by 100M the usual rates of fine-tuning have taken over.
+    small_base = lr / 2 * min(1.0, (5e6 / size) ** 1.25)
+    return max(small_base, 5e-4 if config.lora.rank else min(lr / 10, 0.03 / width))
 
 
 def _choose_model(task: Task, model: ModelConfig) -> ModelConfig:

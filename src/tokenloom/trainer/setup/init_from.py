@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenloom.checkpoint.locate import Located, Origin, locate_base
 from tokenloom.checkpoint.model_folder import LoraRecord
+from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.resume_rules import OnResume, on_resume
@@ -30,13 +31,18 @@ def with_architecture(initial: Located, config: TrainConfig) -> TrainConfig:
     for name, value in vars(config.model).items():
         agrees = value in (None, inherited.get(name, value)) or on_resume(ModelConfig, name) is OnResume.FIXED
         require(agrees, f"model.{name} is {value}, but {config.init} has {inherited.get(name)}. Leave it out.")
-    return replace(config, model=fill(config.model, **inherited))
+    init = initial.folder.name if isinstance(initial.folder, Pretrained) else config.init  # With a Hub model's commit.
+    return replace(config, init=init, model=fill(config.model, **inherited))
 
 
-def lora_record(config: TrainConfig, initial: Located | None, origin: Origin | None) -> LoraRecord | None:
+def lora_record(
+    config: TrainConfig, initial: Located | None, origin: Origin | None, tokens: tuple[int, ...]
+) -> LoraRecord | None:
     """The run's LoRA: a new one on the model of `--init`, or that of the checkpoint which it goes on from."""
     if initial:
-        return LoraRecord(initial.address, initial.fingerprint, to_dict(config.lora)) if config.lora.rank else None
+        return (
+            LoraRecord(initial.address, initial.fingerprint, to_dict(config.lora), tokens) if config.lora.rank else None
+        )
     if origin is None:
         require(not config.lora.rank, "LoRA adapts a trained model. Give that as --init.")
         return None

@@ -7,13 +7,14 @@ existing run.
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Origin, locate
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
-from tokenloom.config.stored import inherit, storable, stored_config
+from tokenloom.config.stored import as_stored, inherit, storable, stored_config, without_older_packing
 from tokenloom.config.train import TrainConfig
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.core.toml import to_toml
 from tokenloom.storage.atomic import write_text
 from tokenloom.storage.run_folder import RunFolder
@@ -48,6 +49,20 @@ class PreparedRun:
         )
 
 
+class Start(NamedTuple):
+    """Where a run starts, and its task before the token store is written."""
+
+    task: Task
+    origin: Origin | None
+    own: Checkpoint | None
+    """The run's own checkpoint, if it is resumed."""
+    parent: Checkpoint | None
+    """The checkpoint of another run, if it branches from one."""
+    lora: LoraRecord | None
+    initial_context: int | None
+    """The context of the model of --init."""
+
+
 def prepare_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> PreparedRun:
     """Resolve the run, and leave its folder ready for the first step."""
     run = resolve_run(given, folder, overrides)
@@ -57,37 +72,47 @@ def prepare_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> 
     return run
 
 
-def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> PreparedRun:
-    check_extras(given.tracking)
+def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> Start:
     own = resume.resume_point(given, folder)
     parent = resume.branch_point(given.resume_from) if given.resume_from and own is None else None
     checkpoint = own or parent
+    given = without_older_packing(given)
     if own and folder.config.exists():
         # After a rewind, the checkpoint's own settings would still hold the shorter budget.
-        given = inherit(given, TrainConfig.from_toml(folder.config))
+        given = inherit(given, as_stored(TrainConfig.from_toml(folder.config)))
     elif checkpoint:
         given = inherit(given, stored_config(checkpoint))
-    config = _with_absolute_paths(given, folder)
+    elif folder.config.exists() and TrainConfig.from_toml(folder.config).data.add_bos is None:
+        given = as_stored(given)  # An older run keeps its store, even if it has saved nothing else.
+    config = _with_absolute_paths(replace(given, data=given.data.with_defaults()), folder)
     require(
         config.data.sources or overrides.has_data, "Nothing to train on. Give a file, folder or glob as --data.path."
     )
     require(not (config.data.sources and overrides.has_data), "Give data.path, or data from Python, not both.")
+    require(not (config.data.validation_path and overrides.has_data), "data.validation_path goes with data.path.")
 
     initial = locate(config.init) if config.init and checkpoint is None else None
     origin: Origin | None = ModelFolder.open(checkpoint.path / "model") if checkpoint else None
     if initial:
         config, origin = with_architecture(initial, config), initial.folder
+    if origin and (origin.changed_class or (checkpoint and not origin.settings.kind)) and overrides.model is None:
+        raise InputError(f"{origin.path} holds a network with code of your own. From Python, pass model=.")
     config = with_kind(config, origin)
-    lora = lora_record(config, initial, origin)
-    task = task_of_run(config, overrides)(config, overrides, folder.store).inherit(origin)
-    initial_context = origin.settings.context if initial and origin else None
+    task = task_of_run(config, overrides)(config, overrides, folder.store).inherit(origin, checkpoint is not None)
+    lora = lora_record(config, initial, origin, task.added_tokens)
+    return Start(task, origin, own, parent, lora, origin.settings.context if initial and origin else None)
+
+
+def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> PreparedRun:
+    check_extras(given.tracking)
+    task, origin, own, parent, lora, initial_context = find_start(given, folder, overrides)
 
     def resolve_with(store_folder: Path) -> Task:
         stored = replace(task, folder=store_folder).with_store_choices()
         resolved = replace(stored, config=choose_defaults(stored, initial_context))
         check_machine(resolved.config)
         if resolved.tokenizer:
-            for prompt in config.samples.prompts:
+            for prompt in given.samples.prompts:
                 encode_prompt(resolved.tokenizer, prompt)
         if own:
             resume.check_resume(own, resolved)
@@ -98,17 +123,20 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> 
     task = resolve_with(folder.store)
     if parent:
         resume.check_branch(parent, task.config)
-    if own:
-        checkpoint = resume.rewind_point(folder, own, task.config)
+    checkpoint = resume.rewind_point(folder, own, task.config) if own else parent
     return PreparedRun(task.config, folder, checkpoint, task.tokenizer, lora)
 
 
 def _with_absolute_paths(config: TrainConfig, folder: RunFolder) -> TrainConfig:
     """Absolute paths let the stored settings resume the run from any working folder."""
-    mix = tuple(replace(source, path=_absolute(source.path)) for source in config.data.mix)
-    data = replace(config.data, path=config.data.path and _absolute(config.data.path), mix=mix)
-    return replace(config, out=str(folder.path), data=data)
+    data, template = config.data, config.tokenizer.chat_template
+    mix = tuple(replace(each, **_absolute(each, "path", "validation_path")) for each in data.mix)
+    config = replace(config, data=replace(data, mix=mix, **_absolute(data, "path", "validation_path")))
+    if template != "default":
+        config = replace(config, tokenizer=replace(config.tokenizer, **_absolute(config.tokenizer, "chat_template")))
+    return replace(config, out=str(folder.path))
 
 
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+def _absolute(settings: object, *names: str) -> dict[str, Any]:
+    paths = {name: getattr(settings, name) for name in names}
+    return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}

@@ -93,8 +93,10 @@ def rewind_point(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) ->
 
 
 def _refusal(checkpoint: Checkpoint, changes: Sequence[object]) -> InputError:
+    is_finished = checkpoint.step == stored_config(checkpoint).train.steps
+    budget = f" --train.steps {2 * checkpoint.step}" if is_finished else ""  # A branch needs steps to take.
     return InputError(
         "\n  ".join([f"{checkpoint.path.parent.parent} holds a run that differs from this one:", *map(str, changes)])
         + "\nNothing was changed. Undo that to resume, or give a new --out to start afresh.\n"
-        f"To go on from its weights with the change, branch: --resume-from {checkpoint.path} --out NEW_FOLDER"
+        f"To go on from its weights with the change, branch: --resume-from {checkpoint.path} --out NEW_FOLDER{budget}"
     )

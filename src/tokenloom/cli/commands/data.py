@@ -1,0 +1,64 @@
+"""tokenloom data show (RUN | STORE | [CONFIG.toml] --data.path PATH)"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from tokenloom.cli.settings import settings_as_flags
+from tokenloom.cli.shared import OutputFlags
+from tokenloom.cli.train_flags import given_settings, preprocess_settings, read_config
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.errors import require, require_integer
+from tokenloom.core.settings import flatten
+
+_SOURCE = tyro.conf.arg(metavar="[RUN|STORE|CONFIG.toml]", help_behavior_hint="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(OutputFlags, settings_as_flags(TrainConfig)):  # type: ignore[misc]
+    """Show what a model will really see: counts, lengths, what is left out, and examples with their loss mask.
+
+    For example:
+      # Files, with any settings of `train`. Nothing is written.
+      tokenloom data show --data.path chats.jsonl --init Qwen/Qwen3-0.6B
+      # What a run is trained on.
+      tokenloom data show runs/tuned --split validation --count 10 --html data.html
+    """
+
+    action: tyro.conf.Positional[Literal["show"]]
+    """What to do with the data."""
+    source: Annotated[str | None, tyro.conf.Positional, _SOURCE] = None
+    """A run folder, a token store, or a TOML file of settings, which the flags override."""
+    split: Literal["train", "validation"] = "train"
+    """The split to show the lengths and the examples of."""
+    count: int = 3
+    """The number of examples to show."""
+    html: str | None = None
+    """Also write all of it to this HTML file, as one offline page."""
+
+
+def preprocess(words: Sequence[str]) -> list[str]:
+    return preprocess_settings(words) or ["--help"]
+
+
+def run(arguments: Arguments) -> None:
+    from tokenloom.report.data_summary import print_summary, write_page
+    from tokenloom.trainer.show_data import show_files, show_stored
+
+    require_integer("--count", arguments.count, 0)
+    changes = given_settings(arguments)
+    if arguments.source and (folder := Path(arguments.source).expanduser()).is_dir():
+        require(not flatten(changes), f"{folder} is shown as it was stored, so it takes no settings.")
+        summary = show_stored(folder, arguments.split, arguments.count)
+    else:
+        summary = show_files(read_config(arguments.source, changes), arguments.split, arguments.count)
+    if arguments.html:
+        write_page(summary, arguments.html)
+    if arguments.json:
+        print(json.dumps(summary))
+    else:
+        print_summary(summary)

@@ -1,0 +1,29 @@
+"""A look at the examples of a token store, for `tokenloom data show`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.data.examples import Example
+from tokenloom.sources.io.notes import Note
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Preview:
+    lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """The tokens in each document or sequence of the split."""
+    examples: Iterable[tuple[int, Example]] = ()
+    """Each document or sequence with its loss mask, after the number of its source. They are read on demand."""
+    notes: Iterable[Note] = ()
+    """What the context cuts off or leaves out."""
+
+
+def in_turns(sources: Iterable[Iterator[T]]) -> Iterator[T]:
+    """One item of each source in turn, so that a few examples show every source."""
+    return (item for items in zip_longest(*sources) for item in items if item is not None)

@@ -1,0 +1,114 @@
+"""Presents the result of `tokenloom data show`, in a terminal or as an offline HTML page."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tokenloom.core.errors import require
+from tokenloom.storage.atomic import write_text
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # They are commands to a terminal, or no text.
+_TERMINAL_CHARACTERS = 1200  # A longer piece of an example is shortened in the middle.
+_PAGE_CHARACTERS = 20_000
+_BAR_WIDTH = 40
+_SCORED_STYLE = "black on green"
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    table = Table("Split", "Source", box=None, pad_edge=False)
+    for heading in ("Examples", "Tokens"):
+        table.add_column(heading, justify="right")
+    for row in summary["counts"]:
+        table.add_row(row["split"], _printable(row["source"]), f"{row['examples']:,}", f"{row['tokens']:,}")
+    console.print(_title(summary), style="bold")
+    console.print(table)
+
+    if lengths := summary["lengths"]:
+        console.print(f"\n{_describe_lengths(summary)}", style="bold", soft_wrap=True)
+        for label, share, count in _bars(lengths):
+            console.print(f"  {label:>17}  {'#' * round(share * _BAR_WIDTH):{_BAR_WIDTH}}  {count:,}", soft_wrap=True)
+    console.print("\nLeft out or changed" if summary["notes"] else "\nNothing is noted as left out.", style="bold")
+    for note in summary["notes"]:
+        console.print(f"  {_describe_note(note, summary)}", style="yellow" if note["warning"] else "", soft_wrap=True)
+
+    # Without colour, as in a pipe, brackets show the loss mask.
+    opening, closing = ("", "") if console.color_system and not console.no_color else ("[[", "]]")
+    legend = f"{opening}scored{closing}"
+    for number, example in enumerate(summary["examples"]):
+        title = Text(f"\n{_describe_example(number, example, summary)}; ", style="bold")
+        console.print(title.append(legend, _SCORED_STYLE).append(" text is in the loss"), soft_wrap=True)
+        text = Text()
+        for piece in example["pieces"]:
+            shown = _shortened(piece["text"], _TERMINAL_CHARACTERS)
+            text.append(*((opening + shown + closing, _SCORED_STYLE) if piece["scored"] else (shown,)))
+        console.print(text, soft_wrap=True)
+
+
+def write_page(summary: dict[str, Any], out: str) -> None:
+    target = Path(out).expanduser()
+    is_html_file = target.suffix.lower() in (".html", ".htm") and not target.is_dir()
+    require(is_html_file, f"--html must name an .html file, and {target} does not.")
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("tokenloom.report", "."), autoescape=True)
+    page = environment.get_template("data.html").render(
+        title=_title(summary),
+        counts=[row | {"source": _printable(row["source"])} for row in summary["counts"]],
+        lengths=summary["lengths"] and _describe_lengths(summary),
+        bars=summary["lengths"] and list(_bars(summary["lengths"])),
+        notes=[(_describe_note(note, summary), note["warning"]) for note in summary["notes"]],
+        examples=[
+            (
+                _describe_example(number, example, summary),
+                [(_shortened(piece["text"], _PAGE_CHARACTERS), piece["scored"]) for piece in example["pieces"]],
+            )
+            for number, example in enumerate(summary["examples"])
+        ],
+    )
+    write_text(target, page)
+
+
+def _title(summary: dict[str, Any]) -> str:
+    context = f", for a context of {summary['context']:,} tokens" if summary["context"] else ""
+    return f"{summary['kind'].capitalize()} data{context}"
+
+
+def _describe_lengths(summary: dict[str, Any]) -> str:
+    figures = ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items() if name != "histogram")
+    return f"Lengths in the {summary['split']} split, in tokens: {figures}"
+
+
+def _bars(lengths: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
+    """The label of each bin, its count as a share of the largest, and its count."""
+    largest = max(each["count"] for each in lengths["histogram"])
+    for each in lengths["histogram"]:
+        yield f"{each['from']:,} to {each['to']:,}", each["count"] / largest, each["count"]
+
+
+def _describe_note(note: dict[str, Any], summary: dict[str, Any]) -> str:
+    is_mixture = len({row["source"] for row in summary["counts"]}) > 1
+    source = f"{note['source']}: " if is_mixture and note["source"] else ""
+    return _printable(f"{source}{note['count']:,} {note['text']}")
+
+
+def _describe_example(number: int, example: dict[str, Any], summary: dict[str, Any]) -> str:
+    name = f"Example {number + 1}"
+    if summary["kind"] == "preference":
+        name = f"Pair {number // 2 + 1}, {('chosen', 'rejected')[number % 2]}"
+    return _printable(f"{name}, from {example['source']}: {len(example['ids']):,} tokens")
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]}\n[... {len(text) - 2 * half:,} more characters, which --json has ...]\n{text[-half:]}"
+    return _printable(text)
+
+
+def _printable(text: str) -> str:
+    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)

@@ -17,6 +17,10 @@ class Case:
     """Also resume with `tokenloom train --out RUN`, which has only the stored settings to go by."""
     reuses_store: bool = True
     """False where the release itself writes the store again on a resume, with other bookkeeping in store.json."""
+    is_corrected: bool = False
+    """True where the release misread the data. Its runs go on as they were, but no new run repeats them."""
+    corrected_metrics: tuple = ()
+    """The metrics that the release got wrong."""
     episodes: list = field(default_factory=lambda: [({}, [0.1, 0.2, 0.5, -0.5])])
     """For a policy, the arguments of `reset` and the first state of each episode to act in."""
 
@@ -36,6 +40,7 @@ TEXT = LOOP | NETWORK | {"data.path": "text.jsonl", "model.context": 16, "tokeni
 BPE = {"tokenizer.kind": "bpe", "tokenizer.vocab_size": 290}
 SFT = LOOP | {"data.path": "chats.jsonl", "init": "base-gpt"}
 DPO = LOOP | {"data.path": "pairs.jsonl", "init": "base-gpt"}
+BOS = LOOP | {"init": "base-bos"}
 CHUNKS = {"policy.horizon": 6, "policy.execute": 3, "policy.vocab_size": 64}
 POLICY = LOOP | NETWORK | CHUNKS | {"data.path": "reach.jsonl", "robot.tolerance": [0.01]}
 TEXT_MIX = {"data.path": None, "data.mix": [{"path": "text.jsonl", "weight": 3}, {"path": "verses.csv"}]}
@@ -118,8 +123,20 @@ CASES = {
     "policy-no-cursor": Case(POLICY | {"policy.cursor": False, "policy.history": 3, "model.dropout": 0.1}, "policy"),
     "policy-plain-embeddings": Case(POLICY | {"policy.motion_embeddings": False, "robot.order": 2}, "policy"),
     "policy-init": Case(LOOP | {"data.path": "reach-more.jsonl", "init": "base-policy"}, "policy"),
+    # Data that a new run reads otherwise.
+    "text-bos": Case(BOS | {"data.path": "text.jsonl", "model.context": 16}, also_by_command=True),
+    "text-split-files": Case(TEXT | {"data.path": "splits"}, also_by_command=True, is_corrected=True),
+    "sft-bos": Case(BOS | {"data.path": "chats.jsonl"}, "chat", also_by_command=True),
+    "sft-split-files": Case(SFT | {"data.path": "chat-splits"}, "chat", also_by_command=True, is_corrected=True),
+    "policy-files": Case(POLICY | {"data.path": "episodes"}, "policy", also_by_command=True),
+    "python-documents-bos": Case(BOS | {"model.context": 16}, parts="documents", reuses_store=False),
     # Parts that are given from Python.
     "python-documents": Case(TEXT | {"data.path": None}, parts="documents", reuses_store=False),
     "python-examples": Case(LOOP | NETWORK | {"model.vocab_size": 20, "model.context": 16}, "ids", parts="examples"),
-    "python-own-model": Case(LOOP | {"data.path": "text.jsonl", "tokenizer.kind": "byte"}, "own", parts="own_model"),
+    "python-own-model": Case(
+        LOOP | {"data.path": "text.jsonl", "tokenizer.kind": "byte"},
+        "own",
+        parts="own_model",
+        corrected_metrics=("val_perplexity", "val_bits_per_byte"),
+    ),
 }

@@ -3,7 +3,7 @@
 There are three checks:
 
   resume    A run that the release stopped halfway is finished to the bytes of the release's unbroken run.
-  fresh     A run that this checkout trains from scratch has those bytes too.
+  fresh     A run that this checkout trains from scratch has those bytes too, given the release's defaults.
   examples  The Python blocks, command lines and settings files that the release documents still run.
 """
 
@@ -46,7 +46,8 @@ def all_jobs(source):
         yield "resume", Job("resume", name)
         if case.also_by_command:
             yield "resume", Job("resume-by-command", name)
-        yield "fresh", Job("fresh", name)
+        if not case.is_corrected:
+            yield "fresh", Job("fresh", name)
     for name in documented.python_pages(source):
         yield "examples", Job("python", name)
     for name in documented.command_lines(source):
@@ -74,6 +75,7 @@ def check_present(jobs, source, cache, scratch):
     for job, error, seconds in run_jobs(jobs, [release.ROOT / "src"], source, cache, scratch):
         if not error and job.name in CASES:
             ignored = [] if job.action == "fresh" or CASES[job.name].reuses_store else ["store.json"]
+            ignored += CASES[job.name].corrected_metrics
             error = first_difference(Job("reference", job.name).folder(cache), job.folder(scratch), ignored)
         print(f"{'FAIL' if error else 'ok':4} {seconds:5.1f} s  {describe(job, source)}", flush=True)
         if error:

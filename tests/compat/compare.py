@@ -1,4 +1,7 @@
-"""Compare the files of two jobs byte for byte, and name the first difference."""
+"""Compare the files of two jobs, and name the first difference.
+
+Weights and tokens must have the same bytes. A record may have gained keys, but must keep the release's values.
+"""
 
 import json
 import re
@@ -8,6 +11,11 @@ import safetensors
 
 CLOCK_KEYS = ("tokens_per_second",)
 ABSENT = "<absent>"
+MAY_DIFFER = re.compile(
+    r"(.*\.)?checksum|files\..*\.json"  # These cover records, which are compared themselves.
+    r"|(.*\.)?data\.packing"  # New runs on chats store that they are not packed.
+    r"|chat_template"  # The default template now writes reasoning too. The replies are compared.
+)
 
 
 def last_checkpoint(run):
@@ -34,9 +42,6 @@ def comparable_bytes(folder, name):
         lines = [json.loads(line) for line in content.splitlines()]
         kept = [{key: value for key, value in line.items() if key not in CLOCK_KEYS} for line in lines]
         return "\n".join(map(json.dumps, kept)).encode()
-    if name.name == "manifest.json":
-        # The manifest's own checksum covers the run's path. `inspect` has already verified it.
-        content = re.sub(rb'"checksum": "\w+"', b'"checksum": ""', content)
     if name.name in ("config.toml", "manifest.json", "results.json"):
         content = content.replace(bytes(folder / "run"), b"RUN")
     return content
@@ -48,7 +53,7 @@ def parse(name, content):
         case ".json":
             return json.loads(content)
         case ".jsonl":
-            return {f"line {number}": json.loads(line) for number, line in enumerate(content.splitlines(), start=1)}
+            return [json.loads(line) for line in content.splitlines()]
         case ".toml":
             return tomllib.loads(content.decode())
         case ".safetensors":
@@ -59,31 +64,35 @@ def parse(name, content):
 def differing_keys(released, present, path=()):
     """Yield a description of each value that differs between two nested structures."""
     if isinstance(released, list) and isinstance(present, list):
-        released, present = dict(enumerate(released)), dict(enumerate(present))
+        released, present = (dict(enumerate(each), length=len(each)) for each in (released, present))
     if isinstance(released, dict) and isinstance(present, dict):
-        for key in released | present:
-            yield from differing_keys(released.get(key, ABSENT), present.get(key, ABSENT), (*path, str(key)))
-    elif repr(released) != repr(present):
+        for key in released:
+            yield from differing_keys(released[key], present.get(key, ABSENT), (*path, str(key)))
+    elif repr(released) != repr(present) and not MAY_DIFFER.fullmatch(".".join(path)):
         if isinstance(released, bytes | bytearray):
             yield f"{'.'.join(path)} has other values."
         else:
             yield f"{'.'.join(path)} is {released!r:.80} in the release, and {present!r:.80} here."
 
 
-def explain(name, released, present):
+def explain(name, released, present, ignored):
+    """Describe how two files with other bytes differ, or return None if a record has only gained keys."""
     try:
         values = parse(name, released), parse(name, present)
     except (ValueError, safetensors.SafetensorError) as error:
         return f"it cannot be parsed: {error}"
-    if difference := next(differing_keys(*values), None):
+    differences = (each for each in differing_keys(*values) if each.split(" is ")[0].rpartition(".")[2] not in ignored)
+    if difference := next(differences, None):
         return difference
+    if name.suffix in (".json", ".jsonl", ".toml") and name.name != "tokenizer.json":
+        return None
     shared = min(len(released), len(present))
     offset = next((index for index in range(shared) if released[index] != present[index]), shared)
     return f"from byte {offset}, the release has {released[offset:][:40]!r} and this has {present[offset:][:40]!r}."
 
 
 def first_difference(released, present, ignored=()):
-    """Describe the first difference between two jobs' folders, or return None if there is none."""
+    """Describe the first difference between two jobs' folders, or return None. `ignored` names files and keys."""
     if not (released / "complete").exists():
         return "The release's own run failed, so there is nothing to compare with."
     expected, found = compared_files(released), compared_files(present)
@@ -91,6 +100,10 @@ def first_difference(released, present, ignored=()):
         if name not in found:
             return f"{name} is missing."
         contents = comparable_bytes(released, name), comparable_bytes(present, name)
-        if contents[0] != contents[1] and name.name not in ignored:
-            return f"{name}: {explain(name, *contents)}"
+        if (
+            contents[0] != contents[1]
+            and name.name not in ignored
+            and (difference := explain(name, *contents, ignored))
+        ):
+            return f"{name}: {difference}"
     return next((f"{name} is not among the release's files." for name in found if name not in expected), None)

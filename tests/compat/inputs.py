@@ -14,6 +14,8 @@ from cases import BPE, POLICY, TEXT
 from command import run_command
 from documented import HUB_MODEL
 from jobs import Job
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from tokenloom import TrainConfig, export, train
 
@@ -132,6 +134,25 @@ def write_pusht(path):
     group["meta/episode_ends"] = np.arange(1, 5) * 24
 
 
+def write_since_corrected():
+    """Write the inputs that the release read otherwise than a new run does."""
+    shutil.copytree("base-hf", "base-bos")
+    tokenizer = Tokenizer.from_file("base-bos/tokenizer.json")
+    tokenizer.post_processor = TemplateProcessing("! $A", special_tokens=[("!", tokenizer.token_to_id("!"))])
+    tokenizer.save("base-bos/tokenizer.json")
+    write("base-bos/tokenizer_config.json", json.dumps({"eos_token": "<|endoftext|>"}))
+    for seed, name in enumerate(("train", "val", "test")):
+        write(f"splits/{name}.jsonl", json_lines(sentences(40, seed)))
+        records = ({"prompt": text, "output": "a.", "history": [["a", "b"]]} for text in sentences(20, seed))
+        write(f"chat-splits/{name}.jsonl", json_lines(records))
+    table = pa.table({"text": sentences(5)})
+    with pa.ipc.new_stream("splits/more.arrow", table.schema) as file:
+        file.write_table(table)
+    rng = np.random.default_rng(1)
+    for name in "abcd":
+        write(f"episodes/{name}.jsonl", json_lines(reach_episode(rng) for _ in range(2)))
+
+
 def write_case_inputs():
     write_texts()
     write_conversations()
@@ -140,6 +161,7 @@ def write_case_inputs():
     train_base("base-run", base)
     shutil.copytree("base-run/checkpoints/step-00000008/model", "base-gpt")
     export("base-run", "base-hf")
+    write_since_corrected()
     train_base("base-policy", POLICY)
 
 

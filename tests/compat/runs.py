@@ -32,6 +32,17 @@ def train_unbroken(name, folders):
     write_results(CASES[name], folders.out)
 
 
+def train_as_released(name, folders):
+    """Train from scratch, with the release's value for each default that has changed since."""
+    enter_inputs(folders)
+    released = TrainConfig.from_toml(Job("reference", name).folder(folders.cache) / "run/config.toml")
+    changes = {"data.add_bos": False, "data.split_files": False, "data.file_order": "name"}
+    if released.init:
+        changes["optimizer.lr"] = released.optimizer.lr
+    launch(CASES[name], folders.out / "run", changes)
+    write_results(CASES[name], folders.out)
+
+
 def train_halfway(name, folders):
     enter_inputs(folders)
     steps = last_step(Job("reference", name).folder(folders.cache) / "run")

@@ -18,7 +18,7 @@ ACTIONS = {
     "stopped": ("runs", "train_halfway"),
     "resume": ("runs", "resume"),
     "resume-by-command": ("runs", "resume_by_command"),
-    "fresh": ("runs", "train_unbroken"),
+    "fresh": ("runs", "train_as_released"),
     "python": ("run_examples", "run_python_page"),
     "command": ("run_examples", "run_command_line"),
 }

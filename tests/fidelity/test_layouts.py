@@ -148,6 +148,13 @@ def test_a_tables_padding_is_not_trained_on(tmp_path):
     assert show(tmp_path / "a.parquet").ids == show(save(tmp_path / "padded.jsonl", table.to_pylist())).ids == clean.ids
 
 
+def test_padding_is_removed_from_calls_without_tool_definitions(tmp_path):
+    calls = [call("boil", ml="300"), call("lamp", at="5")]
+    chats = [{"messages": [user("Go"), assistant("", tool_calls=[each])]} for each in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
+    assert show(tmp_path / "a.parquet").scored == [json.dumps(each["function"]) for each in calls]
+
+
 def test_a_null_that_the_tool_declares_is_kept(records):
     chat = {"messages": [user("a"), assistant("", tool_calls=[call("f", x=None)])], "tools": [tool("f", "x")]}
     assert records(chat).scored == ['{"name": "f", "arguments": {"x": null}}']

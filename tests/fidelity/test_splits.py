@@ -66,6 +66,14 @@ def test_a_validation_path_is_all_that_is_held_out(tmp_path, kind):
         show(tmp_path / "mine.jsonl", changes)
 
 
+def test_a_resume_notices_other_validation_data(tmp_path, corpus):
+    changes = {"data.validation_path": save(tmp_path / "held.jsonl", ["the cat."])}
+    train(tiny(tmp_path / "run", corpus, changes | {"stop_at": 2}))
+    save(tmp_path / "held.jsonl", ["the dog."])
+    with pytest.raises(InputError, match="the data has changed"):
+        train(tiny(tmp_path / "run", corpus, changes))
+
+
 def test_a_validation_path_of_episodes(tmp_path):
     data, held = reaching(tmp_path / "a.jsonl", 5), reaching(tmp_path / "b.jsonl", 2)
     train(tiny_policy(tmp_path / "run", data, {"data.validation_path": held, "train.steps": 2}))

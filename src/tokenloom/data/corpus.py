@@ -168,7 +168,8 @@ class CorpusWriter(StoreWriter):
                 "add_bos": self.data.add_bos,
                 "by_content": self.data.file_order == "content",
             }
-            sources.append([source.column, source.encoding, contents(found)] + [options] * any(options.values()))
+            entry = [source.column, source.encoding, contents(found)]
+            sources.append([*entry, options] if any(options.values()) else entry)
         return fingerprint(sources)
 
     def _hash(self, path: Path, known: dict[str, FileHash]) -> str:

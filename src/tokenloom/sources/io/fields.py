@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -91,6 +91,9 @@ class Fields:
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        return not self._left.keys().isdisjoint(names)
 
     def peek(self, name: str) -> Any:
         return self._left[name][1] if name in self._left else None

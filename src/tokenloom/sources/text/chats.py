@@ -103,7 +103,7 @@ def _convert(
     fields = Fields(record)
     is_named = columns.prompt and normalize_name(columns.prompt.partition(".")[0]) in fields
     item: list[Chat] | Document | None
-    if not (pairs or is_named) and any(key in fields for key in TEXT_COLUMNS) and not _has_layout(record):
+    if not (pairs or is_named) and fields.has_any(TEXT_COLUMNS) and not _has_layout(record):
         item = to_document(fields.take(*sorted(TEXT_COLUMNS, reverse=True)), notes)
     else:
         item = to_chats(record, fields, columns, pairs, notes)  # This takes a label that is the answer.

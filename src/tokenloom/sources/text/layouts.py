@@ -77,9 +77,7 @@ def to_chats(record: dict[str, Any], fields: Fields, columns: Columns, pair: boo
         prompt, is_answered = _prompt_turns(named["prompt"] if columns.prompt else _take_prompt(fields), notes), False
     else:
         prompt = to_turns(conversation, notes)
-        is_answered = prompt[-1].message["role"] == "assistant" or not any(
-            key in fields for key in (*_ANSWER, *_CHOSEN)
-        )
+        is_answered = prompt[-1].message["role"] == "assistant" or not fields.has_any(_ANSWER + _CHOSEN)
 
     def take_answer(which: str, keys: tuple[str, ...]) -> list[Turn]:
         column = getattr(columns, which)
@@ -91,16 +89,16 @@ def to_chats(record: dict[str, Any], fields: Fields, columns: Columns, pair: boo
         return _answer_turns(answer, prompt, notes)
 
     if pair:
-        if is_answered and not columns.answer and not any(key in fields for key in _CHOSEN):
+        if is_answered and not columns.answer and not fields.has_any(_CHOSEN):
             prompt, chosen = prompt[:-1], prompt[-1:]
         else:
-            chosen = take_answer("answer", (*_CHOSEN, *_ANSWER) if _ONLY_REJECTED[0] in fields else _CHOSEN)
+            chosen = take_answer("answer", _CHOSEN + _ANSWER if fields.has_any(_ONLY_REJECTED) else _CHOSEN)
         sides = _answered(prompt, [chosen, take_answer("rejected", _REJECTED)], notes)
         _check_pair(sides[0], sides[1], notes)
     elif is_answered and not columns.answer:
         sides = [prompt]
     else:
-        sides = _answered(prompt, [take_answer("answer", (*_ANSWER, *_CHOSEN))], notes)
+        sides = _answered(prompt, [take_answer("answer", _ANSWER + _CHOSEN)], notes)
         last = sides[0][-1].message
         if "reasoning_content" not in last and (reasoning := to_text(fields.take(*REASONING_KEYS))):
             last["reasoning_content"] = reasoning
@@ -123,13 +121,13 @@ def _take_columns(record: dict[str, Any], fields: Fields, columns: Columns, note
             raise InputError(f"there is no column {column!r}. {suggest(column, names)}") from None
     used = {normalize_name(column) for column in named.values()}
     for column in named.values():
+        if fields.take(normalize_name(column)) is not None:
+            continue
         parent = column.partition(".")[0]
-        if fields.take(normalize_name(column)) is None and isinstance(
-            nested := fields.take(normalize_name(parent)), dict
-        ):
-            for name, value in walk_fields(nested, f"{parent}."):
-                if normalize_name(name) not in used and not isinstance(value, dict):
-                    notes.unused_key(name)
+        nested = fields.take(normalize_name(parent))
+        for name, value in walk_fields(nested if isinstance(nested, dict) else {}, f"{parent}."):
+            if normalize_name(name) not in used and not isinstance(value, dict):
+                notes.unused_key(name)
     return values
 
 
@@ -234,7 +232,8 @@ def _as_context(turns: list[Turn]) -> list[Turn]:
 def _with_opening(turns: list[Turn], system: str, history: list[Turn], notes: Notes) -> list[Turn]:
     """Put the record's system prompt first, and then its history."""
     if turns[0].message["role"] != "system":
-        return [Turn({"role": "system", "content": system})] * bool(system) + history + turns
+        opening = [Turn({"role": "system", "content": system})] if system else []
+        return opening + history + turns
     if system not in ("", turns[0].message["content"]):
         notes.warn("conversation(s) begin with a system turn of their own, so their record's `system` is not used.")
     return turns[:1] + history + turns[1:]

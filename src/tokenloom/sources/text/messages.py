@@ -116,18 +116,14 @@ def split_reasoning(message: Message) -> tuple[str, str]:
 def _with_tool_results_apart(items: Sequence[Any]) -> Iterator[Any]:
     """Anthropic's format has tool results as parts of a user's message, and OpenAI's as messages of their own."""
     for item in items:
-        parts = item.get("content") if isinstance(item, Mapping) else None
-        results = (
-            [p for p in parts if isinstance(p, dict) and p.get("type") == "tool_result"]
-            if isinstance(parts, list)
-            else []
-        )
+        if not isinstance(item, Mapping) or not isinstance(parts := item.get("content"), list):
+            yield item
+            continue
+        results = [part for part in parts if isinstance(part, dict) and part.get("type") == "tool_result"]
         for result in results:
             yield {key: value for key, value in result.items() if key != "type"} | {"role": "tool"}
-        if not results:
-            yield item
-        elif rest := [part for part in item["content"] if part not in results]:
-            yield {**item, "content": rest}
+        if not results or len(results) < len(parts):
+            yield {**item, "content": [part for part in parts if part not in results]}
 
 
 def _to_message(stored_role: Any, fields: Fields, notes: Notes) -> Message:

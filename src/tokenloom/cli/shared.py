@@ -15,8 +15,7 @@ class CheckpointFlags:
     model: tyro.conf.Positional[str]
     """The model to use: a run folder, a checkpoint, a checkpoint's model/ folder, or a Hugging Face name or folder."""
     rule: str | None = None
-    """Pick a run's checkpoint: latest, best, step:N or epoch:N. Without it, the run's own setting picks one: that is
-    checkpoint.test for eval, and checkpoint.deploy for the other commands."""
+    """Pick a run's checkpoint: latest, best, step:N or epoch:N. Without it, the run's checkpoint settings pick one."""
 
 
 @dataclass(frozen=True, kw_only=True)

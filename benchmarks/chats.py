@@ -44,7 +44,7 @@ def seconds(checkout, data, flags):
             return time.perf_counter() - start
 
 
-for most_exchanges in (1, 5):
+for most_exchanges in (1, 3):
     with tempfile.TemporaryDirectory() as scratch:
         write_chats(data := Path(scratch, "chats.jsonl"), most_exchanges)
         for name, flags in TOKENIZERS.items():

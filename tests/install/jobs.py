@@ -58,6 +58,7 @@ def write_episodes(state_width=2, action_width=2):
 def text():
     """Train on two workers and generate. The rest of the job reaches the core dependencies that those two do not."""
     import pyarrow
+    import pyarrow.ipc
     import pyarrow.parquet
 
     assert tokenloom("--version").stdout.startswith("tokenloom ")
@@ -73,6 +74,14 @@ def text():
     tokenloom("report", run, "--out", "report.html")
     assert "text-run" in Path("report.html").read_text(encoding="utf-8")
     assert "[serve]" in tokenloom("serve", run, "--port", 0, status=2).stderr
+
+    chats = pyarrow.table({"prompt": ["Who is there?"], "completion": ["Only me."]})
+    with pyarrow.ipc.new_stream("chats.arrow", chats.schema) as file:
+        file.write_table(chats)
+    shown = tokenloom(
+        "data", "show", "--data.path", "chats.arrow", "--tokenizer.path", "exported", "--html", "data.html"
+    ).stdout
+    assert "[[Only me.<|endoftext|>]]" in shown and "Only me." in Path("data.html").read_text(encoding="utf-8")
 
     Path("mixed").mkdir()
     Path("mixed/legacy.txt").write_text(FRENCH * 50, encoding="cp1252")

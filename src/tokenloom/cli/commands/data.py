@@ -27,6 +27,8 @@ class Arguments(OutputFlags, settings_as_flags(TrainConfig)):  # type: ignore[mi
       tokenloom data show --data.path chats.jsonl --init Qwen/Qwen3-0.6B
       # What a run is trained on.
       tokenloom data show runs/tuned --split validation --count 10 --html data.html
+
+    Its own flags are --split, --count, --json and --html. The others are those of `train`.
     """
 
     action: tyro.conf.Positional[Literal["show"]]

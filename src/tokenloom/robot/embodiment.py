@@ -24,6 +24,8 @@ class Robot:
     state_width: int
     matching: tuple[int, ...]
     """For each action column, the state column that measures the same thing, or -1."""
+    action_names: tuple[str, ...] | None = None
+    state_names: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         width = self.space.width

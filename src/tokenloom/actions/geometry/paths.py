@@ -143,6 +143,16 @@ class Geometry:
         """Deltas in physical units, with a column for each cell."""
         return motion.as_vectors(self.axes, len(self.grid), deltas)
 
+    def between(self, starts: Floats, ends: Floats) -> Floats:
+        """The vectors (N, cells) from points (N, P) to points (N, P), the shorter way round. One may have one row."""
+        count = max(len(starts), len(ends))
+        starts, ends = (each if len(each) == count else each.repeat(count, axis=0) for each in (starts, ends))
+        return self.vectors(motion.changes(self.axes, starts, ends))
+
+    def moved(self, points: Floats, vectors: Floats) -> Floats:
+        """The inverse of `between`: the points (N, P) that `vectors` (N, cells) lead to."""
+        return motion.moved(self.axes, points, vectors)
+
     def steps(self, deltas: Floats) -> Integers:
         """Round the deltas of one frame of the data to steps of one frame of the codec."""
         steps = np.rint(self.vectors(deltas) * self.speedup / self.grid)
@@ -202,7 +212,7 @@ class Geometry:
 
     def errors(self, path: Floats, decoded: Floats) -> dict[str, Floats]:
         """For each component, the distances (frames, columns). A rotation has one column of geodesic angles."""
-        gaps, errors = self.vectors(motion.changes(self.axes, path, decoded)), {}
+        gaps, errors = self.between(path, decoded), {}
         for c in self.components:
             gap = gaps[:, self.cells[c.name]]
             if c.kind == "level":

@@ -134,6 +134,20 @@ def as_vectors(axes: Integers, width: int, deltas: Floats) -> Floats:
 
 
 @jit
+def moved(axes: Integers, points: Floats, vectors: Floats) -> Floats:
+    """Each point after the move in its row of `vectors`, which are as `as_vectors` gives them. Levels stay."""
+    result = points.copy()
+    for kind, at, cell, _, _ in axes:
+        for t in range(len(points)):
+            if kind in (LEFT, RIGHT):
+                by = _exp(vectors[t, cell], vectors[t, cell + 1], vectors[t, cell + 2])
+                _set_quaternion(result[t], at, _compose(kind, _quaternion_at(points[t], at), by))
+            elif kind != LEVEL:
+                result[t, at] = _wrap(kind, points[t, at] + vectors[t, cell])
+    return result
+
+
+@jit
 def resample(axes: Integers, path: Floats, offsets: Integers, starts: Floats, new_offsets: Integers) -> Floats:
     """Interpolate each chunk to another number of frames (slerp for rotations). Its last point stays exact."""
     result = np.empty((new_offsets[-1], path.shape[1]))

@@ -19,6 +19,7 @@ from tokenloom.data.store import Split, Store, StoreWriter, mapped, split_file, 
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.fit import check_episode, episode_chunks, fit_processor
 from tokenloom.robot.processor import Processor
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.episodes import Episode, read_episodes, read_joined_episodes
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,8 @@ class EpisodeWriter(StoreWriter):
     def _read(self, source: SourceConfig) -> Iterator[Episode]:
         """The source's episodes, and then those of its validation data."""
         paths = [source.path, *([source.validation_path] if source.validation_path else [])]
-        for episode in read_joined_episodes(paths, source.actions, source.states, source.encoding, self._by_content):
+        options = {"by_content": self._by_content, "split_files": False}
+        for episode in read_joined_episodes(paths, source.actions, source.states, source.encoding, Notes(), **options):
             yield replace(episode, states=np.empty((len(episode.actions), 0))) if episode.states is None else episode
 
     def _split(self, source: SourceConfig, count: int) -> dict[Split, list[int]]:

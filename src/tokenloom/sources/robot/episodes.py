@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.fields import normalize_name
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, format_suffix
 from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.robot import keys
@@ -44,6 +45,10 @@ class Episode:
     action_names: tuple[str, ...] | None
     state_names: tuple[str, ...] | None
     cameras: tuple[str, ...]  # The keys of images and videos, which are never read.
+    success: bool | None = None  # None if the files do not say.
+    split: Literal["train", "validation", "test"] | None = None  # The split that the files put it in, if any.
+    frame_tasks: tuple[str, ...] | None = None  # The instruction of each frame, if it changes within the episode.
+    is_corrected: bool = False  # Whether version 1 of the token store holds other arrays, tasks or names for it.
 
 
 def read_episodes(
@@ -64,7 +69,14 @@ def read_episodes(
 
 
 def read_joined_episodes(
-    paths: Sequence[str], actions: Sequence[str], states: Sequence[str], encoding: str | None, by_content: bool
+    paths: Sequence[str],
+    actions: Sequence[str],
+    states: Sequence[str],
+    encoding: str | None,
+    notes: Notes,
+    *,
+    by_content: bool,
+    split_files: bool,
 ) -> Iterator[Episode]:
     """The episodes of several paths, with the same columns. A file that a later path also names belongs to that one.
 

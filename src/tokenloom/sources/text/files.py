@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenloom.core.errors import require
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, format_suffix
+from tokenloom.sources.io.split_names import common_folder, named_split, splits_by_name
 from tokenloom.sources.io.walk import find_paths
 
 SUFFIXES = (*PLAIN_TEXT_SUFFIXES, *RECORD_READERS)
@@ -17,11 +18,6 @@ _NEVER_DATA = ("hidden", "Office lock", "run folder")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ARROW_BOOKKEEPING = re.compile(r"state\.json|cache-\w+\.arrow")  # `datasets` leaves these beside a saved set.
 _SWITCH = "--data.split-files false trains on them."
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ def find_files(path: str, notes: Notes) -> list[Path]:
 def select_files(path: str, validation_path: str | None, by_name: bool, chats: bool, notes: Notes) -> SourceFiles:
     """Divide the files between the splits. With `by_name`, names such as val.jsonl and test/ tell their split."""
     found = find_files(path, notes)
-    splits = _splits_by_name(without_descriptions(found)) if by_name else {}
+    splits = splits_by_name(without_descriptions(found), _holds_records) if by_name else {}
     # In a folder of texts a README is one more text, but in a published data set it describes the others.
     is_data_set = chats or splits or any(format_suffix(file) == ".arrow" for file in found)
     files = without_descriptions(found) if is_data_set else found
@@ -72,12 +68,12 @@ def select_files(path: str, validation_path: str | None, by_name: bool, chats: b
 
     def note(some: list[Path], text: str, count: Callable[[str, int], None]) -> None:
         if some:
-            count(f"file(s), such as {os.path.relpath(some[0], _root(found))!r}, {text}", len(some))
+            count(f"file(s), such as {os.path.relpath(some[0], common_folder(found))!r}, {text}", len(some))
 
     left_out = [file for file in files if splits.get(file, "train") != "train"]
     note(left_out, f"are named as held-out data, and are left out. `tokenloom eval` scores one. {_SWITCH}", notes.warn)
     note([] if validation_path else validation, f"are the validation split, by their names. {_SWITCH}", notes.remark)
-    doubtful = [file for file in train if len(train) > 1 and _named_split([file.name]) in ("validation", "test")]
+    doubtful = [file for file in train if len(train) > 1 and named_split([file.name]) in ("validation", "test")]
     note(doubtful, "have names like those of held-out data, but are read with the other files.", notes.warn)
     return SourceFiles(found, train, validation)
 
@@ -94,35 +90,8 @@ def without_descriptions(files: Sequence[Path]) -> list[Path]:
     return kept or list(files)
 
 
-def _splits_by_name(files: Sequence[Path]) -> dict[Path, str]:
-    """The split of each file whose name or folder tells it. It is empty if no file would be left to train on."""
-    root = _root(files)
-    folders = {file: file.relative_to(root).parent.parts for file in files}
-    splits = {file: _named_split([*folders[file], file.name]) for file in files}
-    if not all(splits.values()):  # A word such as that of dev-tools/ or link-training.txt may then be chance.
-        records = {file for file in files if format_suffix(file) in RECORD_READERS}
-        for file in files:
-            names = [*folders[file], *([file.name.partition(".")[0]] if format_suffix(file) == ".txt" else [])]
-            splits[file] = _named_split(names, whole=True) or (_named_split([file.name]) if file in records else None)
-        # Among documents, a lone test.txt or testing/ is likelier to be about testing.
-        if "train" not in splits.values() and not {"validation", "test"} <= set(splits.values()):
-            splits = {file: splits[file] for file in records}
-    has_training_file = any(splits.get(file) in (None, "train") for file in files)
-    return {file: split for file, split in splits.items() if split and has_training_file}
-
-
-def _named_split(names: Sequence[str], whole: bool = False) -> str | None:
-    """The split that the first telling name gives. If `whole`, its word must be all of the name but for numbers."""
-    for name in names:
-        words = set(re.findall(r"[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())) - {"of"}
-        splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
-        if len(splits) == 1 and (len(words) == 1 or not whole):
-            return splits.pop()
-    return None
-
-
-def _root(files: Sequence[Path]) -> Path:
-    return Path(os.path.commonpath([file.parent for file in files]))
+def _holds_records(file: Path) -> bool:
+    return format_suffix(file) in RECORD_READERS
 
 
 def _is_text_file(entry: Path, named: bool) -> bool:

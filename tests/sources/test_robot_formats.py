@@ -271,7 +271,7 @@ def test_a_file_of_states_is_not_an_episode_of_actions(tmp_path, caplog):
     for name, value in {"actions": 1, "states": 2, "forces": 3}.items():
         np.save(tmp_path / f"demo_0_{name}.npy", np.full((1, 2), value))
     assert actions_of(tmp_path) == [[[1, 1]]]
-    assert "Skipped 2 file(s)" in caplog.text
+    assert "2 file(s) without actions are skipped" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,11 @@ SETS = {
     "bridge-json": (4, 140, 7, 7, None),
     "so101-csv": (1, 1_500, 18, None, 59),
 }
+UNUSED = {
+    "pusht.zarr": ("keypoint", "n_contacts"),
+    "droid-json": ("observation.state.joint_position", "action.joint_position", "action.joint_velocity"),
+    "bridge-json": ("continuous_gripper_state",),
+}
 
 
 @pytest.mark.parametrize("name", SETS)
@@ -27,7 +32,9 @@ def test_sets_are_read_whole_with_no_settings(name, caplog):
     episodes = list(read_episodes(path))
     (shape,) = {(e.actions.shape[1], None if e.states is None else e.states.shape[1], e.fps) for e in episodes}
     assert (len(episodes), sum(len(episode.actions) for episode in episodes), *shape) == SETS[name]
-    assert "WARNING" not in caplog.text
+    assert {episode.unused for episode in episodes} == {UNUSED.get(name, ())}
+    assert ("WARNING" in caplog.text) == (name in UNUSED)
+    assert not any(episode.is_corrected for episode in episodes)
     assert is_robot_data(path)
 
 

@@ -119,7 +119,7 @@ def test_unrelated_tables_are_skipped_with_a_warning(save, caplog):
 def test_an_action_in_words_is_not_dropped_silently(save, caplog):
     (episode,) = read_episodes(save("a.csv", "action_x,action_grip\n1,open\n2,closed\n"))
     assert episode.action_names == ("action_x",)
-    assert "left action_grip out" in caplog.text
+    assert "'action_grip', which is left out of the actions" in caplog.text
 
 
 @pytest.mark.parametrize("times", [(0, 0.1, 0.5, 0.6), (0, 50, 100, 150), (0,)], ids=["uneven", "not-seconds", "one"])

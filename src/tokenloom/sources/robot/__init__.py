@@ -1,1 +1,1 @@
-"""Readers for robot demonstrations: LeRobot, HDF5, zarr, NumPy, CSV and JSON, each as a stream of episodes."""
+"""Readers for robot demonstrations: LeRobot, HDF5, zarr, NumPy, tables and JSON, each as a stream of episodes."""

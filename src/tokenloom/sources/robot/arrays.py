@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,16 +16,20 @@ import numpy as np
 
 from tokenloom.core.errors import import_extra, require
 from tokenloom.sources.io.fields import walk_fields
+from tokenloom.sources.io.notes import Notes
+from tokenloom.sources.io.split_names import SplitName
 from tokenloom.sources.io.streams import UNCHECKED_BYTES, check_decompressed_size
 from tokenloom.sources.robot.keys import ACTIONS, match_layout, natural_key
-from tokenloom.sources.robot.recording import Recording, Recordings, Series
+from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Recordings, Series, leaf_name
+from tokenloom.sources.robot.time_axis import libero_late_keys
 
 UNNAMED_KEY = "array"  # The key of an array that is stored without a name.
 _PICKLED = "holds pickled objects. Save plain numbers instead."
+_MASKS: dict[str, SplitName] = {"train": "train", "valid": "validation"}
 _ROLE_IN_NAME = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
 
 
-def read_hdf5(path: Path) -> Recordings:
+def read_hdf5(path: Path, notes: Notes) -> Recordings:
     """Yield an episode for each numbered group, such as `data/demo_0`. A file without such groups is flat."""
     h5py = import_extra("h5py", "robot", f"Reading {path}")
 
@@ -39,13 +44,43 @@ def read_hdf5(path: Path) -> Recordings:
         groups = [root[key] for key in sorted(root, key=natural_key) if key[-1].isdigit()]
         groups = [group for group in groups if isinstance(group, h5py.Group)]
         if not groups or "action" in root or "actions" in root:
-            yield from _split_episodes(str(path), datasets(file), metadata)
+            yield from _split_episodes(str(path), datasets(file), metadata, notes)
             return
+        masks = datasets(file["mask"]) if isinstance(file.get("mask"), h5py.Group) else {}
+        members = _read_masks(str(path), masks, notes)
+        consumed = {root.name, "/mask", *(group.name for group in groups)}
+        for item in dict.fromkeys(f"{parent.name.rstrip('/')}/{key}" for parent in (file, root) for key in parent):
+            if item not in consumed:
+                notes.unused_key(item[1:], "HDF5 file")
         for group in groups:
-            yield _to_recording(f"{path}, {group.name[1:]}", datasets(group), metadata | _read_attributes(group.attrs))
+            attributes = metadata | _read_attributes(group.attrs)
+            recording = _to_recording(f"{path}, {group.name[1:]}", datasets(group), attributes)
+            split = _masked_split(group.name.rpartition("/")[2], members, notes)
+            yield replace(recording, split=split, late_keys=libero_late_keys(recording))
 
 
-def read_zarr(path: Path) -> Recordings:
+def _read_masks(name: str, masks: dict[str, Any], notes: Notes) -> dict[SplitName, set[str]]:
+    """The episodes in robomimic's `mask/train` and `mask/valid`. Its other masks are subsets, such as "better"."""
+    members: dict[SplitName, set[str]] = {}
+    for key, mask in masks.items():
+        if key in _MASKS:
+            members[_MASKS[key]] = set(np.ravel(_load_checked(name, mask, ...)).astype("S").astype(str))
+    if others := [f"mask/{key}" for key in masks if key not in _MASKS]:
+        notes.warn(f"file(s) have masks that are not applied: {', '.join(others)}.")
+    return members
+
+
+def _masked_split(episode: str, members: dict[SplitName, set[str]], notes: Notes) -> SplitName | None:
+    splits = [split for split in _MASKS.values() if episode in members.get(split, ())]
+    if len(splits) > 1:
+        notes.warn("episode(s) are in both mask/train and mask/valid, and count as training data.")
+    if not splits and len(members) > 1:
+        notes.warn("episode(s) are in neither mask/train nor mask/valid, and count as test data.")
+        return "test"
+    return splits[0] if splits else None
+
+
+def read_zarr(path: Path, notes: Notes) -> Recordings:
     """Yield the episodes of a zarr folder or a `.zarr.zip` file."""
     zarr = import_extra("zarr", "robot", f"Reading {path}")
     store = zarr.storage.LocalStore(path, read_only=True) if path.is_dir() else zarr.storage.ZipStore(path, mode="r")
@@ -53,10 +88,10 @@ def read_zarr(path: Path) -> Recordings:
     with closing(store):
         members = [(UNNAMED_KEY, root)] if isinstance(root, zarr.Array) else root.members(max_depth=None)
         arrays = {key: member for key, member in members if isinstance(member, zarr.Array)}
-        yield from _split_episodes(str(path), dict(sorted(arrays.items())), _read_attributes(root.attrs))
+        yield from _split_episodes(str(path), dict(sorted(arrays.items())), _read_attributes(root.attrs), notes)
 
 
-def read_npy(path: Path) -> Recordings:
+def read_npy(path: Path, notes: Notes) -> Recordings:
     """Yield the episodes of one `.npy` file, or of a folder with files such as `actions.npy` and `states.npy`."""
     # The key comes from the file name, so that demo_0_states.npy is not taken for one more episode of actions.
     role = _ROLE_IN_NAME.search(path.stem.lower())
@@ -65,14 +100,15 @@ def read_npy(path: Path) -> Recordings:
     for file in files.values():
         with file.open("rb") as stream:
             require(not _read_npy_header(stream)[1].hasobject, f"{file} {_PICKLED}")
-    yield from _split_episodes(str(path), {key: np.load(file, mmap_mode="r") for key, file in files.items()}, {})
+    arrays = {key: np.load(file, mmap_mode="r") for key, file in files.items()}
+    yield from _split_episodes(str(path), arrays, {}, notes)
 
 
-def read_npz(path: Path) -> Recordings:
+def read_npz(path: Path, notes: Notes) -> Recordings:
     """Yield the episodes of an `.npz` archive. An array is decompressed only if it is read, and never unpickled."""
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
-        yield from _split_episodes(str(path), {name[:-4]: _NpzArray(archive, name) for name in names}, {})
+        yield from _split_episodes(str(path), {name[:-4]: _NpzArray(archive, name) for name in names}, {}, notes)
 
 
 class _NpzArray:
@@ -103,7 +139,7 @@ def _read_npy_header(stream: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return shape, dtype
 
 
-def _split_episodes(name: str, arrays: dict[str, Any], metadata: dict[str, Any]) -> Recordings:
+def _split_episodes(name: str, arrays: dict[str, Any], metadata: dict[str, Any], notes: Notes) -> Recordings:
     """Split flat arrays into episodes: at `episode_ends`, or along the first axis of (B, T, D), or not at all."""
     arrays = {key.removeprefix("data/").removeprefix("meta/"): array for key, array in arrays.items()}
     ends = arrays.pop("episode_ends", None)
@@ -115,6 +151,10 @@ def _split_episodes(name: str, arrays: dict[str, Any], metadata: dict[str, Any])
         bounds = [0, *map(int, _load_checked(name, ends, ...))]
         size, parts = bounds[-1], [slice(*pair) for pair in pairwise(bounds)]
         require(
+            len(shape) != 2 or shape[0] == size or shape[1] != size,
+            f"{name}: the actions are stored as (columns, frames), {shape}. Save them as (frames, columns).",
+        )
+        require(
             bounds == sorted(bounds) and any(array.shape[:1] == (size,) for array in arrays.values()),
             f"{name}: episode_ends must rise to the number of frames, but ends at {size}. Export it again.",
         )
@@ -123,9 +163,16 @@ def _split_episodes(name: str, arrays: dict[str, Any], metadata: dict[str, Any])
     else:
         yield whole
         return
-    arrays = {key: array for key, array in arrays.items() if array.shape[:1] == (size,)}
+    divided = {key: array for key, array in arrays.items() if array.shape[:1] == (size,)}
+    outcomes = {}
+    for key, series in whole.series.items():
+        if key not in divided and leaf_name(key) in SUCCESS_KEYS and series.shape[0] == len(parts):
+            outcomes[key] = series.read()
+        elif key not in divided:
+            notes.unused_key(key, "file")
     for number, part in enumerate(parts):
-        yield _to_recording(f"{name}, episode {number}", arrays, dict(whole.metadata), part)
+        own = {**whole.metadata, **{key: flags[number] for key, flags in outcomes.items()}}
+        yield _to_recording(f"{name}, episode {number}", divided, own, part)
 
 
 def _to_recording(name: str, arrays: dict[str, Any], metadata: dict[str, Any], part: Any = ...) -> Recording:

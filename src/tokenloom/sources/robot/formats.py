@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenloom.core.errors import require
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import format_suffix
 from tokenloom.sources.io.walk import find_paths
 from tokenloom.sources.robot.arrays import read_hdf5, read_npy, read_npz, read_zarr
 from tokenloom.sources.robot.keys import natural_key
 from tokenloom.sources.robot.lerobot import read_lerobot
 from tokenloom.sources.robot.recording import Recordings
-from tokenloom.sources.robot.tabular import read_csv_recordings, read_json_recordings
+from tokenloom.sources.robot.tabular import read_csv_recordings, read_json_recordings, read_parquet_recordings
 
 BINARY_READERS = {
     "LeRobot": read_lerobot,
@@ -29,6 +30,7 @@ TABULAR_READERS = {
     ".json": read_json_recordings,
     ".jsonl": read_json_recordings,
     ".ndjson": read_json_recordings,
+    ".parquet": read_parquet_recordings,
 }
 # A folder that holds one of these files is a single source.
 _MARKER_FILES = {
@@ -66,9 +68,11 @@ def find_sources(path: str | os.PathLike[str]) -> list[Path]:
     return list(unique.values())
 
 
-def read_recordings(path: Path, encoding: str | None, actions: Sequence[str], limit: int | None = None) -> Recordings:
+def read_recordings(
+    path: Path, encoding: str | None, actions: Sequence[str], limit: int | None, notes: Notes
+) -> Recordings:
     """Yield the recordings of one of the sources that `find_sources` returned."""
     kind = format_of(path) or ""
     if kind in TABULAR_READERS:
-        return TABULAR_READERS[kind](path, encoding, actions, limit)
-    return BINARY_READERS[kind](path)
+        return TABULAR_READERS[kind](path, encoding, actions, limit, notes)
+    return BINARY_READERS[kind](path, notes)

@@ -1,7 +1,7 @@
 """Read LeRobot data sets v2.0, v2.1 and v3.0 one column at a time, without the `lerobot` package."""
 
-import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -15,39 +15,52 @@ from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.parquet import check_parquet_size, read_parquet_records
 from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.robot.keys import natural_key
-from tokenloom.sources.robot.recording import Recording, Recordings, Series
-
-log = logging.getLogger(__name__)
+from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Recordings, Series, leaf_name, recording_name
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 
-def read_lerobot(root: Path) -> Recordings:
-    """Yield the episodes under `data/` that `meta/` lists. An episode that only one of them has gets a warning."""
+def read_lerobot(root: Path, notes: Notes) -> Recordings:
+    """Yield the episodes under `data/` that `meta/` lists. Where the two disagree, that is noted."""
     info: dict[str, Any] = next((value for _, value in read_json_values(root / "meta/info.json")), {})
     version = info.get("codebase_version")
     require(
         version in VERSIONS,
         f"{root} has the LeRobot version {version!r}. Convert it to one that is read: {', '.join(VERSIONS)}.",
     )
-    listed = {row["episode_index"]: row.get("tasks") for row in _meta_rows(root, "episodes", "episodeindex", "tasks")}
+    columns = ("episodeindex", "tasks", "length", *SUCCESS_KEYS)
+    listed = {row["episode_index"]: row for row in _meta_rows(root, "episodes", *columns)}
     # pandas saves the task text as the index, which has no name in some versions.
     tasks = {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in _meta_rows(root, "tasks")}
     cameras = tuple(key for key, feature in info["features"].items() if feature["dtype"] in ("image", "video"))
     features = {key: feature for key, feature in info["features"].items() if key not in cameras}
-    found = set()
+    lengths: dict[int, list[int]] = {}  # The frames of each recording that has an episode index.
     # The files are searched for, because some published data sets have a wrong `data_path` in their info.json.
     for path in sorted(root.glob("data/**/[!.]*.parquet"), key=natural_key):
-        for index, series in _read_data_file(path, features):
-            found.add(index)
-            if index in listed or not listed:
-                task_indices = np.ravel(series["task_index"].read() if "task_index" in series else [])
-                task = tasks.get(task_indices[0]) if len(task_indices) else None
-                metadata = {"fps": info.get("fps"), "task": task or listed.get(index)}
-                yield Recording(f"{path}, episode {index}", series, metadata, cameras)
-    require(found, f"{root} has no episodes under data/. Download its Parquet files too.")
-    _warn_left_out(root, set(listed) - found, "listed in meta/ but absent")
-    _warn_left_out(root, found - set(listed or found), "not listed in meta/")
+        numbers: Counter[int] = Counter()
+        for index, frames, series, is_corrected in _read_data_file(path, features, cameras, notes):
+            lengths.setdefault(index, []).append(frames)
+            numbers[index] += 1
+            if listed and index not in listed:
+                continue
+            row = listed.get(index, {})
+            texts = _task_texts(root, series, tasks, notes)
+            metadata = {key: value for key, value in row.items() if leaf_name(key) in SUCCESS_KEYS}
+            metadata |= {"fps": info.get("fps"), "task": next(iter(texts), None) or row.get("tasks")}
+            if texts:
+                series["task"] = Series((frames,), texts.copy, numeric=False)
+            name = recording_name(path, index, numbers[index])
+            yield Recording(name, series, metadata, cameras, is_corrected=is_corrected)
+    require(lengths, f"{root} has no episodes under data/. Download its Parquet files too.")
+    _check_metadata(root, info, listed, lengths, notes)
+
+
+def _task_texts(root: Path, series: dict[str, Series], tasks: dict[int, Any], notes: Notes) -> list[Any]:
+    """The task of each frame, or None for a frame whose `task_index` is unknown."""
+    indices = np.ravel(series["task_index"].read()).tolist() if "task_index" in series else []
+    if tasks and not set(indices) <= tasks.keys():
+        notes.warn(f"episode(s) of {root} have a task_index that meta/ does not list.")
+    return [tasks.get(index) for index in indices]
 
 
 def _meta_rows(root: Path, name: str, *columns: str) -> Iterator[dict[str, Any]]:
@@ -58,8 +71,10 @@ def _meta_rows(root: Path, name: str, *columns: str) -> Iterator[dict[str, Any]]
         yield from (row for _, row in table)
 
 
-def _read_data_file(path: Path, features: dict[str, Any]) -> Iterator[tuple[int, dict[str, Series]]]:
-    """Yield the index and the lazily loaded series of each episode in one Parquet data file."""
+def _read_data_file(
+    path: Path, features: dict[str, Any], cameras: tuple[str, ...], notes: Notes
+) -> Iterator[tuple[int, int, dict[str, Series], bool]]:
+    """Yield each recording of a data file: its index, length and lazy series, and whether it was split or sorted."""
     import pyarrow.parquet
 
     with blame_file(path), pyarrow.parquet.ParquetFile(path) as file:
@@ -80,8 +95,27 @@ def _read_data_file(path: Path, features: dict[str, Any]) -> Iterator[tuple[int,
             indices = np.ravel(column("episode_index").to_pylist())
             episodes = {int(index): np.flatnonzero(indices == index) for index in np.unique(indices)}
         keys = [key for key in file.schema_arrow.names if key in features]
-        for index, rows in episodes.items():
-            yield index, {key: _lazy_series(features[key], len(rows), partial(read, key, rows)) for key in keys}
+        for key in file.schema_arrow.names:
+            if key not in features and key not in cameras:
+                notes.unused_key(key, "LeRobot data file")
+        clock = next((key for key in ("frame_index", "timestamp") if key in file.schema_arrow.names), None)
+        for index, stored in episodes.items():
+            parts = _split_recordings(stored, np.ravel(read(clock, stored)), clock, notes) if clock else [stored]
+            for rows in parts:
+                series = {key: _lazy_series(features[key], len(rows), partial(read, key, rows)) for key in keys}
+                yield index, len(rows), series, not np.array_equal(rows, stored)
+
+
+def _split_recordings(rows: Any, times: Any, clock: str, notes: Notes) -> list[Any]:
+    """Split the rows of one episode index where its clock restarts. Rows that are only out of order are sorted."""
+    times = times.astype(np.float64)
+    restarts = np.flatnonzero(np.diff(times) < 0) + 1
+    if clock == "timestamp":  # A wall clock may also jitter, so only a return to its start counts.
+        restarts = restarts[times[restarts] <= times[:1]]
+    elif len(restarts) and len(np.unique(times)) == len(times):
+        notes.warn("episode(s) have rows out of order, and are sorted by frame_index.")
+        return [rows[np.argsort(times)]]
+    return np.split(rows, restarts)
 
 
 def _lazy_series(feature: dict[str, Any], frames: int, read: Any) -> Series:
@@ -100,7 +134,26 @@ def _flatten_names(names: Any) -> list[str]:
     return [] if names is None else [str(names)]
 
 
-def _warn_left_out(root: Path, indices: set[int], problem: str) -> None:
-    if indices:
-        shown = ", ".join(map(str, sorted(indices)[:10])) + (", ..." if len(indices) > 10 else "")
-        log.warning("%s: left out %d episode(s) %s: %s.", root, len(indices), problem, shown)
+def _check_metadata(
+    root: Path, info: dict[str, Any], listed: dict[int, Any], lengths: dict[int, list[int]], notes: Notes
+) -> None:
+    """Note where the recordings under `data/` disagree with `meta/`."""
+
+    def warn(problem: str, episodes: list[Any]) -> None:
+        shown = ", ".join(map(str, episodes[:10])) + (" and more" if len(episodes) > 10 else "")
+        notes.warn(f"episode(s) of {root} {problem}: {shown}.", len(episodes))
+
+    warn("are listed in meta/ but absent", sorted(listed.keys() - lengths.keys()))
+    warn("are left out, as they are not listed in meta/", sorted(lengths.keys() - listed.keys()) if listed else [])
+    reused = [index for index, own in lengths.items() if len(own) > 1]
+    warn("hold several recordings under one episode_index, and each is read as an episode", reused)
+    wrong = []
+    for index, own in lengths.items():
+        expected = listed.get(index, {}).get("length")
+        if expected is not None and set(own) != {expected}:
+            wrong.append(f"{index} ({' + '.join(map(str, own))} frames, not {expected})")
+    warn("differ from their length in meta/, and are read as stored", wrong)
+    totals = {"episode": sum(map(len, lengths.values())), "frame": sum(map(sum, lengths.values()))}
+    for unit, count in totals.items():
+        if (expected := info.get(f"total_{unit}s")) not in (None, count):
+            notes.warn(f"{unit}(s) are stored in {root}, but total_{unit}s in its meta/info.json is {expected}.", count)

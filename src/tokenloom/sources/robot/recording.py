@@ -10,12 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
+from tokenloom.sources.io.fields import as_flag
+from tokenloom.sources.io.split_names import SplitName
 
 _NUMBER_LIKE = re.compile(r"\W*(\d|(nan|inf|infinity)$)", re.IGNORECASE)
 # The normalized names of metadata, in order of preference. "task" comes last, because beside an instruction it tends
 # to be only a category.
 _TASK_KEYS = ("texts", "prompt", "lang", "language", "languageinstruction", "instruction", "taskdescription", "task")
 _FPS_KEYS = ("fps", "controlfreq", "controlfrequency", "frequency", "hz")
+SUCCESS_KEYS = (
+    *("success", "issuccess", "successful", "issuccessful", "succeeded"),
+    *("episodesuccess", "isepisodesuccessful", "tasksuccess", "nextsuccess"),
+)
+_OUTCOMES = {"success": True, "failure": False}
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,9 @@ class Recording:
     metadata: Mapping[str, Any]
     cameras: tuple[str, ...] = ()
     is_table: bool = False
+    split: SplitName | None = None
+    late_keys: tuple[str, ...] = ()  # The series that hold the observation after each action, instead of before it.
+    is_corrected: bool = False  # As in `Episode`.
 
     @property
     def task(self) -> str:
@@ -54,13 +64,41 @@ class Recording:
         rates = (self._find_metadata(name) for name in _FPS_KEYS)
         return next((float(rate) for rate in rates if isinstance(rate, int | float) and 0 < rate < math.inf), None)
 
+    @property
+    def success(self) -> bool | None:
+        """Whether the episode succeeded, or None if that is not stored. Of per-frame flags, one true is enough."""
+        for name in SUCCESS_KEYS:
+            stored = [value for key, value in self.metadata.items() if leaf_name(key) == name]
+            stored += [series.read() for series in self._find_series(name)]
+            for values in stored:
+                flags = {_as_outcome(_to_python(value)) for value in np.asarray(values, dtype=object).flat} - {None}
+                if flags:
+                    return True in flags
+        return None
+
+    def frame_tasks(self, frames: int) -> tuple[str, ...] | None:
+        """The instruction of each frame, or None if it never changes. A frame without one keeps the one before."""
+        for name in _TASK_KEYS:
+            for series in self._find_series(name):
+                if series.shape[0] in (frames, frames + 1) and series.width == 1:
+                    tasks = [self.task]
+                    for text in map(_to_python, np.asarray(series.read(), dtype=object).flat[:frames]):
+                        is_given = isinstance(text, str) and (text.strip() or not self.is_table)
+                        tasks.append(text.strip() if is_given else tasks[-1])
+                    if len(set(tasks[1:])) > 1:
+                        return tuple(tasks[1:])
+            if isinstance(self._find_metadata(name), str):
+                break
+        return None
+
+    def _find_series(self, name: str) -> list[Series]:
+        return [series for key, series in self.series.items() if leaf_name(key) == name]
+
     def _find_metadata(self, name: str) -> Any:
         """Return the metadata of that name at any depth, or else the first value of a series of that name."""
-        values = [value for key, value in self.metadata.items() if _leaf_name(key) == name]
-        values = values or [series.read() for key, series in self.series.items() if _leaf_name(key) == name]
-        value = next(np.asarray(values[:1], dtype=object).flat, None)
-        value = value.item() if isinstance(value, np.generic) else value
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        values = [value for key, value in self.metadata.items() if leaf_name(key) == name]
+        values = values or [series.read() for series in self._find_series(name)]
+        return _to_python(next(np.asarray(values[:1], dtype=object).flat, None))
 
 
 Recordings = Iterator[Recording]
@@ -110,12 +148,31 @@ def bad_value_error(recording: Recording, key: str, frame: int, index: int) -> I
     )
 
 
+def is_description(key: str) -> bool:
+    """Whether a key holds the task, the frame rate or the success of an episode."""
+    return leaf_name(key) in (*_TASK_KEYS, *_FPS_KEYS, *SUCCESS_KEYS)
+
+
+def recording_name(source: object, episode: object, number: int) -> str:
+    """Name one of the recordings that share an episode index. They count from 1."""
+    return f"{source}, episode {episode}" if number == 1 else f"{source}, recording {number} of episode {episode}"
+
+
+def _to_python(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _as_outcome(value: Any) -> bool | None:
+    return _OUTCOMES.get(str(value).strip().lower(), as_flag(value))
+
+
 def _has_number(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_has_number, value))
     return bool(_NUMBER_LIKE.match(value)) if isinstance(value, str) else isinstance(value, int | float)
 
 
-def _leaf_name(key: str) -> str:
+def leaf_name(key: str) -> str:
     """Return the last part of a nested key, normalized: "controlfreq" for "env_args.env_kwargs.control_freq"."""
     return re.sub(r".*[./]|[\s_-]", "", key).casefold()

@@ -1,9 +1,10 @@
-"""Read episodes from text formats: CSV and TSV tables, JSON and JSON Lines."""
+"""Read episodes from formats of records: CSV and TSV tables, JSON, JSON Lines and bare Parquet."""
 
-import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from dataclasses import replace
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,20 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.delimited import Rows, column_names, read_csv_rows, rows_to_records
 from tokenloom.sources.io.fields import walk_fields
 from tokenloom.sources.io.jsonfiles import read_json_values, starts_with_array
+from tokenloom.sources.io.notes import Notes
+from tokenloom.sources.io.parquet import read_parquet_records
 from tokenloom.sources.io.readers import format_suffix
 from tokenloom.sources.robot.arrays import UNNAMED_KEY
 from tokenloom.sources.robot.keys import CLOCK_KEY, EPISODE_KEY, matching, normalize_key
-from tokenloom.sources.robot.recording import Recording, Recordings, bad_value_error, read_numbers, shape_of, to_series
-
-log = logging.getLogger(__name__)
+from tokenloom.sources.robot.recording import (
+    Recording,
+    Recordings,
+    bad_value_error,
+    read_numbers,
+    recording_name,
+    shape_of,
+    to_series,
+)
 
 Frame = dict[str, Any]
 
@@ -28,7 +37,9 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+−]?\d*,\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2},\d{3}\s*")
 
 
-def read_csv_recordings(path: Path, encoding: str | None, actions: Sequence[str], limit: int | None) -> Recordings:
+def read_csv_recordings(
+    path: Path, encoding: str | None, actions: Sequence[str], limit: int | None, notes: Notes
+) -> Recordings:
     """Yield the table as one episode, or as one for each value of its episode column."""
     # Commas come last: in "0,5;1,5" they split every row just as evenly as semicolons do.
     delimiter, rows = read_csv_rows(path, encoding, (), "\t;|,")
@@ -40,41 +51,52 @@ def read_csv_recordings(path: Path, encoding: str | None, actions: Sequence[str]
     elif header:
         if not first[0].strip():  # pandas and R write row numbers in a first column without a name.
             header[0] = "row index" if "index" in header else "index"
-        rows = _skip_units_row(path, (row for row in rows if row[1] != first))
+        rows = _skip_units_row((row for row in rows if row[1] != first), notes)
     frames = (cells for _, cells in rows_to_records(path, line, header, islice(rows, limit), delimiter))
-    for name, group in _group_by_episode(str(path), frames):
+    for name, group in _group_by_episode(str(path), frames, notes):
         decimal_comma = _has_decimal_commas([cell for frame in group for cell in frame.values()], delimiter)
         parsed = [{key: _parse_cell(cell, decimal_comma) for key, cell in frame.items()} for frame in group]
         yield _from_frames(name, parsed, {})
 
 
-def read_json_recordings(path: Path, encoding: str | None, actions: Sequence[str], limit: int | None) -> Recordings:
+def read_json_recordings(
+    path: Path, encoding: str | None, actions: Sequence[str], limit: int | None, notes: Notes
+) -> Recordings:
     """Yield the episodes of an object of arrays, a list of frames, or a list of episodes of either kind."""
     values = (value for _, value in islice(read_json_values(path, encoding), limit))
     head = list(islice(values, 2))
     if len(head) == 1 and format_suffix(path) == ".json" and not starts_with_array(path, encoding):
-        yield from _read_object(str(path), head[0], {}, actions)
+        yield from _read_object(str(path), head[0], {}, actions, notes)
     else:
-        yield from _read_list(str(path), chain(head, values), {}, actions)
+        yield from _read_list(str(path), chain(head, values), {}, actions, notes)
 
 
-def _read_list(name: str, items: Iterator[Any], metadata: Frame, actions: Sequence[str]) -> Recordings:
+def read_parquet_recordings(
+    path: Path, encoding: str | None, actions: Sequence[str], limit: int | None, notes: Notes
+) -> Recordings:
+    """Yield the episodes of a Parquet file outside a LeRobot data set. Its rows are frames, or whole episodes."""
+    rows = (row for _, row in islice(read_parquet_records(path, encoding, (), notes), limit))
+    for recording in _read_list(str(path), rows, {}, actions, notes):
+        yield replace(recording, is_corrected=True)
+
+
+def _read_list(name: str, items: Iterator[Any], metadata: Frame, actions: Sequence[str], notes: Notes) -> Recordings:
     """Yield the episodes in a list. Its first item tells whether the items are frames or whole episodes."""
     head = list(islice(items, 1))
     if head and _is_episode(head[0], actions):
         for number, item in enumerate(chain(head, items)):
-            yield from _read_object(f"{name}, episode {number}", item, metadata, actions)
+            yield from _read_object(f"{name}, episode {number}", item, metadata, actions, notes)
     else:
-        for label, frames in _group_by_episode(name, map(_flatten, chain(head, items))):
+        for label, frames in _group_by_episode(name, map(_flatten, chain(head, items)), notes):
             yield _from_frames(label, frames, metadata)
 
 
-def _read_object(name: str, value: Any, metadata: Frame, actions: Sequence[str]) -> Recordings:
+def _read_object(name: str, value: Any, metadata: Frame, actions: Sequence[str], notes: Notes) -> Recordings:
     """Yield an object of arrays as one episode, or the episodes of the list that the object wraps."""
     record = _flatten(value)
     metadata = metadata | {key: item for key, item in record.items() if not isinstance(item, list)}
     if items := _wrapped_objects(value):
-        yield from _read_list(name, iter(items), metadata, actions)
+        yield from _read_list(name, iter(items), metadata, actions, notes)
     else:
         series = {key: to_series(item) for key, item in record.items() if isinstance(item, list)}
         yield Recording(name, series, metadata)
@@ -102,20 +124,40 @@ def _flatten(value: Any) -> Frame:
     return {key: item for key, item in walk_fields(value) if not isinstance(item, dict)}
 
 
-def _group_by_episode(name: str, frames: Iterable[Frame]) -> Iterator[tuple[str, list[Frame]]]:
+def _group_by_episode(name: str, frames: Iterable[Frame], notes: Notes) -> Iterator[tuple[str, list[Frame]]]:
     """Group consecutive frames by their episode column, and yield the name and the frames of each group."""
 
     def label(frame: Frame) -> str | None:
         labels = (str(value).strip() for key, value in frame.items() if EPISODE_KEY.fullmatch(normalize_key(key)))
         return next(labels, None)
 
-    seen: set[str | None] = set()
+    seen: Counter[str | None] = Counter()
     for episode, group in groupby(frames, label):
-        if seen and (episode in (None, "", "None") or seen & {None, ""}):
+        if seen and (episode in (None, "", "None") or seen.keys() & {None, ""}):
             raise InputError(f"{name}: some frames name their episode and others do not. Fill in the episode column.")
-        require(episode not in seen, f"{name}: the frames of episode {episode} lie apart. Sort them by episode.")
-        seen.add(episode)
-        yield name if episode is None else f"{name}, episode {episode}", list(group)
+        if episode is None:
+            seen[episode] += 1
+            yield name, list(group)
+            continue
+        for part in _split_at_restarts(list(group)):
+            if episode in seen:
+                problem = f"the frames of episode {episode} lie apart. Sort them by episode."
+                require(_is_first_frame(part[0]), f"{name}: {problem}")
+                notes.warn("recording(s) reuse an episode index, and are split off where frame_index restarts.")
+            seen[episode] += 1
+            yield recording_name(name, episode, seen[episode]), part
+
+
+def _split_at_restarts(frames: list[Frame]) -> list[list[Frame]]:
+    """Split frames where `frame_index` returns to 0."""
+    is_first = list(map(_is_first_frame, frames))
+    restarts = [i for i in range(1, len(frames)) if is_first[i] and not is_first[i - 1]]
+    return [frames[start:stop] for start, stop in pairwise([0, *restarts, len(frames)])]
+
+
+def _is_first_frame(frame: Frame) -> bool:
+    counters = (value for key, value in frame.items() if normalize_key(key) == "frameindex")
+    return str(next(counters, None)).strip() in ("0", "0.0")
 
 
 def _from_frames(name: str, frames: list[Frame], metadata: Frame) -> Recording:
@@ -141,12 +183,13 @@ def _is_header(cells: list[str]) -> bool:
     return not numbers or (len(numbers) > 1 and numbers in counts)
 
 
-def _skip_units_row(path: Path, rows: Rows) -> Rows:
+def _skip_units_row(rows: Rows, notes: Notes) -> Rows:
     """Skip a row of units, such as "s, rad, rad", which loggers write between the header and the numbers."""
     head = list(islice(rows, 2))
     counts = [sum(not isinstance(_parse_cell(cell, decimal_comma=True), str) for cell in cells) for _, cells in head]
     if len(head) == 2 and counts[0] == 0 and counts[1] > 1:
-        log.info("%s, line %d: skipped a row without numbers, such as one of units.", path, head.pop(0)[0])
+        del head[0]
+        notes.remark("row(s) without numbers under a header, such as one of units, are skipped.")
     return chain(head, rows)
 
 

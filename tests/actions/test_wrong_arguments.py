@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,18 @@ def test_fps_is_one_number(codec, fps):
 def test_one_value_is_no_episode(actions):
     with pytest.raises(InputError, match="array of frames"):
         ActionCodec.fit({"actions": actions, "lengths": [1]}, space=SPACE)
+
+
+@pytest.mark.parametrize("value", ["false", 0, 1, None, [True], np.array([True, False])])
+def test_an_option_that_is_on_or_off_takes_only_a_boolean(codec, value, tmp_path):
+    for name, call in (
+        ("smooth", partial(codec.decode, codec.encode(ACTIONS[:4]))),
+        ("smooth", codec.decoder),
+        ("overwrite", partial(codec.save, tmp_path)),
+    ):
+        with pytest.raises(InputError, match=f"{name} must be True or False"):
+            call(**{name: value})
+        call(**{name: np.False_})
 
 
 def test_a_file_is_no_work_dir(tmp_path):

@@ -18,7 +18,7 @@ from tokenloom.actions.fit.api import WorkDir, fit_codec, measure_codec
 from tokenloom.actions.fit.episodes import checked_episodes
 from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.grammar import Grammar, LogitsProcessor
-from tokenloom.actions.inputs import as_array, as_batch, as_ids, depth
+from tokenloom.actions.inputs import as_array, as_batch, as_ids, depth, require_bool
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.report import Report
 from tokenloom.actions.space import ActionSpace, Space, check_space
@@ -38,6 +38,7 @@ class ActionCodec:
     - `previous_first_order`: the step before the chunk, if it has a second-order one. Zeros mean rest.
       Both are laid out as an action, in stored units: (D,), or (batch, D).
     - `frames`: the length of the action chunk. Default: the horizon.
+    - `smooth`: smooth the decoded path, which otherwise is a staircase. The bound is then two tolerances.
     - `space`, `fps`: needed only where the codec was fitted on several.
     """
 
@@ -107,6 +108,7 @@ class ActionCodec:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write JSON and safetensors into a folder. Another codec there is replaced only with `overwrite`."""
+        require_bool("overwrite", overwrite)
         folder = Path(path).expanduser()
         require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Give a folder.")
         require(
@@ -167,17 +169,19 @@ class ActionCodec:
         current_state: Given = None,
         previous_first_order: Given = None,
         frames: int | Sequence[int] | None = None,
+        smooth: bool = False,
         space: Space = None,
         fps: float | None = None,
     ) -> Any:
         """Detokenize ids to a float64 array (T, D), or a batch of them to a list of arrays. Malformed ids raise."""
+        require_bool("smooth", smooth)
         coder, batched = self._coder(space, fps), depth(ids) == 2
         rows = [as_ids(row) for row in (ids if batched else [ids])]
         lengths: list[Any] = as_array(frames, "frames").tolist() if depth(frames) else [frames] * len(rows)
         require(rows and len(lengths) == len(rows), "frames must be one number, or one for each chunk.")
         offsets, id_offsets = offsets_of([coder.frames(n) for n in lengths]), offsets_of([len(row) for row in rows])
         state = coder.initial_state(len(rows), current_state, previous_first_order)
-        actions = coder.decode(np.concatenate(rows), id_offsets, offsets, state)
+        actions = coder.decode(np.concatenate(rows), id_offsets, offsets, state, smooth)
         return np.split(actions, offsets[1:-1]) if batched else actions
 
     def boundary(
@@ -209,12 +213,14 @@ class ActionCodec:
         current_state: Given = None,
         previous_first_order: Given = None,
         frames: int | None = None,
+        smooth: bool = False,
         space: Space = None,
         fps: float | None = None,
     ) -> StreamDecoder:
         """A streaming decoder, which takes one token at a time, for an episode that starts from this state."""
+        require_bool("smooth", smooth)
         coder = self._coder(space, fps)
-        return StreamDecoder(coder, coder.initial_state(1, current_state, previous_first_order), frames)
+        return StreamDecoder(coder, coder.initial_state(1, current_state, previous_first_order), frames, smooth)
 
     def grammar(
         self,

@@ -11,6 +11,7 @@ from tokenloom.actions.geometry.paths import CodecState, Geometry, chunk_of
 from tokenloom.actions.inputs import as_array, as_boundary
 from tokenloom.actions.kernels import motion, parse, segment
 from tokenloom.actions.kernels.motion import Floats, Integers
+from tokenloom.actions.smoothing import smoothed_chunks
 from tokenloom.actions.space import ActionSpace, find_space
 from tokenloom.actions.vocabulary import Profile, Vocabulary
 from tokenloom.core.errors import InputError, require, require_integer
@@ -84,7 +85,9 @@ class Coder:
         exact = offsets[1:] - offsets[:-1] < self.horizon
         return segment.encode(self.vocabulary.trie, self.arms, cells, self.geometry.codec_offsets(offsets), exact)
 
-    def decode(self, ids: Integers, id_offsets: Integers, offsets: Integers, state: CodecState) -> Floats:
+    def decode(
+        self, ids: Integers, id_offsets: Integers, offsets: Integers, state: CodecState, smooth: bool = False
+    ) -> Floats:
         """The actions of a ragged batch of chunks. `state` moves to the end of each."""
         coded, cursors, starts = self.geometry.codec_offsets(offsets), self.cursors(state), state.points.copy()
         frames = coded[1:] - coded[:-1]
@@ -104,7 +107,10 @@ class Coder:
                 f"Chunk {chunk}: the tokens end before its {offsets[chunk + 1] - offsets[chunk]} frames do. "
                 "They are cut short, or the chunk is shorter and needs `frames`."
             )
-        return self.geometry.actions(self.geometry.dequantize(cells, offsets, state), offsets, starts)
+        path = self.geometry.dequantize(cells, offsets, state)
+        if smooth:
+            path = smoothed_chunks(self.geometry, path, offsets, starts)
+        return self.geometry.actions(path, offsets, starts)
 
     def invalid_token(self, chunk: int, place: int, token: int, finished: bool) -> InputError:
         why = "comes after the end of the chunk. A longer chunk needs `frames`" if finished else "cannot come there"

@@ -25,6 +25,12 @@ def as_array(value: Any, name: str) -> np.ndarray:
     return array
 
 
+def require_bool(name: str, value: object) -> None:
+    """Refuse anything but a boolean. The string "false", above all, would count as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r:.60}.")
+
+
 def as_chunk(value: Any, width: int, name: str) -> np.ndarray:
     chunk = as_array(value, name)
     if not chunk.size:

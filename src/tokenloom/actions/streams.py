@@ -8,6 +8,7 @@ from tokenloom.actions.geometry.paths import CodecState, offsets_of
 from tokenloom.actions.inputs import as_chunk, as_ids
 from tokenloom.actions.kernels import parse
 from tokenloom.actions.kernels.motion import Floats
+from tokenloom.actions.smoothing import StreamSmoother
 from tokenloom.core.errors import require
 
 
@@ -27,10 +28,14 @@ class StreamEncoder:
 
 
 class StreamDecoder:
-    """Decodes the chunks of one episode, and gives each frame as soon as it is known."""
+    """Decodes the chunks of one episode, and gives each frame as soon as it is known.
 
-    def __init__(self, coder: Coder, state: CodecState, frames: int | None) -> None:
+    With `smooth`, it holds back the last three frames as look-ahead, also between chunks, until `flush` is called.
+    """
+
+    def __init__(self, coder: Coder, state: CodecState, frames: int | None, smooth: bool = False) -> None:
         self._coder, self._end, self._frames_out = coder, state, 0
+        self._smoother = StreamSmoother(coder.geometry, state.points) if smooth else None
         self._begin(frames)
 
     @property
@@ -51,14 +56,28 @@ class StreamDecoder:
         # Decoding the whole chunk again is cheap, and gives the very bits that `ActionCodec.decode` does.
         self._end = self._start.copy()
         path = geometry.dequantize(self._cells, self._offsets, self._end)
-        before = path[first - 1 : first] if first else self._start.points
         new = path[first : self._frames_out]
+        if self._smoother:
+            return self._actions(self._smoother.push(new))
+        before = path[first - 1 : first] if first else self._start.points
         return geometry.actions(new, offsets_of([len(new)]), before)
+
+    def flush(self) -> Floats:
+        """The frames (count, D) that smoothing holds back. They end on the plain path, and the stream may go on."""
+        if not self._smoother:
+            return np.empty((0, self._coder.space.width))
+        return self._actions(self._smoother.push(self._end.points[:0], end=True))
 
     def next_chunk(self, frames: int | None = None) -> None:
         """Begin the next chunk where the complete one ended, as a `StreamEncoder` does."""
         require(self.done, f"The chunk is not complete: {self._frames_out} of {self._offsets[1]} frames are known.")
         self._begin(frames)
+
+    def _actions(self, points: Floats) -> Floats:
+        """The actions that lead from the first of the points through the others."""
+        if len(points) == 1:
+            return np.empty((0, self._coder.space.width))
+        return self._coder.geometry.actions(points[1:], offsets_of([len(points) - 1]), points[:1])
 
     def _begin(self, frames: int | None) -> None:
         geometry = self._coder.geometry

@@ -1,4 +1,4 @@
-"""Kernels for paths: integration, resampling, and quantization onto the grid.
+"""Kernels for paths: integration, resampling, quantization onto the grid, and smoothing.
 
 - A *point* is a row of floats: one for each number, angle or level, and a unit quaternion (x, y, z, w) for each
   rotation. A *path* is a point for each frame.
@@ -88,6 +88,11 @@ def _log(q: Quaternion) -> Triple:
 def _wrap(kind: int, value: float) -> float:
     """Wrap an angle into [-π, π). Any other kind of value is left as it is."""
     return value - 2 * math.pi * np.floor(value / (2 * math.pi) + 0.5) if kind == ANGLE else value
+
+
+@jit
+def _clip(value: float, limit: float) -> float:
+    return min(max(value, -limit), limit)
 
 
 @jit
@@ -231,3 +236,47 @@ def dequantize(
             for at in range(len(point)):
                 path[t, at] = point[at]
     return path
+
+
+@jit
+def smooth(axes: Integers, filters: Floats, slack: Floats, points: Floats, first: int, stop: int, end: bool) -> None:
+    """Smooth points[first:stop] in place. Those before them are smoothed already, and at least one must be there.
+
+    With `end`, the path ends with `points`, and its last frames are pinned. `smoothing.py` describes the filters.
+    """
+    window = filters.shape[1] - 1
+    for t in range(first, stop):
+        before, ahead = min(t, 2), min(len(points) - t, window)
+        for axis in range(len(axes)):
+            kind, at, cell = axes[axis, KIND], axes[axis, POINT], axes[axis, CELL]
+            # A stream learns of the end only once a window is cut short, so no earlier window may depend on it.
+            pinned = axes[axis, ORDER] if end and ahead < window else 0
+            x = y = z = 0.0
+            if kind in (LEFT, RIGHT):
+                here = _quaternion_at(points[t], at)
+                for i in range(before + ahead):
+                    weight = filters[before, ahead, pinned, i]
+                    gap = _log(_between(kind, here, _quaternion_at(points[t - before + i], at)))
+                    x, y, z = x + weight * gap[0], y + weight * gap[1], z + weight * gap[2]
+                if x or y or z:
+                    by = _exp(_clip(x, slack[cell]), _clip(y, slack[cell + 1]), _clip(z, slack[cell + 2]))
+                    _set_quaternion(points[t], at, _compose(kind, here, by))
+            elif kind != LEVEL:
+                for i in range(before + ahead):
+                    x += filters[before, ahead, pinned, i] * _wrap(kind, points[t - before + i, at] - points[t, at])
+                points[t, at] = _wrap(kind, points[t, at] + _clip(x, slack[cell]))
+
+
+@jit
+def smooth_chunks(
+    axes: Integers, filters: Floats, slack: Floats, path: Floats, offsets: Integers, starts: Floats
+) -> Floats:
+    """Each chunk of a ragged batch after `smooth`, from its start to its end."""
+    result = np.empty_like(path)
+    for chunk in range(len(starts)):
+        points = np.concatenate((starts[chunk : chunk + 1], path[offsets[chunk] : offsets[chunk + 1]]))
+        smooth(axes, filters, slack, points, 1, len(points), True)
+        for t in range(1, len(points)):
+            for at in range(points.shape[1]):
+                result[offsets[chunk] + t - 1, at] = points[t, at]
+    return result

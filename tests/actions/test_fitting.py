@@ -2,6 +2,7 @@
 
 import copy
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -97,7 +98,9 @@ def test_a_bad_record_is_named_and_the_cache_removed(change, message, tmp_path):
         (STILL, {"fps": None, "rate": 10}, "Episode 0.*needs the data's fps"),
         (STILL, {"fps": None, "space": ActionSpace.vector(3, "velocity", tolerance=1)}, "Episode 0.*fps is needed"),
         (STILL, {"bootstrap_context": True, "previous_first_order": ORIGIN}, "Episode 0.*excludes"),
-        (STILL[:2], {"bootstrap_context": True}, "Episode 0 needs three frames"),
+        (STILL[:2], {"bootstrap_context": True, "space": DELTA.with_order(2)}, "Episode 0 needs three frames"),
+        (STILL[:1], {"bootstrap_context": True, "space": SPACES["vector"]}, "Episode 0 needs two frames"),
+        (STILL, {"bootstrap_context": "false"}, "bootstrap_context must be True or False, not 'false'"),
         (STILL, {"horizon": 0}, "horizon"),
         (STILL, {"vocab_size": 19}, "budget between 20"),
         (STILL, {"vocab_size": {"vector": 64}}, "Did you mean vector3"),
@@ -116,12 +119,35 @@ def test_the_smallest_vocabularies_still_encode(vocab_size, horizon):
     assert errors(LIBERO, actions, round_trip(codec, actions)).max() <= 1
 
 
-@pytest.mark.parametrize("name", ["second order", "dual", "two profiles"])
-def test_bootstrap_uses_up_two_frames_of_every_component(name):
+@pytest.mark.parametrize("name", ["second order", "dual"])
+def test_bootstrap_uses_up_two_frames_in_second_order(name):
     space = SPACES[name]
     episodes = [walk(space, 30, seed) for seed in range(4)]
     by_hand = [{"actions": e[2:], **fitted(space).boundary(e[:2], current_state=e[0])} for e in episodes]
     assert fit(episodes, space, bootstrap_context=True).fingerprint == fit(by_hand, space).fingerprint
+
+
+@pytest.mark.parametrize(("name", "given", "taken"), [("vector", False, 1), ("vector", True, 0), ("libero", False, 0)])
+def test_bootstrap_in_first_order_takes_only_an_anchor_that_is_missing(name, given, taken):
+    space = SPACES[name]
+    episodes = [walk(space, 30, seed) for seed in range(4)]
+    by_hand = [{"actions": e[taken:], **at_rest(space, e[0] + given)} for e in episodes]
+    codec = fit(by_hand if given else episodes, space, bootstrap_context=True)
+    expected = fit(by_hand, space)
+    assert codec.fingerprint == expected.fingerprint
+    assert codec.report == replace(expected.report, bootstrap_context=True, bootstrap_frames=4 * taken)
+    assert f"bootstrap_context took {4 * taken} " in str(codec.report)
+    assert "bootstrap" not in str(expected.report)
+
+
+def test_bootstrap_takes_no_frame_from_a_first_order_profile_beside_a_second_order_one():
+    space = SPACES["two profiles"]
+    episodes = [walk(space, 30, seed) for seed in range(4)]
+    whole = fit([{"actions": e, **at_rest(space, e[0])} for e in episodes], space).report
+    cut = fit([{"actions": e[2:], **fitted(space).boundary(e[:2], current_state=e[0])} for e in episodes], space).report
+    report = fit(episodes, space, bootstrap_context=True).report
+    assert report.profiles == (whole.profiles[0], cut.profiles[1])
+    assert (report.frames, report.bootstrap_frames, [p.frames for p in report.profiles]) == (112, 8, [120, 112])
 
 
 def test_the_cache_is_a_file_a_profile_and_goes_whatever_happens(tmp_path, monkeypatch):

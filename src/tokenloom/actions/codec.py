@@ -70,6 +70,7 @@ class ActionCodec:
         and `lengths`. A field that all share may be an argument instead. `horizon` is the usual frames in
         a chunk: by default one second, or 30. `vocab_size` is shared evenly by the profiles, or names
         a budget for each. With `rate`, motion is resampled to that many frames a second.
+        `bootstrap_context` takes a boundary that is not given from each episode's first frames.
         """
         if horizon is not None:
             require_integer("horizon", horizon)

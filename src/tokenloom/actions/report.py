@@ -63,12 +63,17 @@ class Report:
     jump_count: int
     jumps: tuple[Jump, ...]
     """The first twenty jumps."""
+    bootstrap_context: bool = False
+    bootstrap_frames: int = 0
+    """The frames that supplied a boundary to some profile. `frames` leaves them out, as does that profile's count."""
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
         yield f"{self.episodes:,} episodes, {self.frames:,} frames"
+        if self.bootstrap_context:
+            yield f"bootstrap_context took {self.bootstrap_frames:,} further frame(s) for the episodes' boundaries"
         for p in self.profiles:
             ids = f"{p.vocabulary_used:,} of {p.budget:,} ids in use"
             yield f"Profile {p.name}: {p.episodes:,} episodes, {p.frames:,} frames, {ids}"

@@ -54,6 +54,7 @@ class ProfileFile:
         self._path = path
         self.blocks: list[tuple[Geometry, int]] = []  # Each block's geometry, and its position in the file.
         self.episodes = self.frames = 0
+        self.bootstrap_frames = 0  # Those of `frames` that only supply a boundary.
 
     def append(self, block: Block) -> None:
         with self._path.open("ab") as file:
@@ -82,7 +83,7 @@ class _Piece:
 
 @dataclass
 class _Buffer:
-    """The pieces of one space at one frame rate, which will make the next block of each of its arms."""
+    """The pieces of one space at one frame rate, which will make the next block of each of these arms."""
 
     geometry: Geometry
     arm_geometries: list[Geometry]
@@ -96,12 +97,13 @@ class EpisodeCache:
     def __init__(self, episodes: Iterable[CheckedEpisode], folder: Path, rate: float | None) -> None:
         self.files: dict[str, ProfileFile] = {}
         self.rates: dict[ActionSpace, set[float | None]] = {}
-        self.episodes = self.frames = self.jump_count = 0
+        self.episodes = self.frames = self.bootstrap_frames = self.jump_count = 0
+        self.bootstrapped = False
         self.jumps: list[Jump] = []
         self._ranges: dict[ActionSpace, Floats] = {}
-        self._buffers: dict[tuple[ActionSpace, float | None], _Buffer] = {}
+        self._buffers: dict[tuple[ActionSpace, float | None, tuple[str, ...]], _Buffer] = {}
         for episode in episodes:
-            self._add(episode, self._buffer(episode, folder, rate))
+            self._add(episode, folder, rate)
         self._flush_all()
 
     def constant_columns(self) -> Iterator[ConstantColumns]:
@@ -109,33 +111,43 @@ class EpisodeCache:
             if columns := tuple(c for c in np.flatnonzero(low == high).tolist() if c not in space.ignored):
                 yield ConstantColumns(space.name, columns)
 
-    def _buffer(self, episode: CheckedEpisode, folder: Path, rate: float | None) -> _Buffer:
-        space, fps = key = episode.space, episode.fps
+    def _buffer(self, episode: CheckedEpisode, profiles: tuple[str, ...], rate: float | None) -> _Buffer:
+        space, fps, _ = key = episode.space, episode.fps, profiles
         if key not in self._buffers:
             if len(self._buffers) >= _MAX_BUFFERS:
                 self._flush_all()
             try:
-                arm_geometries = [Geometry(space, fps, rate, arm) for arm in arms_of(space)]
+                arm_geometries = [Geometry(space, fps, rate, arm) for arm in arms_of(space) if arm.profile in profiles]
             except InputError as error:
                 raise InputError(f"{episode.name}: {error}") from None
             self._buffers[key] = _Buffer(Geometry(space, fps, rate), arm_geometries)
             self.rates.setdefault(space, set()).add(fps)
-            for arm in arms_of(space):
-                self.files.setdefault(arm.profile, ProfileFile(folder / f"{len(self.files)}.blocks"))
         return self._buffers[key]
 
-    def _add(self, episode: CheckedEpisode, buffer: _Buffer) -> None:
-        """A long episode is cut into pieces. Each takes its boundary from the two frames before it."""
-        actions, numbers = episode.actions, {}
-        begin, size = 2 if episode.boundary is None else 0, max(1024, _BLOCK_NUMBERS // episode.space.width)
-        for name in dict.fromkeys(arm.profile for arm in buffer.geometry.arms):
+    def _add(self, episode: CheckedEpisode, folder: Path, rate: float | None) -> None:
+        """Count an episode, and buffer it. The profiles that begin at the same frame share a buffer."""
+        begins = {c.profile: episode.bootstrap.get(c.profile, 0) for c in episode.space.components}
+        frames, numbers = len(episode.actions), {}
+        for name, begin in begins.items():
+            if name not in self.files:
+                self.files[name] = ProfileFile(folder / f"{len(self.files)}.blocks")
             file = self.files[name]
             numbers[name] = file.episodes
-            file.episodes, file.frames = file.episodes + 1, file.frames + len(actions)
-        self.episodes, self.frames = self.episodes + 1, self.frames + len(actions)
+            file.episodes, file.frames = file.episodes + 1, file.frames + frames
+            file.bootstrap_frames += begin
+        self.episodes, self.frames = self.episodes + 1, self.frames + frames
+        self.bootstrap_frames += max(begins.values())
+        self.bootstrapped |= bool(episode.bootstrap)
+        for begin in sorted(set(begins.values())):
+            profiles = tuple(name for name in begins if begins[name] == begin)
+            self._add_pieces(episode, begin, numbers, self._buffer(episode, profiles, rate))
+
+    def _add_pieces(self, episode: CheckedEpisode, begin: int, numbers: dict[str, int], buffer: _Buffer) -> None:
+        """A long episode is cut into pieces. Each takes its boundary from the two frames before it, if it has them."""
+        actions, size = episode.actions, max(1024, _BLOCK_NUMBERS // episode.space.width)
         for first in range(begin, len(actions), size):
             boundary, geometry = episode.boundary, buffer.geometry
-            if first or boundary is None:
+            if first >= 2:
                 before, names = np.array(actions[first - 2 : first], np.float64), [(episode.name, first - 2)]
                 boundary = geometry.boundary_after(before, offsets_of([2]), geometry.origin[None], names)
             # A copy, as the source may fill the same array again.
@@ -156,7 +168,8 @@ class EpisodeCache:
         rows, offsets = np.concatenate([p.rows for p in pieces]), offsets_of([len(p.rows) for p in pieces])
         boundary = {key: np.concatenate([p.boundary[key] for p in pieces]) for key in pieces[0].boundary}
         names = [(piece.name, piece.first) for piece in pieces]
-        for arm, geometry in zip(buffer.geometry.arms, buffer.arm_geometries, strict=True):
+        for geometry in buffer.arm_geometries:
+            (arm,) = geometry.arms
             state = geometry.initial_state(len(pieces), boundary, names)
             path = geometry.path(rows, offsets, state.points, names)
             geometry.quantize(path, offsets, state.copy(), names)  # Only to refuse a value out of range now.

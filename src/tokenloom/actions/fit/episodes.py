@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tokenloom.actions.coder import FittedSpace
 from tokenloom.actions.geometry.paths import Boundary
-from tokenloom.actions.inputs import as_array, as_boundary, as_chunk, boundary_at_rest, depth
+from tokenloom.actions.inputs import as_array, as_boundary, as_chunk, boundary_at_rest, depth, require_bool
 from tokenloom.actions.space import ActionSpace, Space, check_space, find_space
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.sources.robot.episodes import Episode, read_episodes
@@ -23,13 +23,15 @@ _FIELDS = ("actions", "action_space", "fps", *_BOUNDARY_FIELDS, "lengths")
 
 @dataclass(frozen=True)
 class CheckedEpisode:
-    """One episode. Its boundary has one row, or is None if the first two frames are to supply it."""
+    """One episode. Its boundary has one row."""
 
     name: str
     space: ActionSpace
     fps: float | None
     actions: np.ndarray
-    boundary: Boundary | None
+    boundary: Boundary
+    bootstrap: Mapping[str, int] = field(default_factory=dict)
+    """With `bootstrap_context`: for each profile, how many first frames supply its boundary and are not encoded."""
 
 
 def checked_episodes(
@@ -39,6 +41,7 @@ def checked_episodes(
 
     `known` are the spaces of an existing codec, which a record may name and take its frame rate from.
     """
+    require_bool("bootstrap_context", bootstrap)
     if space is not None:
         require("action_space" not in shared, "The space is given twice, as space and as action_space.")
         shared = shared | {"action_space": space}
@@ -57,18 +60,34 @@ def checked_episodes(
             fields = _fields(item, shared, bootstrap, resolve)
             own_space, fps, episodes = fields["action_space"], fields.get("fps"), _unpadded(fields)
             require(fps is None or 0 < (fps := float(as_array(fps, "fps").item())) < np.inf, "fps must be above 0.")
-            boundary = None
-            if not bootstrap:
-                boundary = as_boundary(own_space, len(episodes), *map(fields.get, _BOUNDARY_FIELDS))
+            given = {key: fields[key] for key in _BOUNDARY_FIELDS if key in fields}
+            taken = _bootstrap_frames(own_space, "current_state" in given) if bootstrap else {}
+            # The zeros stand in for what each episode's own frames will supply.
+            values = (boundary_at_rest(own_space, np.zeros(own_space.width)) if bootstrap else {}) | given
+            boundary = as_boundary(own_space, len(episodes), *map(values.get, _BOUNDARY_FIELDS))
         except ValueError as error:
             raise InputError(f"{name}: {error}") from None
         for row, episode in enumerate(episodes):
             name = name if isinstance(item, Episode) else f"Episode {number}"
             actions, number = as_chunk(episode, own_space.width, name), number + 1
-            require(len(actions) > 2 * bootstrap, f"{name} needs three frames or more, for bootstrap_context.")
-            own = None if boundary is None else {key: rows[row : row + 1] for key, rows in boundary.items()}
-            yield CheckedEpisode(name, own_space, fps or rates.get(own_space), actions, own)
+            if len(actions) <= (most := max(taken.values(), default=0)):
+                raise InputError(
+                    f"{name} needs {'three' if most == 2 else 'two'} frames or more, for bootstrap_context."
+                )
+            own = {key: rows[row : row + 1] for key, rows in boundary.items()}
+            if "current_state" in own and "current_state" not in given:
+                own["current_state"] = np.array(actions[:1], np.float64)
+            yield CheckedEpisode(name, own_space, fps or rates.get(own_space), actions, own, taken)
     require(number, "There is no data: no episode was given.")
+
+
+def _bootstrap_frames(space: ActionSpace, has_state: bool) -> dict[str, int]:
+    """The frames that each profile needs for its boundary: two in second order, one for an anchor, or else none."""
+    frames: dict[str, int] = {}
+    for c in space.components:
+        needs_anchor = c.mode == "absolute" and c.kind != "level" and not has_state
+        frames[c.profile] = max(frames.get(c.profile, 0), 2 if c.order == 2 else int(needs_anchor))
+    return frames
 
 
 def _is_nested_list(data: Any) -> bool:

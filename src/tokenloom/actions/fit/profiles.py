@@ -69,7 +69,7 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
     return ProfileReport(
         profile.name,
         file.episodes,
-        file.frames,
+        file.frames - file.bootstrap_frames,
         profile.budget,
         profile.size,
         held_out=ceil_div(file.episodes, _HELD_OUT) if hold_out else 0,

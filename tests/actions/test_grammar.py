@@ -1,6 +1,8 @@
 """Whatever is sampled under the mask is a chunk, within its budget and its greatest step."""
 
 import itertools
+import math
+import pickle
 
 import numpy as np
 import pytest
@@ -40,7 +42,7 @@ def test_a_thousand_samples_decode_within_the_budget_and_the_step(name):
 @pytest.mark.parametrize("name", SPACES)
 def test_no_limit_and_the_tightest_limits_leave_a_way_to_finish(name, frames):
     codec, fewest = fitted(SPACES[name]), len(arms_of(SPACES[name])) * -(-frames // HORIZON)
-    for options in ({}, {"max_tokens": fewest}, {"max_tokens": fewest + 1}, {"max_step": 0}):
+    for options in ({}, {"max_step": math.inf}, {"max_tokens": fewest}, {"max_tokens": fewest + 1}, {"max_step": 0}):
         batch = sample(grammar_of(codec, 20, frames=frames, **options))
         chunks = codec.decode(batch, frames=frames, **context_of(codec))
         assert np.isfinite(chunks).all()
@@ -72,7 +74,8 @@ def test_a_step_that_is_already_too_large_never_grows():
 @pytest.mark.parametrize("name", SPACES)
 def test_the_mask_allows_what_the_decoder_takes_and_nothing_else(name):
     codec = fitted(SPACES[name])
-    (ids,), grammar = sample(grammar_of(codec, 1, frames=2)), grammar_of(codec, 1, frames=2)
+    options = {"frames": 2, "max_step": math.inf}
+    (ids,), grammar = sample(grammar_of(codec, 1, **options)), grammar_of(codec, 1, **options)
     for place, token in enumerate(ids):
         taken = []
         for other in range(codec.vocab_size):
@@ -89,7 +92,7 @@ def test_the_mask_allows_what_the_decoder_takes_and_nothing_else(name):
 def test_what_encode_gives_passes_with_no_token_to_spare(name, size):
     codec = fitted(SPACES[name])
     ids = codec.encode(walk(SPACES[name], HORIZON, 4, size), **context_of(codec))
-    grammar = grammar_of(codec, 1, max_tokens=len(ids))
+    grammar = grammar_of(codec, 1, max_tokens=len(ids), max_step=math.inf)
     for token in ids:
         assert grammar.mask()[0, token]
         grammar.advance([token])
@@ -149,6 +152,13 @@ def test_generate_writes_chunks_and_then_ends(model, sampled, beams, budget):
     assert largest_steps(codec, chunks).max() <= 0.1 + 1e-9
     with pytest.raises(InputError, match="max_new_tokens"):
         processor.chunks(sequences[:, :4])
+
+
+def test_a_pickled_processor_gives_the_same_masks():
+    options = {"max_tokens": 9, "previous_first_order": torch.full((2, 14), 0.05)}
+    processor = fitted(SPACES["dual"]).logits_processor(offset=OFFSET, prompt_length=1, eos_token_id=EOS, **options)
+    inputs = np.ones((4, 1), int), np.zeros((4, 150))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(processor))(*inputs), processor(*inputs))
 
 
 def test_the_processor_refuses_ids_that_clash_or_do_not_fit():

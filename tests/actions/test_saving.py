@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 from actions.oracle import DELTA, SPACES, fit, fitted, records
 from helpers import flip_byte
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from tokenloom.actions import ActionCodec
 from tokenloom.core.errors import DamagedError, InputError
@@ -146,4 +147,26 @@ def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
         return str(cache / name)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert ActionCodec.load("someone/codec").fingerprint == fitted(DELTA).fingerprint
+    codec = ActionCodec.load("someone/codec")
+    assert (codec.fingerprint, codec.report) == (fitted(DELTA).fingerprint, fitted(DELTA).report)
+
+
+def test_a_cached_codec_opens_offline_without_its_report(folder, monkeypatch, caplog):
+    def download(repository, name, revision):
+        if name == NAMES[0]:
+            raise LocalEntryNotFoundError("offline")
+        return str(folder / name)
+
+    (folder / NAMES[0]).unlink()
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert ActionCodec.load("someone/codec").fingerprint == fitted(SPACE).fingerprint
+    assert "max_step is estimated" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"profile": "other"}, {"steps": [1]}, {"steps": [1, -1]}, {"steps": [1, 10**30]}])
+def test_step_limits_that_do_not_fit_are_refused(folder, change):
+    report = read_record(folder / NAMES[0], "codec-report", 1)
+    report["step_limits"][0] |= change
+    write_record(folder / NAMES[0], "codec-report", 1, report)
+    with pytest.raises(DamagedError, match="step limits"):
+        ActionCodec.load(folder)

@@ -16,11 +16,12 @@ from numpy.typing import ArrayLike
 from tokenloom.actions.coder import CodecSpec, Coder
 from tokenloom.actions.fit.api import WorkDir, fit_codec, measure_codec
 from tokenloom.actions.fit.episodes import checked_episodes
+from tokenloom.actions.fit.limits import estimate_step_limits
 from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.grammar import Grammar, LogitsProcessor
 from tokenloom.actions.inputs import as_array, as_batch, as_ids, depth, require_bool
 from tokenloom.actions.kernels.motion import Floats
-from tokenloom.actions.report import Report
+from tokenloom.actions.report import Report, StepLimits
 from tokenloom.actions.space import ActionSpace, Space, check_space
 from tokenloom.actions.storage import RECORD, read_codec, write_codec
 from tokenloom.actions.streams import StreamDecoder, StreamEncoder
@@ -47,6 +48,8 @@ class ActionCodec:
         self._cached_coder = functools.lru_cache(64)(functools.partial(Coder, spec))
         self.report = report
         """The statistics of the fit, if they are known."""
+        limits = [*map(estimate_step_limits, spec.profiles), *(report.step_limits if report else ())]
+        self._step_limits = {each.profile: each.steps for each in limits}  # The fit's own replace the estimates.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (replace(self._spec), self.report)  # A copy of the spec has no cached tables.
@@ -96,7 +99,9 @@ class ActionCodec:
         `vocab_size` gives the budget of each new profile, whose ids follow all others.
         """
         episodes = checked_episodes(data, space, shared, bootstrap_context, self._spec.spaces)
-        return type(self)(*fit_codec(episodes, self.horizon, vocab_size or {}, self.rate, work_dir, self._spec))
+        spec, report = fit_codec(episodes, self.horizon, vocab_size or {}, self.rate, work_dir, self._spec)
+        kept = tuple(StepLimits(name, self._step_limits[name]) for name in report.kept)
+        return type(self)(spec, replace(report, step_limits=report.step_limits + kept))
 
     def measure(self, data: Any, *, space: Space = None, **shared: Any) -> Report:
         """This codec's token counts and reconstruction errors on any data, which is given as to `fit`."""
@@ -237,12 +242,16 @@ class ActionCodec:
         """Logit masks for constrained decoding: each chunk ends within `max_tokens`, with no step above `max_step`.
 
         `max_step` is in physical units per frame: one number, or one for each column. For a rotation it is an angle.
+        The default is about twice the largest usual step of the fitted data. `math.inf` allows any step.
         """
         require_integer("batch_size", batch_size)
         coder = self._coder(space, fps)
         anywhere = coder.geometry.zero_action if coder.space.needs_state else None  # The masks do not depend on it.
         state, frames = coder.initial_state(batch_size, anywhere, previous_first_order), coder.frames(frames)
-        rules = coder.rules if max_step is None else coder.rules_within(max_step, frames)
+        if max_step is None:
+            rules = coder.rules_within_limits(self._step_limits)
+        else:
+            rules = coder.rules_within(max_step, frames)
         return Grammar(coder, rules, coder.cursors(state), frames, max_tokens)
 
     def logits_processor(
@@ -258,14 +267,7 @@ class ActionCodec:
         known = [name for name in inspect.signature(self.grammar).parameters if name != "batch_size"]
         for name in options:
             require(name in known, f"There is no option {name!r}. {suggest(name, known)}")
-        previous = options.pop("previous_first_order", None)
-
-        def grammar(rows: int) -> Grammar:
-            each = previous
-            if depth(previous) == 2:  # `generate` repeats each prompt for its beams or samples.
-                each = np.repeat(as_array(previous, "previous_first_order"), rows // len(previous), 0)
-            return self.grammar(rows, previous_first_order=each, **options)
-
+        grammar = functools.partial(_grammar_for_generate, self, **options)  # Unlike a closure, this can be pickled.
         return LogitsProcessor(grammar, offset, prompt_length, eos_token_id)
 
     def max_tokens(
@@ -289,3 +291,11 @@ class ActionCodec:
         if fps is not None and not (isinstance(fps, (float, int, numbers.Real)) and 0 < fps < np.inf):
             raise InputError(f"fps must be one number above 0, not {fps!r:.60}.")
         return self._cached_coder(space, fps)
+
+
+def _grammar_for_generate(codec: ActionCodec, rows: int, previous_first_order: Any = None, **options: Any) -> Grammar:
+    """The grammar for the rows of `generate`, which repeats each prompt for its beams or samples."""
+    if depth(previous_first_order) == 2:
+        previous = as_array(previous_first_order, "previous_first_order")
+        previous_first_order = np.repeat(previous, rows // len(previous), 0)
+    return codec.grammar(rows, previous_first_order=previous_first_order, **options)

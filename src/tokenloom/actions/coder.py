@@ -1,6 +1,7 @@
 """The codec's internal interface, on validated arrays. `ActionCodec` and the policies both work through it."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -138,6 +139,16 @@ class Coder:
             own[:, parse.LOW], own[:, parse.HIGH] = (0, len(c.levels)) if c.levels else (-limit, limit)
             own[:, parse.CARRY] = c.order == 2
         return parse.Rules(*self.vocabulary.tables, bounds[self.arms.columns])
+
+    def rules_within_limits(self, limits: Mapping[str, Sequence[int]]) -> parse.Rules:
+        """The grammar's tables under which each profile keeps to its limits: grid units, for each dimension."""
+        bounds = self.rules.bounds.copy()
+        for own, root in zip(bounds, self.arms.roots, strict=True):
+            profile = self.vocabulary.profiles[root]
+            limit = np.where(profile.levels, motion.MAX_STEP, limits[profile.name])
+            for side in (parse.LOW, parse.HIGH):
+                own[: profile.dims, side] = own[: profile.dims, side].clip(-limit, limit)
+        return self.rules._replace(bounds=bounds)
 
     def max_tokens(self, frames: int, max_step: Any) -> int:
         """An upper bound: each cell takes a token of its own, or an escape if it may be too large for a token."""

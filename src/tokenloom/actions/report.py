@@ -51,6 +51,15 @@ class ConstantColumns:
 
 
 @dataclass(frozen=True)
+class StepLimits:
+    """The largest step that constrained decoding allows by default, for each dimension of a profile."""
+
+    profile: str
+    steps: tuple[int, ...]
+    """In grid units for each frame of the codec. A level has no limit, and its entry is not used."""
+
+
+@dataclass(frozen=True)
 class Report:
     """The statistics of a fit, by profile. Print it to read them."""
 
@@ -66,6 +75,8 @@ class Report:
     bootstrap_context: bool = False
     bootstrap_frames: int = 0
     """The frames that supplied a boundary to some profile. `frames` leaves them out, as does that profile's count."""
+    step_limits: tuple[StepLimits, ...] = ()
+    """What a fit found. They are kept here, outside the fingerprint, as they do not change the meaning of any id."""
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

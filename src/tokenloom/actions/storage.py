@@ -1,6 +1,7 @@
 """A codec on disk: codec.json, and the learned tokens in codec.safetensors. Neither file holds code."""
 
 import itertools
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from tokenloom.actions.coder import CodecSpec, FittedSpace
+from tokenloom.actions.kernels.motion import MAX_STEP
 from tokenloom.actions.report import Report
 from tokenloom.actions.vocabulary import Profile, as_arrays
 from tokenloom.core.errors import DamagedError, InputError, require
@@ -18,6 +20,8 @@ from tokenloom.storage import hub
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.integrity import verify_checksums
 from tokenloom.storage.records import parse_record, read_record, write_record
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 RECORD, TOKENS, REPORT = "codec.json", "codec.safetensors", "codec-report.json"
@@ -56,6 +60,10 @@ def read_codec(name: str | Path) -> tuple[CodecSpec, Report | None]:
     if not folder.exists():
         folder = hub.fetch_file(str(name), RECORD).parent
         hub.fetch_file(str(name), TOKENS)
+        try:
+            hub.find_file(str(name), REPORT)
+        except InputError as error:  # Offline, the cache may hold just the two files that a codec needs.
+            log.warning("Without %s, the default max_step is estimated from the vocabulary. %s", REPORT, error)
     require((folder / RECORD).is_file(), f"{folder} holds no codec: it has no {RECORD}.")
     record = parse_record(read_record(folder / RECORD, "codec", VERSION), _CodecRecord, folder / RECORD)
     verify_checksums(folder, {TOKENS: record.files.get(TOKENS, "")})
@@ -69,9 +77,16 @@ def read_codec(name: str | Path) -> tuple[CodecSpec, Report | None]:
         require(spec.fingerprint == record.fingerprint, "it does not match its fingerprint")
     except InputError as error:
         raise DamagedError(f"The codec in {folder} is damaged: {error}") from None
-    if not (folder / REPORT).is_file():
-        return spec, None
-    return spec, parse_record(read_record(folder / REPORT, "codec-report", VERSION), Report, folder / REPORT)
+    return spec, _read_report(folder / REPORT, spec) if (folder / REPORT).is_file() else None
+
+
+def _read_report(path: Path, spec: CodecSpec) -> Report:
+    report = parse_record(read_record(path, "codec-report", VERSION), Report, path)
+    dims = {profile.name: profile.dims for profile in spec.vocabulary.profiles}
+    for limits in report.step_limits:
+        if len(limits.steps) != dims.get(limits.profile) or not all(0 <= step <= MAX_STEP for step in limits.steps):
+            raise DamagedError(f"{path} is damaged: its step limits do not fit the profile {limits.profile!r}.")
+    return report
 
 
 def _with_tokens(profile: Profile, number: int, arrays: dict[str, np.ndarray]) -> Profile:

@@ -68,6 +68,11 @@ class Profile:
         return ESCAPE_TOKENS + 2 * self.radius + 2 + len(self.learned)
 
     @property
+    def affordable_radius(self) -> int:
+        """The largest radius that takes at most half of the spare ids. Each size takes two, one for each sign."""
+        return (self.budget - ESCAPE_TOKENS - 2) // 4
+
+    @property
     def fixed(self) -> list[Token]:
         """The tokens that come before the learned ones. The escape tokens have no cells."""
         return [*[()] * ESCAPE_TOKENS, *zip(range(-self.radius, self.radius + 1)), (0,) * self.span]

@@ -4,11 +4,13 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.actions.coder import CodecSpec, Coder, FittedSpace
 from tokenloom.actions.fit.cache import EpisodeCache
 from tokenloom.actions.fit.episodes import CheckedEpisode
+from tokenloom.actions.fit.limits import fit_step_limits
 from tokenloom.actions.fit.profiles import fit_profile, measure_profile
 from tokenloom.actions.report import ProfileReport, Report
 from tokenloom.actions.vocabulary import levels_by_dimension
@@ -40,9 +42,10 @@ def fit_codec(
         for name, file in cache.files.items():
             profiles[name], report = fit_profile(name, sizes[name], levels_by_dimension(name, [*rates]), file, horizon)
             reports.append(report)
+        limits = tuple(fit_step_limits(profiles[name], file) for name, file in cache.files.items())
     spaces = tuple(FittedSpace(space, next(iter(seen)) if len(seen) == 1 else None) for space, seen in rates.items())
     spec = CodecSpec(horizon, spaces, tuple(profiles.values()), rate)
-    return spec, _report(cache, spec, reports)
+    return spec, replace(_report(cache, spec, reports), step_limits=limits)
 
 
 def measure_codec(episodes: Iterable[CheckedEpisode], spec: CodecSpec) -> Report:

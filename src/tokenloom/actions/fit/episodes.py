@@ -70,10 +70,9 @@ def checked_episodes(
         for row, episode in enumerate(episodes):
             name = name if isinstance(item, Episode) else f"Episode {number}"
             actions, number = as_chunk(episode, own_space.width, name), number + 1
-            if len(actions) <= (most := max(taken.values(), default=0)):
-                raise InputError(
-                    f"{name} needs {'three' if most == 2 else 'two'} frames or more, for bootstrap_context."
-                )
+            most = max(taken.values(), default=0)
+            fewest = "three" if most == 2 else "two"
+            require(len(actions) > most, f"{name} needs {fewest} frames or more, for bootstrap_context.")
             own = {key: rows[row : row + 1] for key, rows in boundary.items()}
             if "current_state" in own and "current_state" not in given:
                 own["current_state"] = np.array(actions[:1], np.float64)

@@ -121,5 +121,4 @@ def _with_radius(profile: Profile, sample: ChunkSample) -> Profile:
     sizes = np.abs(sample.strings)
     # In a small data set a lone glitch is the quantile, and would take an id for every size below it.
     usual = min(int(np.quantile(sizes, 0.99999, method="higher")), _IDS_PER_SIZE * len(np.unique(sizes)))
-    affordable = (profile.budget - profile.size) // 4  # Each size takes two ids, one for each sign.
-    return replace(profile, radius=min(max(usual, 2, *profile.levels), affordable, segment.MAX_VALUE))
+    return replace(profile, radius=min(max(usual, 2, *profile.levels), profile.affordable_radius, segment.MAX_VALUE))

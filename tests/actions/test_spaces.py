@@ -26,16 +26,28 @@ kind = "level"
 levels = [0, 255]
 """
 ROTATION = {"kind": "rotation", "format": "rotvec"}
+# For each robot with a continuous gripper or Euler angles: the tolerance of each column, in stored units.
+ROBOTS = {
+    "so100": [0.573] * 5 + [1],
+    "so101": [0.573] * 5 + [1],
+    "so100_normalized": [0.5] * 5 + [1],
+    "so101_normalized": [0.5] * 5 + [1],
+    "aloha": [0.01] * 14,
+    "droid": [0.005] * 3 + [0.02] * 3 + [0.01],
+    "droid_joint_velocity": [0.05] * 7 + [0.01],
+    "bridge": [0.005] * 3 + [0.02] * 3 + [0],
+}
+GENERAL = [name for name in PRESETS if name not in ROBOTS]
 
 
 @pytest.fixture(scope="module")
 def every_preset():
-    data = [record | {"action_space": name} for name in PRESETS for record in records(ActionSpace.preset(name), 1)]
+    data = [record | {"action_space": name} for name in GENERAL for record in records(ActionSpace.preset(name), 1)]
     return fit(data, None)
 
 
-@pytest.mark.parametrize("name", PRESETS)
-def test_all_presets_share_two_profiles_and_keep_the_bound(every_preset, name):
+@pytest.mark.parametrize("name", GENERAL)
+def test_the_general_presets_share_two_profiles_and_keep_the_bound(every_preset, name):
     space = ActionSpace.preset(name)
     width = 7 if name in ("libero", "robosuite") else 6 + ("joints7" in name) + ("gripper" in name)
     assert (space.width, space.needs_state) == (width * (1 + ("dual" in name)), "absolute" in name)
@@ -43,6 +55,22 @@ def test_all_presets_share_two_profiles_and_keep_the_bound(every_preset, name):
     actions = walk(space, 20, 5)
     decoded = round_trip(every_preset, actions, space=name, **at_rest(space, actions[0]))
     assert errors(space, actions, decoded).max() <= 1
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("name", ROBOTS)
+def test_a_robots_preset_has_its_units_and_joins_a_codec_of_all_the_others(every_preset, name, order):
+    space = ActionSpace.preset(name, order=order)
+    tolerances = [(c.tolerance or 0) / c.scale for c in space.components for _ in c.columns]
+    assert tolerances == pytest.approx(ROBOTS[name], rel=1e-3)
+    budgets = {c.profile: 64 for c in space.components if c.profile not in every_preset.profiles}
+    codec, actions = every_preset.refit(records(space, 1), space=space, vocab_size=budgets), walk(space, 20, 5)
+    assert errors(space, actions, round_trip(codec, actions, space=space, **at_rest(space, actions[0]))).max() <= 1
+
+
+def test_aloha_has_each_gripper_after_its_arm():
+    columns = {c.name: c.columns for c in ActionSpace.preset("aloha").components}
+    assert (columns["left_gripper"], columns["right_gripper"]) == ((6,), (13,))
 
 
 def test_libero_is_in_its_controllers_units():

@@ -160,7 +160,7 @@ class ActionSpace:
 
     @classmethod
     def preset(cls, name: str, *, order: int = 1, **changes: dict[str, Any]) -> "ActionSpace":
-        """A ready space, such as "eef_delta_gripper", "dual_joints7_absolute" or "libero".
+        """A ready space, such as "eef_delta_gripper", "dual_joints7_absolute", "so101" or "libero".
 
         A keyword changes the components of that name, on each arm: `gripper={"levels": (-1, 1)}`.
         """

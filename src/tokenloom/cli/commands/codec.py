@@ -23,7 +23,7 @@ class EpisodeFlags(OutputFlags):
     """The flags that say how to read robot episodes."""
 
     space: str | None = None
-    """The robot's action space: a preset, such as libero or joints7_absolute_gripper, or a TOML file."""
+    """The robot's action space: a preset, such as so101, libero or joints7_absolute_gripper, or a TOML file."""
     actions: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--data.actions"])] = ()
     """The keys or columns that hold the actions, or glob patterns of them. Default: the usual names of each format."""
     encoding: Annotated[str | None, tyro.conf.arg(aliases=["--data.encoding"])] = None

@@ -26,8 +26,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 
 def require_bool(name: str, value: object) -> None:
-    """Refuse anything but a boolean. The string "false", above all, would count as true."""
-    if not isinstance(value, bool | np.bool_):
+    """Refuse anything but a boolean, 0, 1 or None. The string "false", above all, would count as true."""
+    if not (value is None or (isinstance(value, int | np.integer | np.bool_) and value in (0, 1))):
         raise InputError(f"{name} must be True or False, not {value!r:.60}.")
 
 

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import sys
 import typing
+from collections.abc import Container
 from typing import Annotated, Any
 
 import tyro
@@ -13,13 +14,15 @@ import tyro
 from tokenloom.core.settings import normalize_key
 
 
-def settings_as_flags(cls: Any) -> Any:
+def settings_as_flags(cls: Any, only: Container[str] | None = None) -> Any:
     """Return a copy of the dataclass `cls` whose fields default to None, which tells an absent flag from a given one.
 
-    Only the given flags may override a settings file, even when a flag repeats a default.
+    Only the given flags may override a settings file, even when a flag repeats a default. `only` picks fields.
     """
     fields, docs = [], field_docs(cls)
     for field in dataclasses.fields(cls):
+        if only is not None and field.name not in only:
+            continue
         hint: Any = field.type
         if dataclasses.is_dataclass(hint):
             section = settings_as_flags(hint)

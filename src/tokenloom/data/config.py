@@ -92,6 +92,19 @@ class DataConfig:
     file_order: Literal["content", "name"] | None = fixed(None, automatic=True)
     """The order in which files of chats or episodes are joined: by a hash of their content, so that renaming them
     changes nothing, or by name. Default: content."""
+    episodes: tuple[int | str, ...] = by_content(())
+    """Use only these episodes of robot data, by number, range (3-7), or part of the name. Default: all."""
+    exclude_episodes: tuple[int | str, ...] = by_content(())
+    """Leave out these episodes of robot data, by number, range (3-7), or part of the name."""
+    validation_episodes: tuple[int | str, ...] = by_content(())
+    """Validate on these episodes of robot data, by number, range (3-7), or part of the name, and hold out no others."""
+    only_successes: bool = by_content(False)
+    """Leave out the episodes that their files mark as failed."""
+    clip_spikes: bool = by_content(False)
+    """Replace each spike in a robot's actions and states by the median of the frames around it."""
+    trim_idle: bool | None = fixed(None, automatic=True)
+    """Leave out the frames in which a robot waits at its start pose, from which a policy would learn never to start.
+    Default: true."""
 
     def __post_init__(self) -> None:
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
@@ -104,11 +117,11 @@ class DataConfig:
 
     def with_defaults(self) -> "DataConfig":
         """Fill in the settings whose automatic choice is the same for every new run."""
-        return fill(self, split_files=True, add_bos=True, file_order="content")
+        return fill(self, split_files=True, add_bos=True, file_order="content", trim_idle=True)
 
     def as_stored(self) -> "DataConfig":
         """A run that was stored without these settings is older than they are, and keeps what it did."""
-        return fill(self, split_files=False, add_bos=False, file_order="name")
+        return fill(self, split_files=False, add_bos=False, file_order="name", trim_idle=False)
 
     @property
     def sources(self) -> tuple[SourceConfig, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tokenloom.checkpoint.format import MODEL_RECORD, VERSION
 from tokenloom.checkpoint.locate import Located, locate
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.pretrained import CONFIG, WEIGHTS, is_hub_name
@@ -18,7 +19,7 @@ from tokenloom.inference.load import Artifact, load_network
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.hub import split_revision
-from tokenloom.storage.records import write_json
+from tokenloom.storage.records import read_record, write_json, write_record
 from tokenloom.text.chat import ChatFormat
 from tokenloom.text.files import export_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
@@ -63,6 +64,7 @@ def export(
     with atomic_write(target) as folder:
         if isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder):
             shutil.copytree(found.folder.path, folder)
+            _update_assets(found.folder, folder)
             return
         folder.mkdir()
         loaded = load_network(found, _CPU, base=base)
@@ -78,6 +80,19 @@ def export(
         else:
             _write_model(folder, loaded, format)
         (folder / "README.md").write_text(_card(target.name, loaded, found, adapter), encoding="utf-8")
+
+
+def _update_assets(model: ModelFolder, copy: Path) -> None:
+    """A policy takes along the limits that its run has now, which may be newer than its checkpoint."""
+    if "policy" not in model.assets:
+        return
+    from tokenloom.inference.policy.acting import current_processor  # It imports the codec, which is slow to load.
+    from tokenloom.robot.processor import Processor
+
+    current = current_processor(model)
+    if current.acting != Processor.read(model.path, model.assets["policy"]).acting:
+        record = read_record(copy / MODEL_RECORD, "model", VERSION)
+        write_record(copy / MODEL_RECORD, "model", VERSION, record | {"policy": record["policy"] | current.acting})
 
 
 def _fits_transformers(model: ModelFolder) -> bool:

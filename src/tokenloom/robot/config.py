@@ -1,6 +1,7 @@
 """Settings of a policy, and of each robot that it drives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Literal
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.resume_rules import OnResume, by_content, fixed, free, on_resume, permanent
@@ -34,16 +35,34 @@ class RobotConfig:
     offsets: tuple[tuple[Column, ...], ...] = permanent(())
     """Pairs of state columns whose difference the policy also sees, such as an object's x and the hand's x."""
     low: tuple[float, ...] = free(())
-    """The lower limit of the policy's actions, in stored units: one for all action columns, or one for each. Default:
-    no limit."""
+    """The lower limit of the policy's actions, in stored units: one for all action columns, or one for each. It holds
+    whatever the other limits say. Default: the demonstrated range and its margin."""
     high: tuple[float, ...] = free(())
-    """The upper limit of the policy's actions, in stored units: one for all action columns, or one for each. Default:
-    no limit."""
+    """The upper limit of the policy's actions, in stored units: one for all action columns, or one for each. It holds
+    whatever the other limits say. Default: the demonstrated range and its margin."""
+    margin: float | None = free(None)
+    """How far the policy may go beyond the demonstrated range, step and lead, as a fraction of each. Default: 0.05."""
+    max_step: tuple[float, ...] = free(())
+    """The largest change of an absolute action from one frame to the next, in stored units: one for all action columns,
+    or one for each. Default: the demonstrated step and its margin."""
+    max_lead: tuple[float, ...] = free(())
+    """The largest distance of an absolute action from the measured pose, in stored units: one for all action columns,
+    or one for each. Default: the demonstrated lead and its margin."""
+    unfamiliar: Literal["warn", "stop"] | None = free(None)
+    """What a state far outside the training data, or an unseen task, leads to: a warning, or an error in place of an
+    action. Default: warn."""
+    safety: bool | None = free(None)
+    """Keep the policy within the demonstrated range, step and lead, and continuous with the arm. If false, only
+    robot.low and robot.high hold. Default: true."""
 
     def __post_init__(self) -> None:
         require(not (self.space and self.tolerance), "robot.tolerance is for plain numbers. A space has its own.")
         require(all(len(pair) == 2 for pair in self.offsets), "robot.offsets must be pairs of state columns.")
         require(self.fps is None or self.fps > 0, "robot.fps must be above 0.")
+        require((self.margin or 0) >= 0, "robot.margin cannot be negative.")
+        require(
+            min((*self.max_step, *self.max_lead), default=0) >= 0, "robot.max_step and max_lead cannot be negative."
+        )
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,8 @@ class PolicyConfig:
     policy.horizon."""
     temperature: float | None = free(None, automatic=True)
     """The sampling temperature of action tokens. 0 is greedy decoding. Default: 0.2."""
+    smooth: bool | None = free(None, automatic=True)
+    """Smooth the decoded actions, also across the boundaries of chunks. Default: true."""
 
     def __post_init__(self) -> None:
         for name in ("horizon", "history", "vocab_size", "execute"):
@@ -78,6 +99,10 @@ class PolicyConfig:
             not self.horizon or (self.execute or 0) <= self.horizon,
             f"policy.execute ({self.execute}) cannot exceed policy.horizon ({self.horizon}).",
         )
+
+
+def changeable(settings: type) -> list[str]:
+    return [field.name for field in fields(settings) if may_change(settings, field.name)]
 
 
 def may_change(settings: type, name: str) -> bool:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.actions.geometry.paths import Boundary, Geometry
 from tokenloom.actions.kernels.motion import Floats, Integers
-from tokenloom.actions.space import ActionSpace
+from tokenloom.actions.space import ActionSpace, per_column
 from tokenloom.core.errors import InputError, require
 from tokenloom.robot.config import RobotConfig
 
@@ -29,7 +30,8 @@ class Robot:
 
     def __post_init__(self) -> None:
         width = self.space.width
-        for name, count in (("low", len(self.settings.low)), ("high", len(self.settings.high))):
+        for name in ("low", "high", "max_step", "max_lead"):
+            count = len(getattr(self.settings, name))
             require(count in (0, 1, width), f"robot.{name} needs 1 or {width} numbers, not {count}.")
         require(np.all(np.less_equal(*self.limits)), "robot.low cannot be above robot.high.")
 
@@ -37,6 +39,12 @@ class Robot:
     def name(self) -> str:
         assert self.settings.name is not None
         return self.settings.name
+
+    def column_name(self, column: int) -> str:
+        return self.action_names[column] if self.action_names else f"action {column}"
+
+    def state_name(self, column: int) -> str:
+        return self.state_names[column] if self.state_names else f"state {column}"
 
     @property
     def limits(self) -> tuple[Floats, Floats]:
@@ -51,6 +59,55 @@ class Robot:
     def anchored(self) -> list[int]:
         """The absolute action columns. Tokens encode steps, so a chunk needs an *anchor* for these to start from."""
         return [i for c in self.space.components if c.mode == "absolute" and c.kind != "level" for i in c.columns]
+
+    @cached_property
+    def measured(self) -> list[int]:
+        """The anchored columns that the state measures too. A rotation counts only if all of its columns do."""
+        found = []
+        for c in self.space.components:
+            own = [column for column in c.columns if column in self.anchored and self.matching[column] >= 0]
+            found += own if c.kind != "rotation" or len(own) == len(c.columns) else []
+        return found
+
+    @cached_property
+    def anchored_cells(self) -> NDArray[np.bool_]:
+        return np.isin(self.geometry.cell_columns, self.anchored)
+
+    @cached_property
+    def measured_cells(self) -> NDArray[np.bool_]:
+        return np.isin(self.geometry.cell_columns, self.measured)
+
+    @cached_property
+    def scales(self) -> Floats:
+        """For each action column, the factor from stored units to physical ones."""
+        scales = np.ones(self.space.width)
+        for c in self.space.components:
+            scales[list(c.columns)] = per_column(c, "scale")
+        return scales
+
+    def readings(self, states: Floats) -> Floats:
+        """States (..., S) with each angle replaced by its sine, followed by the angles' cosines and the offsets."""
+        angles = np.array(self.settings.angles, int)
+        first, second = np.array(self.settings.offsets, int).reshape(-1, 2).T
+        radians = states[..., angles]
+        rows = np.concatenate([states, np.cos(radians), states[..., first] - states[..., second]], axis=-1)
+        rows[..., angles] = np.sin(radians)
+        return rows
+
+    def points(self, commands: Floats, name: str = "A command") -> Floats:
+        """Commands (N, D) as points (N, P), each by itself: a delta or a velocity becomes the move of one frame."""
+        origins = self.geometry.origin[None].repeat(len(commands), axis=0)
+        return self.geometry.path(commands, np.arange(len(commands) + 1), origins, [(name, 0)] * len(commands))
+
+    def command(self, point: Floats) -> Floats:
+        """The inverse of `points`, from one point (1, P) to one command (D,)."""
+        return self.geometry.actions(point, np.arange(2), self.geometry.origin[None])[0]
+
+    def with_pose(self, commands: Floats, states: Floats) -> Floats:
+        """Commands (..., D) with the pose that the states (..., S) give in each `measured` column."""
+        poses = np.array(commands)
+        poses[..., self.measured] = states[..., [self.matching[column] for column in self.measured]]
+        return poses
 
     @property
     def starts_from_state(self) -> bool:

@@ -9,31 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.coder import CodecSpec, Coder
 from tokenloom.actions.fit.api import fit_codec
 from tokenloom.actions.fit.episodes import checked_episodes
 from tokenloom.actions.fit.tolerances import plain_space
-from tokenloom.actions.geometry.paths import Boundary, offsets_of
-from tokenloom.actions.kernels.motion import Floats
+from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.presets import PRESETS
 from tokenloom.actions.space import ActionSpace, arms_of, as_space, per_column
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.settings import fill, to_dict
+from tokenloom.robot.chunks import episode_chunks, states_of, stride_for
 from tokenloom.robot.config import Column, PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.embodiment import Robot
-from tokenloom.robot.modalities.state import state_readings
-from tokenloom.robot.modalities.task import fit_task_tokenizer
-from tokenloom.robot.normalize import Normalizer, Statistics
+from tokenloom.robot.modalities.task import TaskVocabulary, tasks_of
 from tokenloom.robot.processor import Processor
 from tokenloom.robot.record import PolicySettings
+from tokenloom.robot.statistics import fit_statistics
 from tokenloom.sources.robot.episodes import Episode
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {"history": 2, "motion_embeddings": True, "cursor": True, "noise": 0.005, "temperature": 0.2}
-_SAMPLE_NUMBERS = 1 << 22  # The codec and the statistics are fitted on an even sample of about this many numbers.
-_BATCH_NUMBERS = 1 << 20
+_DEFAULTS = {
+    "history": 2,
+    "motion_embeddings": True,
+    "cursor": True,
+    "noise": 0.005,
+    "temperature": 0.2,
+    "smooth": True,
+}
 _TRACKING = 0.4  # A nameless state column matches an action if they differ by less than this share of its spread.
 
 
@@ -51,18 +54,23 @@ def fit_processor(training: Sequence[tuple[RobotConfig, Sequence[Episode]]], con
     log.info("Fitting the action codec.")
     records = (record for robot, episodes in fitted for record in _sampled_chunks(robot, episodes, horizon))
     spec, _ = fit_codec(checked_episodes(records, None, {}, bootstrap=False), horizon, settings.vocab_size)
-    statistics = tuple(_statistics(robot, episodes, spec) for robot, episodes in fitted)
-    tasks = fit_task_tokenizer({episode.task for _, episodes in fitted for episode in episodes})
+    statistics = tuple(fit_statistics(robot, episodes, spec) for robot, episodes in fitted)
+    tasks = TaskVocabulary.fit({task for _, episodes in fitted for task in tasks_of(episodes)})
     return Processor(settings, spec, robots, statistics, tasks)
 
 
 def check_episode(robot: Robot, episode: Episode) -> None:
     """Refuse, by name, an episode that the robot's action space cannot encode."""
-    found, wanted = (episode.actions.shape[1], _states(episode).shape[1]), (robot.space.width, robot.state_width)
+    found, wanted = (episode.actions.shape[1], states_of(episode).shape[1]), (robot.space.width, robot.state_width)
     counts = "{} action and {} state columns".format
     require(found == wanted, f"{episode.name} has {counts(*found)}, but {robot.name!r} has {counts(*wanted)}.")
     offsets, start = offsets_of([len(episode.actions)]), robot.geometry.origin[None]
     robot.geometry.path(np.asarray(episode.actions), offsets, start, [(episode.name, 0)])  # This refuses bad values.
+
+
+def check_space(space: ActionSpace, episode: Episode) -> None:
+    width = episode.actions.shape[1]
+    require(space.width == width, f"{episode.name} has {width} action columns, and robot.space has {space.width}.")
 
 
 def disagreements(robot: Robot, given: RobotConfig) -> list[str]:
@@ -81,29 +89,9 @@ def disagreements(robot: Robot, given: RobotConfig) -> list[str]:
     ]
 
 
-def episode_chunks(
-    robot: Robot, episode: Episode, horizon: int, first: int = 0, stride: int = 1
-) -> Iterator[tuple[Floats, Boundary]]:
-    """The action chunks of an episode and their boundaries, in batches of bounded size."""
-    frames = np.arange(first, len(episode.actions), stride)
-    size = max(1, _BATCH_NUMBERS // (horizon * robot.space.width))
-    for start in range(0, len(frames), size):
-        yield robot.chunks(episode.actions, _states(episode), frames[start : start + size], horizon)
-
-
-def _states(episode: Episode) -> Floats:
-    assert episode.states is not None
-    return episode.states
-
-
-def _stride(episodes: Sequence[Episode], width: int) -> int:
-    """The stride at which a sample of frames with `width` numbers each stays within `_SAMPLE_NUMBERS`."""
-    return ceil_div(sum(len(episode.actions) for episode in episodes) * max(1, width), _SAMPLE_NUMBERS)
-
-
 def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> Iterator[dict[str, Any]]:
     """An even sample of the action chunks, as records to fit a codec to."""
-    stride = _stride(episodes, horizon * robot.space.width)
+    stride = stride_for(episodes, horizon * robot.space.width)
     for number, episode in enumerate(episodes):
         first = number % min(stride, len(episode.actions))
         for chunks, boundary in episode_chunks(robot, episode, horizon, first, stride):
@@ -112,7 +100,7 @@ def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> 
 
 def _embodiment(given: RobotConfig, episodes: Sequence[Episode]) -> Robot:
     """Resolve a robot's settings against its episodes, and check each of those."""
-    width, names = _states(episodes[0]).shape[1], episodes[0].state_names or ()
+    width, names = states_of(episodes[0]).shape[1], episodes[0].state_names or ()
 
     def number(column: Column) -> int:
         if isinstance(column, str):
@@ -134,63 +122,31 @@ def _embodiment(given: RobotConfig, episodes: Sequence[Episode]) -> Robot:
         require(space.needs_state, "robot.anchor is for absolute actions, and this space has none.")
         require(len(settings.anchor) == space.width, f"robot.anchor needs a column for each of {space.width} actions.")
     named = {column: int(source) for column, source in enumerate(settings.anchor) if source != -1}
-    matching = tuple(named.get(column, found) for column, found in enumerate(_matching(episodes)))
-    robot = Robot(settings, replace(given, space=None), space, width, matching)
+    matching = tuple(named.get(column, found) for column, found in enumerate(_matching(space, episodes)))
+    robot = Robot(settings, replace(given, space=None), space, width, matching, episodes[0].action_names, names or None)
     for episode in episodes:
         check_episode(robot, episode)
     return robot
 
 
 def _space(given: RobotConfig, episodes: Sequence[Episode]) -> ActionSpace:
-    first, width = episodes[0], episodes[0].actions.shape[1]
     space = as_space(given.space or plain_space(iter(episodes), given.tolerance, given.name, "--robot."))
-    require(space.width == width, f"{first.name} has {width} action columns, and robot.space has {space.width}.")
+    check_space(space, episodes[0])
     return space if given.order is None else space.with_order(given.order)
 
 
-def _matching(episodes: Sequence[Episode]) -> list[int]:
+def _matching(space: ActionSpace, episodes: Sequence[Episode]) -> list[int]:
     """For each action column, the state column of that name, or else the one in its place if that tracks it, or -1."""
-    first, stride = episodes[0], _stride(episodes, episodes[0].actions.shape[1])
-    shared = min(first.actions.shape[1], _states(first).shape[1])
+    first, stride = episodes[0], stride_for(episodes, episodes[0].actions.shape[1])
+    shared = min(first.actions.shape[1], states_of(first).shape[1])
     actions = np.concatenate([episode.actions[::stride, :shared] for episode in episodes])
-    gaps = np.concatenate([_states(episode)[::stride, :shared] for episode in episodes]) - actions
+    gaps = np.concatenate([states_of(episode)[::stride, :shared] for episode in episodes]) - actions
+    for c in space.components:  # An angle and its state may lie on either side of the place where they wrap.
+        for column, scale in zip(c.columns, per_column(c, "scale"), strict=True):
+            if column < shared and (c.kind == "angle" or c.format == "euler"):
+                turn = 2 * math.pi / scale
+                gaps[:, column] -= turn * np.rint(gaps[:, column] / turn)
     close = np.sqrt(np.square(gaps).mean(axis=0)) <= _TRACKING * actions.std(axis=0) + 1e-9
     places = {name: place for place, name in enumerate(first.state_names or ())}
     names = first.action_names or [""] * first.actions.shape[1]
     return [places.get(name, i if i < shared and close[i] else -1) for i, name in enumerate(names)]
-
-
-def _statistics(robot: Robot, episodes: Sequence[Episode], spec: CodecSpec) -> Statistics:
-    """Fit the normalizers on a sample of the frames, and the limits of constrained decoding on all of them."""
-    coder, geometry = Coder(spec, robot.space, robot.settings.fps), robot.geometry
-    stride = _stride(episodes, robot.state_width + robot.space.width)
-    anchors, largest, max_tokens = [], np.zeros(len(geometry.grid)), 1
-    for chunks, boundary in (batch for episode in episodes for batch in episode_chunks(robot, episode, spec.horizon)):
-        offsets, start = spec.horizon * np.arange(len(chunks) + 1), geometry.initial_state(len(chunks), boundary)
-        rows = chunks.reshape(offsets[-1], -1)
-        steps = geometry.vectors(geometry.deltas(geometry.path(rows, offsets, start.points), offsets, start.points))
-        largest = np.maximum(largest, np.abs(steps).max(axis=0))
-        anchors.append(start.points[::stride])
-        _, id_offsets = coder.encode(rows, offsets, start.points.copy(), start.copy())
-        max_tokens = max(max_tokens, int(np.diff(id_offsets).max()))
-
-    now = np.concatenate([state_readings(robot, _states(episode)[::stride]) for episode in episodes])
-    earlier = (_states(episode)[np.arange(-1, len(episode.actions) - 1, stride).clip(0)] for episode in episodes)
-    readings = Normalizer.fit(now)
-    changes = readings(now) - readings(np.concatenate([state_readings(robot, states) for states in earlier]))
-    # Both signs are included, so that standing still stays 0.
-    symmetric = Normalizer.fit(np.vstack([changes, -changes]))
-    points = Normalizer.fit(np.concatenate(anchors))
-    return Statistics(readings, symmetric, points, _max_step(robot, largest), max_tokens)
-
-
-def _max_step(robot: Robot, largest: Floats) -> tuple[float, ...]:
-    """The limit of each action column, from the largest step of each cell, with room for rounding to the grid."""
-    max_step = np.zeros(robot.space.width)
-    for c in robot.space.components:
-        step = largest[robot.geometry.cells[c.name]]
-        if c.kind == "rotation":  # Its limit is an angle, which all three cells add to.
-            max_step[list(c.columns)] = step.max() * math.sqrt(3) + 3 * np.array(per_column(c, "tolerance"))
-        elif c.kind != "level":
-            max_step[list(c.columns)] = step + 2 * np.array(per_column(c, "tolerance"))
-    return tuple(max_step.tolist())

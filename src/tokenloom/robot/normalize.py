@@ -1,12 +1,14 @@
-"""Normalization of a policy's continuous inputs, and the statistics of the training data that are stored with it."""
+"""Normalization of a policy's continuous inputs."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tokenloom.actions.kernels.motion import Floats
 
 CLIP = 4.0  # Normalized inputs are clipped to ±CLIP, however far a state lies outside the training data.
+_MAX_CLIP = 16.0  # Fine-tuning may move that out to here.
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Normalizer:
 
     centers: tuple[float, ...]
     gains: tuple[float, ...]
+    clips: tuple[float, ...] | None = None
+    """Where each column is clipped, if fine-tuning has widened any."""
 
     @classmethod
     def fit(cls, rows: Floats) -> "Normalizer":
@@ -27,20 +31,23 @@ class Normalizer:
         return cls(tuple(((low + high) / 2).tolist()), tuple(gains.tolist()))
 
     def __call__(self, rows: Floats) -> Floats:
-        return np.minimum(np.maximum((rows - self.centers) * self.gains, -CLIP), CLIP)
+        clip = CLIP if self.clips is None else np.array(self.clips)
+        return np.minimum(np.maximum((rows - self.centers) * self.gains, -clip), clip)
 
+    def extent(self) -> tuple[Floats, Floats]:
+        """The middle of the values that are mapped to [-1, 1], and half of their range."""
+        gains = np.array(self.gains)
+        return np.array(self.centers), np.divide(1, gains, out=np.zeros_like(gains), where=gains > 0)
 
-@dataclass(frozen=True)
-class Statistics:
-    """The statistics of one robot's training episodes."""
+    def widened(self, new: "Normalizer", afresh: ArrayLike = False) -> "Normalizer":
+        """A normalizer that also covers the rows which `new` was fitted to, and gives the old rows what this one does.
 
-    readings: Normalizer
-    """Normalizes the state, as `state_readings` gives it."""
-    changes: Normalizer
-    """Normalizes the change of the normalized state since the frame before."""
-    points: Normalizer
-    """Normalizes the point that an action chunk has reached."""
-    max_step: tuple[float, ...]
-    """For each action column, the largest step that constrained decoding allows, in physical units."""
-    max_tokens: int
-    """The most tokens that a training chunk has, and so the budget of a sampled one."""
+        A column keeps its gain and is clipped further out. Only one that was as good as constant, or is marked
+        `afresh`, gets a new gain. Its old values then all become nearly 0, which loses nothing but their noise.
+        """
+        centers, halves = new.extent()
+        reach, gains = np.abs(centers - self.centers) + halves, np.array(self.gains)
+        rescaled = (reach > 1e-9) & ((gains == 0) | (reach * gains > _MAX_CLIP) | np.asarray(afresh))
+        gains = np.divide(1, reach, out=gains, where=rescaled)
+        clips = np.maximum(self.clips or CLIP, reach * gains)
+        return Normalizer(self.centers, tuple(gains.tolist()), tuple(clips.tolist()) if (clips > CLIP).any() else None)

@@ -11,11 +11,11 @@ The two rows of continuous features are embedded and added to the token embeddin
 before its token ai. The vocabulary holds the codec's ids, then a placeholder for each robot, then the text's ids.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,16 +26,19 @@ from tokenloom.actions.storage import read_codec, write_codec
 from tokenloom.actions.vocabulary import MAX_CHUNK_CELLS
 from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.settings import from_dict, to_dict
+from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable
 from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.envelope import Envelope
 from tokenloom.robot.modalities.cursor import CursorEncoder
 from tokenloom.robot.modalities.state import StateEncoder
-from tokenloom.robot.modalities.task import task_ids
-from tokenloom.robot.normalize import Statistics
+from tokenloom.robot.modalities.task import TaskVocabulary
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.record import PolicySettings
+from tokenloom.robot.statistics import Statistics, estimated_envelope
 from tokenloom.storage.records import parse_record
 from tokenloom.text.files import TokenizerRecord, read_tokenizer, write_tokenizer
-from tokenloom.text.tokenizer import JsonTokenizer
+
+T = TypeVar("T", PolicySettings, RobotConfig)
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,7 @@ class Processor:
     codec: CodecSpec
     robots: tuple[Robot, ...]
     statistics: tuple[Statistics, ...]
-    tasks: JsonTokenizer | None
-    """The tokenizer of the tasks' text, or None if the policy has learned only one task."""
+    tasks: TaskVocabulary
 
     def encode(self, observations: Sequence[Observation], start: CodecState) -> "Prompt":
         """The network's inputs for a batch of observations, whose action chunks begin at the rows of `start`.
@@ -56,14 +58,29 @@ class Processor:
         """
         return Prompt(self, observations, start)
 
+    def with_settings(self, policy: PolicyConfig, robots: Mapping[int, RobotConfig]) -> "Processor":
+        """This processor with those of the given settings that may change. `robots` has them by each robot's index."""
+
+        def changed(old: T, new: PolicyConfig | RobotConfig) -> T:
+            values = {name: getattr(new, name) for name in changeable(type(new))}
+            return replace(old, **{name: value for name, value in values.items() if value not in (None, ())})
+
+        own = [replace(r, settings=changed(r.settings, robots.get(n, r.settings))) for n, r in enumerate(self.robots)]
+        return replace(self, settings=changed(self.settings, policy), robots=tuple(own))
+
     def prompt_ids(self, robot: int, task: str | None, history: int) -> list[int]:
         """The ids before an action chunk, for an observation with `history` frames."""
         first_robot = self.codec.vocabulary.size
-        return task_ids(self.tasks, task, first_robot + len(self.robots)) + [first_robot + robot] * history
+        return self.tasks.ids(task, first_robot + len(self.robots)) + [first_robot + robot] * history
 
     @cached_property
     def coders(self) -> list[Coder]:
         return [Coder(self.codec, robot.space, robot.settings.fps) for robot in self.robots]
+
+    @cached_property
+    def envelopes(self) -> list[Envelope]:
+        pairs = zip(self.robots, self.statistics, strict=True)
+        return [each.envelope or estimated_envelope(robot, each, self.codec.horizon) for robot, each in pairs]
 
     @cached_property
     def state_encoders(self) -> list[StateEncoder]:
@@ -85,7 +102,7 @@ class Processor:
 
     @property
     def vocab_size(self) -> int:
-        return self.codec.vocabulary.size + len(self.robots) + (self.tasks.vocab_size if self.tasks else 0)
+        return self.codec.vocabulary.size + len(self.robots) + self.tasks.size
 
     @property
     def shape(self) -> tuple[np.ndarray, bool, tuple[int, int]]:
@@ -93,11 +110,17 @@ class Processor:
         widths = self.columns["observations"][-1], self.columns["cursors"][-1]
         return self.codec.vocabulary.features(), self.settings.motion_embeddings, widths
 
+    @property
+    def acting(self) -> dict[str, Any]:
+        """The part of the stored JSON that `with_settings` can change."""
+        return {"settings": to_dict(self.settings), "robots": to_dict(self.robots)}
+
     def write(self, folder: Path) -> dict[str, Any]:
         """Write the codec and the tasks' tokenizer. Returns the JSON that `read` needs beside them."""
         write_codec(folder, self.codec)
-        content = {name: to_dict(getattr(self, name)) for name in ("settings", "robots", "statistics")}
-        return content | {"codec": self.codec.fingerprint, "tasks": write_tokenizer(folder, self.tasks)}
+        content = self.acting | {"statistics": to_dict(self.statistics)}
+        content |= {"task_texts": to_dict(self.tasks.texts), "untold_task": self.tasks.untold}
+        return content | {"codec": self.codec.fingerprint, "tasks": write_tokenizer(folder, self.tasks.tokenizer)}
 
     @classmethod
     def read(cls, folder: Path, content: Any) -> "Processor":
@@ -115,7 +138,8 @@ class Processor:
             spec.fingerprint == record.codec,
             f"The codec in {folder} is not the one that this policy was trained with: its ids would mean other motion.",
         )
-        processor = cls(record.settings, spec, record.robots, record.statistics, read_tokenizer(folder, record.tasks))
+        tasks = TaskVocabulary(read_tokenizer(folder, record.tasks), record.task_texts, record.untold_task)
+        processor = cls(record.settings, spec, record.robots, record.statistics, tasks)
         if not (
             0 < len(record.robots) == len(record.statistics)
             and record.settings.horizon == spec.horizon <= MAX_CHUNK_CELLS
@@ -180,6 +204,8 @@ class _PolicyRecord:
     statistics: tuple[Statistics, ...]
     codec: str
     tasks: TokenizerRecord | None
+    task_texts: tuple[str, ...] | None = None
+    untold_task: str | None = None
 
 
 def _is_consistent(robot: Robot, statistics: Statistics, coder: Coder) -> bool:
@@ -190,6 +216,10 @@ def _is_consistent(robot: Robot, statistics: Statistics, coder: Coder) -> bool:
     return (
         settings.name is not None
         and all(len(normalizer.centers) == len(normalizer.gains) == width for normalizer, width in widths)
+        and all(normalizer.clips is None or len(normalizer.clips) == width for normalizer, width in widths)
+        and (statistics.envelope is None or statistics.envelope.fits(robot, coder.horizon))
+        and (robot.action_names is None or len(robot.action_names) == robot.space.width)
+        and (robot.state_names is None or len(robot.state_names) == robot.state_width)
         and all(column in states for columns in (settings.angles, *settings.offsets) for column in columns)
         and all(column == -1 or column in states for column in (*settings.anchor, *robot.matching))
         and len(robot.matching) == len(statistics.max_step) == robot.space.width

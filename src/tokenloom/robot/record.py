@@ -17,6 +17,7 @@ class PolicySettings:
     noise: float
     execute: int
     temperature: float
+    smooth: bool = False  # An older policy was stored without this setting.
 
     def __post_init__(self) -> None:
         PolicyConfig(**asdict(self))  # This checks each value's range.

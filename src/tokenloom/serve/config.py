@@ -27,12 +27,14 @@ class ServeConfig:
     max_queue: int = 64
     """The most sequences that may wait for a place in the batch. For a policy, it limits the open connections."""
     execute: int | None = None
-    """The number of actions in each answer of a policy, all of which the client must execute. Default: the policy's."""
+    """The frames that a policy's client executes of each answer, which then has just so many. Default: the policy's."""
     stepwise: bool = False
     """Make a policy answer each observation with one action, as `Policy.act` does, so that it sees every frame."""
+    max_states: int = 64
+    """The most states that one message to a policy may have, since other robots wait while it is answered."""
 
     def __post_init__(self) -> None:
-        for name in ("max_body_bytes", "max_prompt_tokens", "max_new_tokens", "max_batch", "max_queue"):
+        for name in ("max_body_bytes", "max_prompt_tokens", "max_new_tokens", "max_batch", "max_queue", "max_states"):
             require_integer(f"--{name.replace('_', '-')}", getattr(self, name))
         require(0 <= self.port < 1 << 16, f"--port must be between 0 and 65535, not {self.port}.")
 

@@ -7,9 +7,10 @@ import asyncio
 import contextlib
 import copy
 import logging
+import math
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from typing import Any
 
 import msgpack
@@ -17,27 +18,36 @@ import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.inference.policy.policy import Policy, warm_up
+from tokenloom.inference.policy.policy import MAX_FRAMES, Policy, is_older, warm_up
+from tokenloom.robot.observation import read_observation
 from tokenloom.serve.config import ServeConfig
 
 log = logging.getLogger(__name__)
 
 _RESET_KEYS = ("command", "robot", "seed")
+_LONGEST_CLIENT_HORIZON = 50  # The chunk length of openpi's own models, which its clients therefore stay within.
 
 
 def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
     router, worker = APIRouter(), ThreadPoolExecutor(1)  # Inference runs in one thread, off the event loop.
     connections: set[Connection] = set()
-    policy.execute = policy.execute if config.execute is None else config.execute
-    require(1 <= policy.execute <= policy.horizon, f"--execute must be between 1 and the horizon, {policy.horizon}.")
+    if config.execute is not None:
+        require(1 <= config.execute <= MAX_FRAMES, f"--execute must be between 1 and {MAX_FRAMES:,}.")
+        policy.execute = min(config.execute, policy.horizon)
+    expected = 1 if config.stepwise else config.execute or policy.execute
+    # openpi's clients take as many frames as they like, and fail in mid-motion on an answer that has fewer.
+    is_open = not (config.stepwise or config.execute) and not is_older(policy)
+    frames = max(policy.horizon, _LONGEST_CLIENT_HORIZON) if is_open else expected
+    if expected > policy.horizon:
+        log.warning(f"The policy plans {policy.horizon} frames, so the rest of each answer holds the robot still.")
     warm_up(policy)
-    metadata = {"model": name, "robots": policy.robots, "action_horizon": 1 if config.stepwise else policy.execute}
+    metadata = {"model": name, "robots": policy.robots, "action_horizon": expected, "answer_frames": frames}
 
     @router.websocket("/")
     async def serve_client(socket: WebSocket) -> None:
         if len(connections) >= config.max_queue:
             return await socket.close(1013, "Too many connections.")
-        connections.add(connection := Connection(policy, config.stepwise))
+        connections.add(connection := Connection(policy, config, frames, expected))
         try:
             await socket.accept()
             await socket.send_bytes(msgpack.packb(metadata))
@@ -48,6 +58,7 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
             return None
         finally:
             connections.discard(connection)
+            connection.log_interventions()
 
     return router
 
@@ -55,8 +66,10 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
 class Connection:
     """One client's episode. The network is shared with the other connections."""
 
-    def __init__(self, policy: Policy, stepwise: bool) -> None:
-        self._policy, self._stepwise, self._begun = copy.copy(policy), stepwise, False
+    def __init__(self, policy: Policy, config: ServeConfig, frames: int, expected: int) -> None:
+        """Each answer has `frames` actions, of which the client is `expected` to execute some."""
+        self._policy, self._config, self._frames, self._expected = copy.copy(policy), config, frames, expected
+        self._policy.interventions, self._begun = Counter(), False
         self._policy.reset()
 
     def answer(self, message: bytes | None) -> bytes | str:
@@ -70,21 +83,32 @@ class Connection:
             log.exception("The policy failed.")
             return "The policy failed. The server's log says why."
         array = {b"__ndarray__": True, b"data": actions.tobytes(), b"dtype": actions.dtype.str, b"shape": actions.shape}
-        return msgpack.packb({"actions": array, "server_timing": {"infer_ms": 1000 * (time.perf_counter() - start)}})
+        timing, counts = {"infer_ms": 1000 * (time.perf_counter() - start)}, dict(self._policy.interventions)
+        return msgpack.packb({"actions": array, "server_timing": timing, "interventions": counts})
+
+    def log_interventions(self) -> None:
+        if counts := ", ".join(f"{kind} {count:,}" for kind, count in self._policy.interventions.items()):
+            log.info(f"A client has left. The safety limits stepped in: {counts}.")
 
     def _act(self, observation: dict[str, Any]) -> np.ndarray:
         policy, reset = self._policy, observation.get("reset")
         require(reset is None or isinstance(reset, int), "reset must be true or false.")
+        count, most = (
+            max(math.prod(array.shape[:-1]) for array in read_observation(observation)[0]),
+            self._config.max_states,
+        )
+        require(count <= most, f"The message has {count:,} states, and the limit is {most:,}. --max-states raises it.")
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
         if reset or (options and not self._begun):
             policy.reset(**options)
             self._begun = False
-        if self._stepwise:
-            frames = [policy.act(observation)]
+        if self._config.stepwise:
+            actions = policy.act(observation)[None]
         else:
-            frames = list(islice(policy.stream(observation, observation.get("executed")), policy.execute))
+            chunk = policy.plan(observation, observation.get("executed"), frames=self._frames, expected=self._expected)
+            actions = np.moveaxis(chunk, -2, 0)  # Frames come first, also in a batch.
         self._begun = True  # Only now, since an observation that was refused does not begin an episode.
-        return np.stack(frames)
+        return actions
 
 
 def _unpack(message: bytes | None) -> dict[str, Any]:

@@ -95,6 +95,12 @@ class RunFolder:
         return file
 
 
+def run_around(model: Path) -> "RunFolder | None":
+    """The run that has this `model/` folder in one of its checkpoints, if any has."""
+    checkpoints = model.absolute().parent.parent
+    return RunFolder(checkpoints.parent) if checkpoints.name == CHECKPOINTS and is_run(checkpoints.parent) else None
+
+
 def is_run(folder: Path) -> bool:
     record = folder / RUN_RECORD
     return record.is_file() and b"tokenloom" in record.read_bytes()

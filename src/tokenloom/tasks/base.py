@@ -132,8 +132,12 @@ class Task(ABC):
 
     sections: ClassVar[tuple[str, ...]] = ()
     """The sections of the settings that only this task reads. The other tasks refuse them."""
+    data_settings: ClassVar[tuple[str, ...]] = ()
+    """Likewise, the settings of the `data` section that only this task reads."""
     asset: ClassVar[str | None] = None
     """The entry of model.json that `save_assets` writes. It marks a stored model as this task's."""
+    load_options: ClassVar[tuple[str, ...]] = ()
+    """The arguments of `tokenloom.load` that only this task takes."""
     defaults: ClassVar[Defaults] = Defaults()
     scores: ClassVar[tuple[str, ...]] = ()
     """Validation metrics that are better when higher. The best checkpoint by each is saved and kept."""
@@ -187,6 +191,10 @@ class Task(ABC):
 
     def data_identity(self) -> DataIdentity:
         return DataIdentity(self.store.fingerprint, f"{self.training_tokens:,} training tokens")
+
+    def way_on(self, checkpoint: Checkpoint) -> str | None:
+        """The advice to give when a run cannot resume because its data has changed, if that is not to branch."""
+        return None
 
     def example_lengths(self) -> ExampleLengths | None:
         """None if the data is cut into examples of whatever context the model has."""

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Located, Origin
+from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
-from tokenloom.core.settings import fill, to_dict
+from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
 from tokenloom.data.store import Split, StoreWriter
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
@@ -40,9 +42,17 @@ _EVALUATED_CHUNKS = 1024
 _NEW_TASK_TOKENS = 64  # The context has this much room for a longer task text than any in the data.
 
 
+@dataclass(frozen=True)
 class Imitation(Task):
+    continues: bool = False
+    """Whether the run goes on from a checkpoint."""
+    trains: bool = True
+    """False if the store is only written to be scored, and so must not change the policy's processor."""
+
     sections = ("robot", "policy", "rollout")
+    data_settings = ("episodes", "exclude_episodes", "validation_episodes", "only_successes", "clip_spikes")
     asset = "policy"
+    load_options = ("limits", "robot", "temperature", "execute", "smooth")
     defaults = Defaults(min_tokens=3_000_000, max_epochs=40, fine_tunes=False)  # Policies improve over many epochs.
     scores = ("rollout_score",)
 
@@ -62,27 +72,46 @@ class Imitation(Task):
             "Robot data takes no tokenizer settings. Set data.kind if it is text.",
         )
         require(not self.config.data.skip_bad_records, "data.skip_bad_records is for text and chats, not episodes.")
-        return self
+        # Faster motion takes more tokens. Positions have no weights, so the context of a trained policy can grow.
+        config = self.config
+        if origin and not continues:
+            config = replace(
+                config, model=replace(config.model, max_context=None), policy=fill(config.policy, smooth=True)
+            )
+        return replace(self, config=config, continues=continues)
 
     def store_writer(self, origin: Origin | None) -> StoreWriter:
         from tokenloom.data.robot.writer import EpisodeWriter
 
         config = self.config
-        return EpisodeWriter(config.data, config.robot, self._inherited_processor(origin) if origin else config.policy)
+        processor = self._inherited_processor(origin) if origin else config.policy
+        return EpisodeWriter(config.data, config.robot, processor, widens=self.trains)
 
     def with_store_choices(self) -> Self:
         config = super().with_store_choices().config
         stored = parse_record(self.store.record.get("policy"), PolicySummary, self.folder).settings
-        return replace(self, config=replace(config, policy=fill(config.policy, **to_dict(stored))))
+        model = config.model
+        if model.vocab_size and model.vocab_size < self.store.vocab_size:  # New tasks have added tokens.
+            model = replace(model, vocab_size=self.store.vocab_size)
+        if self.continues and model.context:
+            # If the episodes have changed, a branch takes the longer context, and a resume names the change.
+            model = replace(model, context=max(model.context, self._needed_context()))
+        return replace(self, config=replace(config, model=model, policy=fill(config.policy, **to_dict(stored))))
+
+    def way_on(self, checkpoint: Checkpoint) -> str:
+        return (
+            "To fine-tune its weights on these episodes, with limits and scaling that cover them, give the same "
+            f"settings and: --init {checkpoint.path} --out NEW_FOLDER"
+        )
+
+    def data_identity(self) -> DataIdentity:
+        frames, episodes = (self.store.count("train", what) for what in ("frames", "documents"))
+        return replace(super().data_identity(), size=f"{frames:,} frames in {episodes:,} training episodes")
 
     def example_lengths(self) -> ExampleLengths:
-        """The context must hold the longest chunk that the grammar allows, after any prompt."""
-        processor, asked = self.processor, self.config.model.context
-        lengths = ExampleLengths.of(self._datasets.train.lengths, self._datasets.validation.lengths)
-        room = max(each.max_tokens for each in processor.statistics) + processor.settings.history
-        needed = room + lengths.context + _NEW_TASK_TOKENS if processor.tasks else max(room, lengths.context)
+        asked, needed = self.config.model.context, self._needed_context()
         require(not asked or asked >= needed, f"model.context must be at least {needed}, for the longest chunk.")
-        return replace(lengths, context=needed)
+        return replace(self._lengths, context=needed)
 
     def datasets(self, context_length: int) -> Datasets[RobotDataset]:
         return self._datasets
@@ -91,13 +120,9 @@ class Imitation(Task):
     def processor(self) -> Processor:
         """The store's processor, with the settings that a run may change, such as temperature and action limits."""
         config, dataset = self.config, self._datasets.train
-        acting = {name: value for name, value in to_dict(config.policy).items() if may_change(PolicyConfig, name)}
-        robots = list(dataset.processor.robots)
-        for source, stored in zip(config.data.sources, dataset.sources, strict=True):
-            given, robot = vars(source.robot or config.robot), robots[stored.robot]
-            limits = {name: value for name, value in given.items() if value and may_change(RobotConfig, name)}
-            robots[stored.robot] = replace(robot, settings=replace(robot.settings, **limits))
-        return replace(dataset.processor, settings=replace(dataset.processor.settings, **acting), robots=tuple(robots))
+        pairs = zip(config.data.sources, dataset.sources, strict=True)
+        robots = {stored.robot: source.robot or config.robot for source, stored in pairs}
+        return dataset.processor.with_settings(config.policy, robots)
 
     def build_network(self, seed: int) -> PolicyNetwork:
         from tokenloom.models.build import build_policy
@@ -120,6 +145,7 @@ class Imitation(Task):
             anchor = "its state" if robot.settings.anchor else f"the previous command, and the first from {start}"
             anchor = f"; chunks start from {anchor}" if robot.anchored else ""
             yield f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}"
+        store.log_notes(self.config.data.source_names)
         if cameras := parse_record(store.record.get("cameras"), list[str], self.folder):
             log.warning(f"The cameras ({', '.join(cameras)}) are not used: a policy sees state and text only.")
 
@@ -148,10 +174,15 @@ class Imitation(Task):
 
     @classmethod
     def load(cls, found: Located, device: torch.device, **options: Any) -> Policy:
+        from tokenloom.inference.policy.acting import current_processor, with_limits
         from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.inference.policy.policy import Policy
 
-        return Policy(ActionSampler.load(found, device))
+        assert found.folder
+        processor = with_limits(current_processor(found.folder), options.get("limits") or {}, options.get("robot"))
+        acting = {name: options.get(name) for name in ("temperature", "execute", "smooth")}
+        processor = processor.with_settings(from_dict(PolicyConfig, acting, "policy."), {})
+        return Policy(ActionSampler.load(found, device, processor), options.get("robot"))
 
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.data.robot.dataset import RobotDataset
@@ -162,7 +193,7 @@ class Imitation(Task):
         sampler = ActionSampler.load(found, device)
         robot, *others = sampler.processor.robots
         require(not (others and self.config.data.sources), "A policy of several robots is evaluated on its own split.")
-        replace(self, config=replace(self.config, robot=robot.asked)).open_for_evaluation(found.folder)
+        replace(self, config=replace(self.config, robot=robot.asked), trains=False).open_for_evaluation(found.folder)
         examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
         loss = summed_loss(sampler.network, examples, int(examples.lengths.max()), device) / tokens
         errors = chunk_errors(sampler, examples, _EVALUATED_CHUNKS)
@@ -181,12 +212,25 @@ class Imitation(Task):
         train = RobotDataset(self.store, "train", self.config.policy.noise)
         return Datasets(train, RobotDataset(self.store, "validation"))
 
+    @cached_property
+    def _lengths(self) -> ExampleLengths:
+        return ExampleLengths.of(self._datasets.train.lengths, self._datasets.validation.lengths)
+
+    def _needed_context(self) -> int:
+        """The context must hold the longest chunk that the grammar allows, after any prompt."""
+        processor, longest = self._datasets.train.processor, self._lengths.context
+        room = max(each.max_tokens for each in processor.statistics) + processor.settings.history
+        return room + longest + _NEW_TASK_TOKENS if processor.tasks.tokenizer else max(room, longest)
+
     def _inherited_processor(self, origin: Origin) -> Processor:
-        """Weights keep the codec and the normalization that they were trained with."""
+        """Weights keep the codec and the normalization that they were trained with, and their run's limits."""
+        from tokenloom.inference.policy.acting import current_processor
         from tokenloom.robot.fit import disagreements
         from tokenloom.robot.processor import Processor
 
-        processor = Processor.read(origin.path, origin.assets["policy"])
+        processor = (
+            Processor.read(origin.path, origin.assets["policy"]) if self.continues else current_processor(origin)
+        )
         stored = to_dict(processor.settings)
         changes = [
             f"policy.{name}: {stored[name]} -> {value}"

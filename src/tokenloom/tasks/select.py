@@ -39,6 +39,8 @@ def with_kind(config: TrainConfig, origin: Origin | None) -> TrainConfig:
     for kind in TASKS:
         foreign = [name for name in get_task(kind).sections if name not in task.sections]
         given = [name for name in foreign if getattr(config, name) != getattr(TrainConfig, name)]
+        foreign = [name for name in get_task(kind).data_settings if name not in task.data_settings]
+        given += [f"data.{name}" for name in foreign if getattr(config.data, name)]
         require(not given, f"The settings of {', '.join(given)} are for {kind} data.")
     trained_on = kind_of_model(origin)
     require(not origin or get_task(trained_on).asset == task.asset, f"These weights were trained on {trained_on} data.")

@@ -176,7 +176,7 @@ def _load_start(model: nn.Module, run: PreparedRun, seed: int) -> None:
         fill_network(model, locate(run.lora.base), may_grow=bool(run.lora.tokens))
         add_adapters(model, config.lora, run.lora.tokens, seed)
     elif config.init and not run.checkpoint:
-        fill_network(model, locate(config.init), may_grow=bool(config.tokenizer.special_tokens))
+        fill_network(model, locate(config.init), may_grow=True)
     if run.checkpoint:
         load_weights(model, run.checkpoint.path / "model" / WEIGHTS)
 

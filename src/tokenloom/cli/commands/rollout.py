@@ -2,14 +2,17 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import tyro
+
+from tokenloom.cli.policy_flags import PolicyFlags, load_options
 from tokenloom.cli.shared import DeviceFlags, OutputFlags, print_result
 from tokenloom.core.errors import InputError, require
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(OutputFlags, DeviceFlags):
+class Arguments(PolicyFlags, OutputFlags, DeviceFlags):
     """Run a policy in a Gymnasium environment. The score is the mean of each episode's best reward."""
 
     env: str
@@ -28,10 +31,8 @@ class Arguments(OutputFlags, DeviceFlags):
     """The task instruction to give a policy that has learned several tasks."""
     command: tuple[float, ...] | None = None
     """The action in force before the first step, for a policy with absolute actions and no matching state columns."""
-    robot: str | None = None
-    """The name of the robot to drive, for a policy that was trained on several."""
-    temperature: float | None = None
-    """The sampling temperature of action tokens. 0 is greedy decoding. Default: the one saved in the policy."""
+    execute: Annotated[int | None, tyro.conf.arg(aliases=["--policy.execute"])] = None
+    """The frames of an action chunk that are executed before the policy plans again. Default: the policy's own."""
 
 
 def run(arguments: Arguments) -> None:
@@ -40,15 +41,15 @@ def run(arguments: Arguments) -> None:
     from tokenloom.inference.policy.rollout import rollout
     from tokenloom.tasks.trained.load import load_policy
 
-    policy = load_policy(arguments.model, rule=arguments.rule, device=arguments.device)
-    if arguments.temperature is not None:
-        policy.temperature = arguments.temperature
-    # `rollout` passes the last three on to the policy's `reset`.
-    names = ("episodes", "seed", "max_steps", "video", "task", "command", "robot")
+    acting = load_options(arguments) | {"execute": arguments.execute}
+    policy = load_policy(arguments.model, rule=arguments.rule, device=arguments.device, **acting)
+    # `rollout` passes the last two on to the policy's `reset`.
+    names = ("episodes", "seed", "max_steps", "video", "task", "command")
     flags = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
     values = asdict(rollout(policy, arguments.env, options=options, **flags))
+    values["interventions"] = dict(policy.interventions)
     if not arguments.json:  # The score of each episode would flood the table.
-        del values["scores"]
+        values |= {"scores": None, "interventions": values["interventions"] or "none"}
     print_result(values, arguments.json)
 
 

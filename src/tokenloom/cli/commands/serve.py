@@ -3,18 +3,24 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
+import tyro
+
+from tokenloom.cli.policy_flags import PolicyFlags, load_options
 from tokenloom.cli.shared import InferenceFlags
 from tokenloom.core.errors import import_extra, require
 from tokenloom.serve.config import ServeConfig, is_loopback
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(ServeConfig, InferenceFlags):
+class Arguments(PolicyFlags, ServeConfig, InferenceFlags):
     """Serve a text model over an OpenAI-compatible API, or a policy over openpi's WebSocket protocol."""
 
     name: str | None = None
     """The model name that the server reports to its clients. Default: the last part of the model's path."""
+    execute: Annotated[int | None, tyro.conf.arg(aliases=["--policy.execute"])] = None
+    """The frames that a policy's client executes of each answer, which then has just so many. Default: the policy's."""
 
 
 def run(arguments: Arguments) -> None:
@@ -28,5 +34,7 @@ def run(arguments: Arguments) -> None:
     from tokenloom.serve import server
     from tokenloom.tasks.trained.load import load
 
-    model = load(arguments.model, rule=arguments.rule, device=arguments.device, int8=arguments.int8)
+    model = load(
+        arguments.model, rule=arguments.rule, device=arguments.device, int8=arguments.int8, **load_options(arguments)
+    )
     server.run(model, arguments.name or Path(arguments.model).absolute().name, arguments)

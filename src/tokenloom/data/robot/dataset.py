@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from tokenloom.data.store import StoreDataset, mapped
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
 from tokenloom.storage.records import parse_record
+
+T = TypeVar("T")
 
 _HISTORY_DROPOUT = 0.1  # The share of training examples that lose their history, since `Policy.plan` may have none.
 
@@ -118,15 +121,15 @@ class RobotDataset(StoreDataset):
             frames = mapped(folder / f"{number}.frames", "<f8", robot.space.width + robot.state_width)
             chunks = mapped(folder / f"{stem}.chunks", "<i8", 6)
             starts = mapped(folder / f"{stem}.starts", "<f8", len(robot.geometry.origin) + len(robot.geometry.grid))
-            tasks, tokens = _read_tasks(folder / f"{number}.tasks"), self.store.tokens(number, self.split)
+            tasks, tokens = read_json(folder / f"{number}.tasks", list[str]), self.store.tokens(number, self.split)
             sources.append(SourceFiles(index, tasks, frames, tokens, chunks, starts))
         if self.store.vocab_size != processor.vocab_size or not all(s.is_in_bounds() for s in sources):
             raise damaged
         return sources
 
 
-def _read_tasks(path: Path) -> list[str]:
+def read_json(path: Path, schema: type[T]) -> T:
     try:
-        return parse_record(json.loads(path.read_bytes()), list[str], path)
+        return parse_record(json.loads(path.read_bytes()), schema, path)
     except (FileNotFoundError, json.JSONDecodeError, UnicodeError, RecursionError):
         raise DamagedError(f"{path} is damaged: it is missing, or is not valid JSON.") from None

@@ -1,42 +1,69 @@
 """From robot data to a store: the episodes as they are, and the tokens of the chunk that begins at each frame."""
 
-import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tokenloom.actions.geometry.paths import Geometry, offsets_of
+from tokenloom.actions.space import ActionSpace, as_space
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.settings import fill, to_dict
-from tokenloom.data.config import DataConfig, SourceConfig
-from tokenloom.data.splits import held_out_episodes, validation_share
-from tokenloom.data.store import Split, Store, StoreWriter, mapped, split_file, token_dtype
+from tokenloom.data.config import DataConfig
+from tokenloom.data.robot.sources import Source, SourceReader, copy_frames, digest, with_splits
+from tokenloom.data.robot.table import EpisodeRow, write_episode_rows
+from tokenloom.data.splits import validation_share
+from tokenloom.data.store import SPLITS, Split, Store, StoreWriter, split_file, token_dtype
+from tokenloom.robot.chunks import episode_chunks
+from tokenloom.robot.cleaning import IdleTrimmer, SpikeFilter, trimmed
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
-from tokenloom.robot.fit import check_episode, episode_chunks, fit_processor
+from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.fit import check_episode, check_space, fit_processor
+from tokenloom.robot.modalities.task import tasks_of
 from tokenloom.robot.processor import Processor
-from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.robot.episodes import Episode, read_episodes, read_joined_episodes
+from tokenloom.robot.widen import widen_processor
+from tokenloom.sources.robot.episodes import Episode
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    """One episode of a store."""
+
+    row: EpisodeRow
+    used: Episode
+    """The frames that become examples."""
+    first: int
+    """The row of the frames file at which those begin."""
+    clean: Episode
+    """The same frames without their spikes. Limits and scaling are fitted to these."""
+
+
 class EpisodeWriter(StoreWriter):
-    """Writes a robot store with a given processor, or with one that it fits on the training split from settings."""
+    """Writes a robot store, with a processor that it fits on the training split from settings, or with a given one.
+
+    With `widens`, a given processor is first widened to the training split.
+    """
 
     kind = "robot"
 
-    def __init__(self, data: DataConfig, robot: RobotConfig, processor: Processor | PolicyConfig) -> None:
-        self._sources, self._processor = data.sources, processor
-        self._by_content = data.with_defaults().file_order == "content"
-        self._robots = [source.robot or robot for source in data.sources]
+    def __init__(
+        self, data: DataConfig, robot: RobotConfig, processor: Processor | PolicyConfig, widens: bool = True
+    ) -> None:
+        self._data, self._robot, self._processor, self._widens = data.with_defaults(), robot, processor, widens
+        self._known = processor.robots if isinstance(processor, Processor) else ()
         has_own = data.validation_path or all(source.validation_path for source in data.sources)
-        self._share = 0.0 if has_own else validation_share(data.validation)
-        self._asked = fingerprint([self._share, _binding(processor), list(map(_binding, self._robots))])
+        self._share = 0.0 if has_own or data.validation_episodes else validation_share(data.validation)
+        self._cleaning = [name for name in ("trim_idle", "clip_spikes") if getattr(self._data, name)]
+        robots = [_binding(source.robot or robot) for source in data.sources]
+        self._asked = fingerprint([self._share, _binding(processor), robots])
 
     def is_current(self, store: Store) -> bool:
         same_settings = self._asked == store.record.get("asked") or (
@@ -44,58 +71,97 @@ class EpisodeWriter(StoreWriter):
             and _binding(self._processor) == store.record.get("translator")
             and self._share == store.validation
         )
-        return same_settings and store.record.get("inputs") == [_digest(self._read(source)) for source in self._sources]
+        if not same_settings or self._cleaning != store.record.get("cleaning", []):
+            return False
+        reader = SourceReader(self._data, self._robot, self._known)
+        if store.record.get("inputs") == [digest(episodes) for _, episodes in reader]:
+            return True
+        if store.notes is None and any(source.is_corrected for source in reader.sources):
+            log.warning(
+                "An earlier tokenloom read these files wrongly. This run goes on with the episodes that it stored. To "
+                "train on them as they were recorded, start a new run, perhaps with --init from this one."
+            )
+            return True
+        return False
 
     def write(self, folder: Path) -> dict[str, Any]:
         log.info("Reading the episodes.")
-        sources = [_copy(folder, number, self._read(source)) for number, source in enumerate(self._sources)]
-        splits = [self._split(source, len(episodes)) for source, episodes in zip(self._sources, sources, strict=True)]
-        names, processor = _robot_names(self._robots, sources), self._processor
-        if isinstance(processor, PolicyConfig):
-            training = []
-            for name in dict.fromkeys(names):
-                own = [i for i, each in enumerate(names) if each == name]
-                episodes = [sources[i][n] for i in own for n in splits[i]["train"]]
-                training.append((fill(self._robots[own[0]], name=name), episodes))
-            processor = fit_processor(training, processor)
-        known = [robot.name for robot in processor.robots]
-        for name in names:
-            require(name in known, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, known)}")
-        counts = [
-            _encode(folder, n, processor, known.index(name), sources[n], splits[n]) for n, name in enumerate(names)
+        reader = SourceReader(self._data, self._robot, self._known)
+        recorded = [copy_frames(folder / f"{n}.frames", episodes) for n, (_, episodes) in enumerate(reader)]
+        sources, inputs = reader.sources, list(map(digest, recorded))
+        recorded = [with_splits(source, own, self._share) for source, own in zip(sources, recorded, strict=True)]
+        names = _robot_names([source.robot for source in sources], recorded)
+        prepared = [
+            self._prepare(folder / f"{n}.frames", source, recorded[n], self._known_robot(names[n]))
+            for n, source in enumerate(sources)
         ]
+        processor = self._fit(names, sources, prepared)
+        counts, numbers = [], {robot.name: number for number, robot in enumerate(processor.robots)}
+        for n, (name, source, own) in enumerate(zip(names, sources, prepared, strict=True)):
+            counts.append(_encode(folder, n, processor, numbers[name], own))
+            rows = [each.row for each in own] + [_row(e, left_out=reason) for e, reason in source.left_out]
+            write_episode_rows(folder, n, rows)
+            _note_episodes(source, rows, self._data)
+            _note_robot(source, recorded[n][0], processor.robots[numbers[name]])
         return {
             "kind": self.kind,
             "asked": self._asked,
             "validation": self._share,
+            "cleaning": self._cleaning,
             "sources": counts,
-            "inputs": list(map(_digest, sources)),
+            "inputs": inputs,
             "translator": _binding(processor),
-            "cameras": sorted({camera for episodes in sources for camera in episodes[0].cameras}),
+            "cameras": sorted({camera for episodes in recorded for camera in episodes[0].cameras}),
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
+            "notes": [list(map(asdict, source.notes.summary())) for source in sources],
         }
-
-    def _read(self, source: SourceConfig) -> Iterator[Episode]:
-        """The source's episodes, and then those of its validation data."""
-        paths = [source.path, *([source.validation_path] if source.validation_path else [])]
-        options = {"by_content": self._by_content, "split_files": False}
-        for episode in read_joined_episodes(paths, source.actions, source.states, source.encoding, Notes(), **options):
-            yield replace(episode, states=np.empty((len(episode.actions), 0))) if episode.states is None else episode
-
-    def _split(self, source: SourceConfig, count: int) -> dict[Split, list[int]]:
-        if source.validation_path:
-            own = read_episodes(source.validation_path, actions=source.actions, states=None, encoding=source.encoding)
-            held = np.arange(count) >= count - sum(1 for _ in own)
-        else:
-            held = held_out_episodes(count, self._share)
-        return {"train": np.flatnonzero(~held).tolist(), "validation": np.flatnonzero(held).tolist()}
 
     @staticmethod
     def is_sound(store: Store, source: int, split: Split) -> bool:
         """The data set checks what the rows hold, since that takes the processor."""
         whole = store.file_size(source, split, "chunks") == 48 * store.counts(source, split).frames
         return whole and store.file_size(source, split, "starts") >= 0
+
+    def _known_robot(self, name: str) -> Robot | None:
+        names = [robot.name for robot in self._known]
+        require(name in names or not names, f"The policy has no robot {name!r}. Set robot.name. {suggest(name, names)}")
+        return self._known[names.index(name)] if names else None
+
+    def _prepare(self, frames: Path, source: Source, episodes: list[Episode], known: Robot | None) -> list[_Prepared]:
+        """Find each episode's spikes and idle frames, by thresholds that the held-out episodes have no part in."""
+        first, given = episodes[0], source.robot
+        if known:
+            check_episode(known, first)
+            geometry = known.geometry
+        else:
+            space = as_space(given.space or ActionSpace.vector(first.actions.shape[1], tolerance=1))
+            check_space(space, first)
+            geometry = Geometry(space, given.fps or first.fps, None)
+        jumping = [column for c in geometry.components if c.kind != "linear" for column in c.columns]
+        despike = SpikeFilter.fit([e for e in episodes if e.split == "train"], [*jumping, *geometry.space.ignored])
+        cleaned = list(map(despike, episodes))
+        trim = IdleTrimmer.fit(geometry, [clean for clean, _ in cleaned if clean.split == "train"])
+        firsts, prepared = offsets_of([len(episode.actions) for episode in episodes]).tolist(), []
+        for episode, (clean, spikes), start in zip(episodes, cleaned, firsts, strict=False):
+            if spikes and self._data.clip_spikes:
+                _overwrite(frames, start, clean)
+                episode = clean
+            moving, count = trim(clean), len(episode.actions)
+            kept = moving if self._data.trim_idle else range(count)
+            idle = moving.start, count - moving.stop
+            row = _row(episode, split=episode.split, first=start, idle=idle, spikes=tuple(spikes))
+            prepared.append(_Prepared(row, trimmed(episode, kept), start + kept.start, trimmed(clean, kept)))
+        return prepared
+
+    def _fit(self, names: list[str], sources: list[Source], prepared: list[list[_Prepared]]) -> Processor:
+        training: dict[str, list[Episode]] = {name: [] for name in names}
+        for name, own in zip(names, prepared, strict=True):
+            training[name] += [each.clean for each in own if each.row.split == "train"]
+        if isinstance(self._processor, Processor):
+            return widen_processor(self._processor, training) if self._widens else self._processor
+        robots = [fill(sources[names.index(name)].robot, name=name) for name in training]
+        return fit_processor(list(zip(robots, training.values(), strict=True)), self._processor)
 
 
 def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
@@ -107,29 +173,6 @@ def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
     return values
-
-
-def _digest(episodes: Iterable[Episode]) -> str:
-    digest = hashlib.sha256()
-    for e in episodes:
-        digest.update(json.dumps([e.actions.shape, e.fps, e.task, e.action_names, e.state_names]).encode())
-        digest.update(np.asarray(e.actions, "<f8").tobytes() + np.asarray(e.states, "<f8").tobytes())
-    return digest.hexdigest()
-
-
-def _copy(folder: Path, source: int, episodes: Iterator[Episode]) -> list[Episode]:
-    """Write each frame's action and state as one row. The episodes that come back are views of that file."""
-    path, heads = folder / f"{source}.frames", []
-    with path.open("wb") as file:
-        for episode in episodes:
-            assert episode.states is not None
-            rows, width = np.hstack([episode.actions, episode.states]).astype("<f8"), episode.actions.shape[1]
-            file.write(rows.tobytes())
-            heads.append((replace(episode, actions=np.empty(0), states=None), len(rows)))
-    parts = np.split(mapped(path, "<f8", rows.shape[1]), np.cumsum([count for _, count in heads])[:-1])
-    return [
-        replace(e, actions=part[:, :width], states=part[:, width:]) for (e, _), part in zip(heads, parts, strict=True)
-    ]
 
 
 def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Episode]]) -> list[str]:
@@ -144,36 +187,79 @@ def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Epi
     return names
 
 
-def _encode(
-    folder: Path,
-    source: int,
-    processor: Processor,
-    number: int,
-    episodes: Sequence[Episode],
-    splits: dict[Split, list[int]],
-) -> dict[str, Any]:
+def _row(episode: Episode, **fields: Any) -> EpisodeRow:
+    return EpisodeRow(episode.name, len(episode.actions), tasks_of([episode]), episode.success, **fields)
+
+
+def _overwrite(frames: Path, first: int, episode: Episode) -> None:
+    rows = np.hstack([episode.actions, np.asarray(episode.states)]).astype("<f8")
+    with frames.open("r+b") as file:
+        file.seek(first * rows[0].nbytes)
+        file.write(rows.tobytes())
+
+
+def _note_episodes(source: Source, rows: Sequence[EpisodeRow], data: DataConfig) -> None:
+    notes, used = source.notes, [row for row in rows if row.split]
+    for reason, count in Counter(row.left_out for row in rows if row.left_out).items():
+        notes.remark(f"episode(s) are left out, because {reason}.", count)
+    notes.warn(
+        f"of {len(used):,} episode(s) failed, and are imitated all the same. --data.only-successes leaves them out.",
+        sum(row.success is False for row in used),
+    )
+    if data.only_successes:
+        notes.warn("episode(s) do not say whether they succeeded, and are kept.", sum(r.success is None for r in used))
+    idle = "idle frame(s), in which the robot waits at its start pose,"
+    if data.trim_idle:
+        notes.remark(f"{idle} are left out. --data.trim-idle false keeps them.", sum(sum(row.idle) for row in used))
+    else:
+        notes.warn(f"{idle} are trained on, so the policy may never start.", sum(sum(row.idle) for row in used))
+    if spiked := [row for row in used if row.spikes]:
+        spikes = f"frame(s) have a spike, such as frame {spiked[0].spikes[0]} of {spiked[0].name}."
+        count = sum(len(row.spikes) for row in spiked)
+        if data.clip_spikes:
+            notes.remark(f"{spikes} Each is replaced by the median of its neighbours.", count)
+        else:
+            notes.warn(
+                f"{spikes} The limits ignore them, but they are imitated. --data.clip-spikes removes them.", count
+            )
+
+
+def _note_robot(source: Source, episode: Episode, robot: Robot) -> None:
+    """Warn where a source, of which this is an episode, disagrees with its robot."""
+    if not robot.state_width:
+        source.notes.warn("source has no states, so the policy acts blindly. Name them with --data.states.")
+    if episode.fps and robot.settings.fps and abs(episode.fps / robot.settings.fps - 1) > 0.05:
+        rates = f"{episode.fps:g} frames a second, but {robot.name!r} acts at {robot.settings.fps:g}"
+        source.notes.warn(f"source is recorded at {rates}. Frames are not resampled.")
+    for own, known in ((episode.action_names, robot.action_names), (episode.state_names, robot.state_names)):
+        if own and known and own != known:
+            columns = f"{', '.join(own)}, which are taken in this order for those of {robot.name!r}: {', '.join(known)}"
+            source.notes.warn(f"source has the columns {columns}.")
+
+
+def _encode(folder: Path, source: int, processor: Processor, number: int, episodes: list[_Prepared]) -> dict[str, Any]:
     """Write the files of one source, whose robot is `number`, as `SourceFiles` describes them. Returns its record."""
     robot, coder = processor.robots[number], processor.coders[number]
-    firsts = np.cumsum([0, *(len(episode.actions) for episode in episodes)])
-    tasks = {task: place for place, task in enumerate(dict.fromkeys(episode.task for episode in episodes))}
+    tasks = {task: place for place, task in enumerate(tasks_of(each.used for each in episodes))}
     record: dict[str, Any] = {"robot": number}
     (folder / f"{source}.tasks").write_text(json.dumps(list(tasks)), encoding="utf-8")
-    for split, chosen in splits.items():
+    for split in SPLITS:
         paths = [split_file(folder, source, split, name) for name in ("tokens", "chunks", "starts")]
-        count = 0
+        chosen, count = [(each.used, each.first) for each in episodes if each.row.split == split], 0
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:
-            for place in chosen:
-                episode, frame = episodes[place], firsts[place]
+            for episode, first in chosen:
                 check_episode(robot, episode)
+                frame, length = 0, len(episode.actions)
+                places = np.broadcast_to([tasks[task] for task in episode.frame_tasks or [episode.task]], length)
                 for chunks, boundary in episode_chunks(robot, episode, coder.horizon):
                     state = coder.geometry.initial_state(len(chunks), boundary)
                     starts.write(np.hstack([state.points, state.steps]).astype("<f8").tobytes())
                     offsets = coder.horizon * np.arange(len(chunks) + 1)
                     ids, stops = coder.encode(chunks.reshape(offsets[-1], -1), offsets, state.points.copy(), state)
                     tokens.write(ids.astype(token_dtype(processor.vocab_size)).tobytes())
-                    spans = count + stops[:-1], count + stops[1:], frame + np.arange(len(chunks))
-                    row = np.broadcast_arrays(*spans, *firsts[place : place + 2], tasks[episode.task])
-                    table.write(np.column_stack(row).astype("<i8").tobytes())
+                    frames = frame + np.arange(len(chunks))
+                    spans = count + stops[:-1], count + stops[1:], first + frames, first, first + length
+                    table.write(np.column_stack(np.broadcast_arrays(*spans, places[frames])).astype("<i8").tobytes())
                     count, frame = count + len(ids), frame + len(chunks)
-        record[split] = {"tokens": count, "documents": len(chosen), "frames": int(np.diff(firsts)[chosen].sum())}
+        record[split] = {"tokens": count, "documents": len(chosen), "frames": sum(len(e.actions) for e, _ in chosen)}
     return record

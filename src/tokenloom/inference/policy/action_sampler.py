@@ -1,7 +1,7 @@
 """Constrained decoding of action chunks, in batches. Decoding is lazy: it stops at the last frame that is asked for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,11 +13,15 @@ from tokenloom.actions.streams import StreamDecoder
 from tokenloom.checkpoint.locate import Located
 from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.core.errors import require
+from tokenloom.inference.policy.acting import current_processor
 from tokenloom.models.build import build_policy
 from tokenloom.models.family import Shape, get_family, resolve_model
 from tokenloom.models.policy import PolicyNetwork
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
+from tokenloom.robot.safety import Limits
+
+_POSITIONS = 8192
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,25 @@ class ActionSampler:
         # For each robot, a grammar that allows no larger step than the training data has.
         pairs = zip(processor.coders, processor.statistics, strict=True)
         self.rules = [coder.rules_within(statistics.max_step, coder.horizon) for coder, statistics in pairs]
+        self.limits = list(map(Limits, processor.robots, processor.envelopes))
 
     @classmethod
-    def load(cls, found: Located, device: torch.device) -> "ActionSampler":
-        """Load a stored policy. A description that is too large for its weights is refused before anything is built."""
+    def load(cls, found: Located, device: torch.device, processor: Processor | None = None) -> "ActionSampler":
+        """Load a stored policy. A description that is too large for its weights is refused before anything is built.
+
+        `processor` is the policy's own, with other settings.
+        """
         assert found.folder
-        processor = Processor.read(found.folder.path, found.folder.assets["policy"])
+        processor = processor or current_processor(found.folder)
         settings, (features, motion, widths) = resolve_model(found.folder.settings), processor.shape
         width = get_family(settings.kind).embedding_width(settings)
         encoders = width * (width + sum(widths) + motion * features.shape[1])  # A lower bound on their parameters.
         fits = processor.vocab_size <= Shape.of(settings).vocab_size and encoders <= found.stored_parameters
         require(fits, f"{found.weights} does not fit the policy that is described beside it.")
         found.check_size(settings)
+        # Positions have no weights, so there may be as many as a longer task text or faster motion needs.
+        if get_family(settings.kind).has_position_limit:
+            settings = replace(settings, max_context=max(settings.positions, _POSITIONS))
         network = build_policy(settings, 0, features, motion, widths)
         load_weights(network, found.weights)
         return cls(network.to(device).eval(), processor)
@@ -75,8 +86,12 @@ class LazyChunk:
     _batch: "_DecodingBatch"
     _row: int
 
+    @property
+    def horizon(self) -> int:
+        return self._batch.horizon
+
     def frames(self, count: int) -> list[Floats]:
-        """The first `count` actions, clipped to the robot's limits."""
+        """The first `count` actions, as they are decoded."""
         while len(self._batch.frames[self._row]) < count:
             self._batch.step()
         return self._batch.frames[self._row][:count]
@@ -97,7 +112,7 @@ class _DecodingBatch:
         self._cursors = coder.cursors(start)  # The grammar advances them in place.
         self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
         self._decoders = [StreamDecoder(coder, query.start, None) for query in queries]
-        self._limits = processor.robots[robot].limits
+        self.horizon = coder.horizon
         self._tokens: Integers | None = None  # Each row's latest token, or None before the prefill.
         self.frames: list[list[Floats]] = [[] for _ in queries]
 
@@ -111,7 +126,7 @@ class _DecodingBatch:
         self._tokens = tokens = np.where(self._grammar.mask(), scores, -np.inf).argmax(axis=1)
         self._grammar.advance(tokens)
         for row in active:
-            self.frames[row] += list(self._decoders[row].push(tokens[row]).clip(*self._limits))
+            self.frames[row] += list(self._decoders[row].push(tokens[row]))
 
     @torch.no_grad()
     def _logits(self) -> np.ndarray:

@@ -2,9 +2,8 @@
 
 import contextlib
 import secrets
-from collections import deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,23 +13,11 @@ from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery, LazyChunk
+from tokenloom.inference.policy.controller import Controller
+from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.robot.observation import Observation, read_observation
 
-
-@dataclass
-class _Episode:
-    """What the policy remembers of one environment's episode."""
-
-    robot: int
-    seed: int
-    task: str | None
-    command: Floats | None  # The command that `reset` was given.
-    history: deque[Floats]
-    commands: list[Floats] = field(default_factory=list)  # The last two that were executed before `chunk`.
-    chunk: LazyChunk | None = None
-    chunk_count: int = 0  # The chunks so far. With `seed`, it seeds the next one.
-    executed: int = 0  # The frames of `chunk` that count as executed.
-    seen: int = 0  # The observations since `chunk` was planned.
+MAX_FRAMES = 1000
 
 
 class Policy:
@@ -40,14 +27,18 @@ class Policy:
     have the same leading axis. A batch keeps its size until the next `reset`.
     """
 
-    def __init__(self, sampler: ActionSampler) -> None:
-        self._sampler, self._processor = sampler, sampler.processor
+    def __init__(self, sampler: ActionSampler, robot: str | None = None) -> None:
+        self._sampler, self._processor, self._default_robot = sampler, sampler.processor, robot
         self.horizon: int = self._processor.codec.horizon
         """The action horizon: the number of frames in an action chunk."""
         self.execute: int = self._processor.settings.execute
         """The execution horizon: the number of frames that `act` takes from a chunk before it plans again."""
         self.temperature: float = self._processor.settings.temperature
         """The sampling temperature of action tokens. 0 is greedy decoding."""
+        self.smooth: bool = self._processor.settings.smooth
+        """Whether the decoded actions are smoothed."""
+        self.interventions: Counter[str] = Counter()
+        """How often the safety limits have stepped in, by kind. `reset` does not clear it."""
         self.reset()
 
     @property
@@ -69,13 +60,14 @@ class Policy:
         `command` is where absolute actions start from, if no state columns say so. `command`, `task` and `seed` are
         one value for all environments, or one for each. `robot` is needed if several have equally wide states.
         """
+        robot = robot or self._default_robot
         require(robot in (None, *self.robots), f"There is no robot {robot!r}. {suggest(str(robot), self.robots)}")
         integers = seed is None or all(isinstance(each, int | np.integer) for each in np.array(seed, object).flat)
         require(integers, "seed must be an integer, or one for each environment.")
         options = command, task, secrets.randbits(63) if seed is None else seed
         if rows is None:
             self._options, self._robot = options, None if robot is None else self.robots.index(robot)
-            self._episodes: list[_Episode] = []
+            self._episodes: list[Controller] = []
             return
         require(all(0 <= row < len(self._episodes) for row in rows), f"The batch has {len(self._episodes)} rows.")
         # The robot is unknown only before the first observation, when there are no rows.
@@ -87,69 +79,84 @@ class Policy:
     def act(self, observation: Any) -> Floats:
         """The next action. Call it once for each frame: it plans a new chunk after every `execute` frames."""
         batched = self._record(observation)
-        self._replan([e for e in self._episodes if e.chunk is None or e.executed >= self.execute])
+        self._replan([e for e in self._episodes if e.chunk is None or e.is_stale or e.executed >= self.execute])
         return self._take(batched)
 
-    def plan(self, observation: Any, executed: int | None = None) -> Floats:
+    def plan(
+        self, observation: Any, executed: int | None = None, *, frames: int | None = None, expected: int | None = None
+    ) -> Floats:
         """A whole action chunk (horizon, D), which continues from the last chunk's first `executed` frames.
 
-        By default, `execute` frames of a chunk from `plan` count as executed.
+        `frames` gives the chunk another length. Those past the horizon hold the robot still. Unless the next call
+        or the measured pose says otherwise, `expected` of them count as executed, and by default `execute`.
         """
-        frames = list(self.stream(observation, executed))
+        frames = self.horizon if frames is None else frames
+        expected = self.execute if expected is None else expected
+        require_integer("frames", frames)
+        require_integer("expected", expected, 0)
+        require(frames <= MAX_FRAMES, f"A plan may have at most {MAX_FRAMES:,} frames.")
+        batched = self._begin_chunk(observation, executed)
+        actions = [self._take(batched) for _ in range(frames)]
         for episode in self._episodes:
-            episode.executed = self.execute
-        return np.stack(frames, axis=-2)
+            episode.executed, episode.is_guess = min(expected, frames), True
+        return np.stack(actions, axis=-2)
 
     def stream(self, observation: Any, executed: int | None = None) -> Iterator[Floats]:
         """The frames of an action chunk, each as soon as it is decoded. Those that are taken count as executed."""
-        if executed is not None:
-            require_integer("executed", executed, 0)
-            require(executed <= self.horizon, f"executed cannot exceed the horizon, {self.horizon}.")
-        batched = self._record(observation)
-        for episode in self._episodes:
-            episode.executed = episode.executed if executed is None else executed
-        self._replan(self._episodes)
+        batched = self._begin_chunk(observation, executed)
         return self._frames(self._episodes[0].chunk, batched)
 
     def observe(self, observation: Any) -> None:
         """Add a frame to the history between two calls of `plan` or `stream`, which otherwise see no history."""
         self._record(observation)
 
+    def _begin_chunk(self, observation: Any, executed: int | None) -> bool:
+        if executed is not None:
+            require_integer("executed", executed, 0)
+            most = max([self.horizon, *(episode.given for episode in self._episodes)])
+            require(executed <= most, f"executed cannot exceed the horizon, {most}.")
+        batched = self._record(observation)
+        if executed is not None:
+            for episode in self._episodes:
+                episode.report_executed(executed, self.smooth)
+        self._replan(self._episodes)
+        return batched
+
     def _frames(self, chunk: LazyChunk | None, batched: bool) -> Iterator[Floats]:
         for _ in range(self.horizon):
             current = self._episodes and self._episodes[0].chunk is chunk and all(e.chunk for e in self._episodes)
             require(current, "This stream is out of date: the policy has been reset, or has planned again.")
+            require(all(e.executed < self.horizon for e in self._episodes), "All frames of this chunk have been taken.")
             yield self._take(batched)
 
     def _take(self, batched: bool) -> Floats:
         """The next frame of each environment's chunk."""
-        require(all(e.executed < self.horizon for e in self._episodes), "All frames of this chunk have been taken.")
-        actions = np.array([e.chunk.frames(e.executed + 1)[-1] for e in self._episodes if e.chunk])
-        for episode in self._episodes:
-            episode.executed += 1
+        actions = np.array([episode.take(self.smooth) for episode in self._episodes])
         return actions if batched else actions[0]
 
-    def _replan(self, episodes: list[_Episode]) -> None:
+    def _replan(self, episodes: list[Controller]) -> None:
         """Give each episode a new chunk, which starts where the executed part of its last one ended."""
         if not episodes:
             return
-        robot, commands, observations = self._processor.robots[episodes[0].robot], [], []
-        for e in episodes:
-            before = e.commands or [robot.at_rest(e.history[0], e.command)] * 2
-            commands.append([*before, *(e.chunk.frames(e.executed) if e.chunk else ())][-2:])
-            # States from before the last chunk are history only if every frame since then was observed.
-            history = np.array(e.history)
-            observations.append(Observation(e.robot, history if e.seen == e.executed else history[-e.seen :], e.task))
-        boundary = robot.boundary(np.array(commands), np.array([each.states[-1] for each in observations]))
+        require(0 <= self.temperature < np.inf, f"temperature must be 0 or more, not {self.temperature}.")
+        number = self._robot or 0
+        robot, (histories, commands) = (
+            self._processor.robots[number],
+            zip(*(e.next_start() for e in episodes), strict=True),
+        )
+        boundary = robot.boundary(np.array(commands), np.array([history[-1] for history in histories]))
         names = [(f"Environment {row}", 0) for row in range(len(episodes))]
         start = robot.geometry.initial_state(len(episodes), boundary, names)
         queries = [
-            ChunkQuery(observations[row], start.row(row), np.random.default_rng(derive_seed(e.seed, e.chunk_count)))
+            ChunkQuery(
+                Observation(number, histories[row], e.task),
+                start.row(row),
+                np.random.default_rng(derive_seed(e.seed, e.chunk_count)),
+            )
             for row, e in enumerate(episodes)
         ]
-        require(0 <= self.temperature < np.inf, f"temperature must be 0 or more, not {self.temperature}.")
-        for e, last, chunk in zip(episodes, commands, self._sampler.sample(queries, self.temperature), strict=True):
-            e.commands, e.chunk, e.chunk_count, e.executed, e.seen = last, chunk, e.chunk_count + 1, 0, 0
+        for e, before, chunk in zip(episodes, commands, self._sampler.sample(queries, self.temperature), strict=True):
+            e.begin(chunk, before)
 
     def _record(self, observation: Any) -> bool:
         """Validate an observation and add it to the history. Returns whether it is a batch."""
@@ -162,16 +169,31 @@ class Policy:
         if not np.isfinite(states).all():
             place = np.argwhere(~np.isfinite(states))[0].tolist()
             raise InputError(f"The observation is not finite: entry {place} is {states[tuple(place)]}.")
-        rows, self._robot = np.atleast_2d(states), robot
+        rows, limits = np.atleast_2d(states), self._sampler.limits[robot]
         episodes = self._episodes or self._new_episodes(robot, len(rows), *self._options)
         if len(rows) != len(episodes):
             raise InputError(f"The batch had {len(episodes)} rows, and now {len(rows)}. Call reset() first.")
-        for episode, row, text in zip(episodes, rows, _texts(task, len(rows)), strict=True):
-            episode.history.append(row)
-            episode.task = episode.task if text is None else text
-            episode.seen += 1
-        self._episodes = episodes
+        tasks = [e.task if text is None else text for e, text in zip(episodes, _texts(task, len(rows)), strict=True)]
+        readings = [limits.read(row) for row in rows]
+        for episode, reading, text in zip(episodes, readings, tasks, strict=True):
+            if limits.enabled and reading.unfamiliar:
+                self._flag(
+                    robot, "unfamiliar_state" if reading.is_plausible else "implausible_state", reading.unfamiliar
+                )
+            is_new = episode.chunk is None or text != episode.task
+            if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
+                self._flag(robot, "unseen_task", f"{text!r:.200}")
+        # Nothing above has changed the episodes, so an observation that is refused leaves no trace in them.
+        for episode, reading, text in zip(episodes, readings, tasks, strict=True):
+            episode.observe(reading)
+            episode.task = text
+        self._episodes, self._robot = episodes, robot
         return states.ndim == 2
+
+    def _flag(self, robot: int, kind: str, detail: str) -> None:
+        intervene(self.interventions, kind, detail)
+        if self._processor.robots[robot].settings.unfamiliar == "stop":
+            raise InputError(f"{describe(kind, detail)} robot.unfamiliar is stop, so no action is given.")
 
     def _find_robot(self, states: Floats) -> int:
         """The index of the robot that these states belong to: the one chosen before, or else the one of their width."""
@@ -184,7 +206,7 @@ class Policy:
         require(len(fitting) == 1, f"Several robots have such states. Name one with reset(robot=...): {self.robots}.")
         return fitting[0]
 
-    def _new_episodes(self, robot: int, count: int, command: Any, task: Any, seed: Any) -> list[_Episode]:
+    def _new_episodes(self, robot: int, count: int, command: Any, task: Any, seed: Any) -> list[Controller]:
         seeds = [derive_seed(int(seed), row) for row in range(count)] if np.ndim(seed) == 0 else [int(n) for n in seed]
         require(len(seeds) == count, f"There are {len(seeds)} seeds for {count} environments.")
         commands: Any = [None] * count
@@ -193,17 +215,25 @@ class Policy:
             valid = commands.shape in ((width,), (count, width)) and np.isfinite(commands).all()
             require(valid, f"command must be an action of {width} finite numbers, or one for each environment.")
             commands = np.broadcast_to(commands.astype(np.float64), (count, width))
-        rows = zip(seeds, _texts(task, count), commands, strict=True)
-        return [_Episode(robot, *row, deque(maxlen=self._processor.settings.history)) for row in rows]
+        limits, rows = self._sampler.limits[robot], zip(seeds, _texts(task, count), commands, strict=True)
+        return [Controller(limits, self._processor.settings.history, self.interventions, *row) for row in rows]
 
 
 def warm_up(policy: Policy) -> None:
     """Load the compiled kernels now, so that the first real action does not wait for them. This resets the policy."""
-    for robot in policy._processor.robots:  # noqa: SLF001 (As a method, this would be public.)
+    processor = policy._processor  # noqa: SLF001 (As a method, this would be public.)
+    for robot, envelope in zip(processor.robots, processor.envelopes, strict=True):
         policy.reset(robot=robot.name, task="", command=np.nan_to_num(robot.geometry.zero_action), seed=0)
-        with contextlib.suppress(InputError):  # Zeros may be no valid state, as when they stand for a quaternion.
-            policy.act(np.zeros(robot.state_width))
+        # The middle of each column's range may be no valid state, as when some columns are a quaternion.
+        with unlogged(), contextlib.suppress(InputError):
+            policy.act(np.add(envelope.state_low, envelope.state_high) / 2)
+    policy.interventions.clear()
     policy.reset()
+
+
+def is_older(policy: Policy) -> bool:
+    """Whether the policy was stored before policies had an envelope. Its clients may count on how it was served."""
+    return all(each.envelope is None for each in policy._processor.statistics)  # noqa: SLF001
 
 
 def _texts(task: Any, count: int) -> list[str | None]:

@@ -1,10 +1,11 @@
 """`load`: a stored model as the object that its task uses, such as a `TextModel` or a `Policy`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.rules import StrPath
-from tokenloom.core.errors import InputError
+from tokenloom.core.errors import InputError, require
 from tokenloom.inference.text.model import TextModel
 from tokenloom.models.build import OwnNetwork, pick_device
 from tokenloom.models.config import ModelConfig
@@ -25,6 +26,11 @@ def load(
     model: OwnNetwork | None = None,
     base: str | None = None,
     int8: bool = False,
+    limits: Mapping[str, Any] | None = None,
+    robot: str | None = None,
+    temperature: float | None = None,
+    execute: int | None = None,
+    smooth: bool | None = None,
 ) -> "TextModel | Policy":
     """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
 
@@ -33,12 +39,18 @@ def load(
     A network or tokenizer of your own is not stored as code, so pass it again. `path` may also be a Hugging Face
     name or folder. A LoRA is merged into its base, which `base` finds if it has moved. `int8` quantizes a
     GPT's weights, for faster decoding on a CPU.
+
+    The rest is for a policy, and replaces its run's settings. `limits` has those of the `robot` settings that are
+    limits, as in {"high": [1.0], "max_lead": [0.2]}. `robot` names the robot to drive and to limit, if it has several.
     """
     found = locate(path, rule)
     task = get_task(kind_of_model(found.folder))
-    return task.load(
-        found, pick_device(device), settings=settings, tokenizer=tokenizer, model=model, base=base, int8=int8
-    )
+    options: dict[str, Any] = {"settings": settings, "tokenizer": tokenizer, "model": model, "base": base, "int8": int8}
+    acting = {"limits": limits, "robot": robot, "temperature": temperature, "execute": execute, "smooth": smooth}
+    given = {name: value for name, value in acting.items() if value is not None}
+    foreign = ", ".join(name for name in given if name not in task.load_options)
+    require(not foreign, f"{path} is not a robot policy, and so takes no {foreign}.")
+    return task.load(found, pick_device(device), **options, **given)
 
 
 def load_text_model(
@@ -50,8 +62,8 @@ def load_text_model(
     return loaded
 
 
-def load_policy(path: StrPath, *, rule: str | None = None, device: str | None = None) -> "Policy":
-    loaded = load(path, rule=rule, device=device)
+def load_policy(path: StrPath, *, rule: str | None = None, **options: Any) -> "Policy":
+    loaded = load(path, rule=rule, **options)
     if isinstance(loaded, TextModel):
         raise InputError(f"{path} is a text model, not a robot policy. Try: tokenloom generate")
     return loaded

@@ -50,10 +50,12 @@ def branch_point(resume_from: str) -> Checkpoint:
 
 def check_resume(checkpoint: Checkpoint, task: Task) -> None:
     """Refuse settings and data that would not lead to the weights of an unbroken run."""
-    if changes := breaking_changes(stored_config(checkpoint), task.config):
-        raise _refusal(checkpoint, changes)
+    changes = breaking_changes(stored_config(checkpoint), task.config)
     if (state := trainer_state(checkpoint)) and state.data.fingerprint != (new := task.data_identity()).fingerprint:
-        raise _refusal(checkpoint, [f"the data has changed: {state.data} -> {new}"])
+        changed = f"the data has changed: {state.data} -> {new}"
+        raise _refusal(checkpoint, [changed, *changes], task.way_on(checkpoint))
+    if changes:
+        raise _refusal(checkpoint, changes)
 
 
 def check_branch(parent: Checkpoint, config: TrainConfig) -> None:
@@ -92,11 +94,14 @@ def rewind_point(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) ->
     raise _refusal(checkpoint, [f"{change}, which would change the rates already used from step {same + 1} on"])
 
 
-def _refusal(checkpoint: Checkpoint, changes: Sequence[object]) -> InputError:
+def _refusal(checkpoint: Checkpoint, changes: Sequence[object], advice: str | None = None) -> InputError:
     is_finished = checkpoint.step == stored_config(checkpoint).train.steps
     budget = f" --train.steps {2 * checkpoint.step}" if is_finished else ""  # A branch needs steps to take.
+    branch = (
+        f"To go on from its weights with the change, branch: --resume-from {checkpoint.path} --out NEW_FOLDER{budget}"
+    )
     return InputError(
         "\n  ".join([f"{checkpoint.path.parent.parent} holds a run that differs from this one:", *map(str, changes)])
         + "\nNothing was changed. Undo that to resume, or give a new --out to start afresh.\n"
-        f"To go on from its weights with the change, branch: --resume-from {checkpoint.path} --out NEW_FOLDER{budget}"
+        + (advice or branch)
     )

@@ -1,0 +1,30 @@
+"""The flags that `rollout` and `serve` share: how a policy acts, and its safety limits."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import tyro
+
+from tokenloom.cli.settings import settings_as_flags
+from tokenloom.core.settings import to_dict
+from tokenloom.robot.config import RobotConfig, changeable
+
+LimitFlags: Any = settings_as_flags(RobotConfig, changeable(RobotConfig))
+_HELP = "The safety limits of a policy. Each that is left out is as the policy's run has it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyFlags:
+    temperature: Annotated[float | None, tyro.conf.arg(aliases=["--policy.temperature"])] = None
+    """The sampling temperature of a policy's action tokens. 0 is greedy decoding. Default: the policy's own."""
+    smooth: Annotated[bool | None, tyro.conf.arg(aliases=["--policy.smooth"])] = None
+    """Whether a policy smooths its actions. Default: the policy's own setting."""
+    robot: str | None = None
+    """The name of the robot to drive, and to set the limits of, for a policy that was trained on several."""
+    limits: Annotated[LimitFlags, tyro.conf.arg(name="robot", help=_HELP)] = LimitFlags()
+
+
+def load_options(flags: PolicyFlags) -> dict[str, Any]:
+    """The arguments of `load` that the flags stand for."""
+    limits = to_dict(flags.limits) or None
+    return {"temperature": flags.temperature, "smooth": flags.smooth, "robot": flags.robot, "limits": limits}

@@ -1,0 +1,173 @@
+"""One environment's episode: it turns sampled chunks into the commands that a robot gets, smooth and within limits."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from tokenloom.actions.geometry.paths import offsets_of
+from tokenloom.actions.kernels.motion import Floats, Integers
+from tokenloom.actions.smoothing import LOOK_AHEAD, smoothed_point
+from tokenloom.inference.policy.action_sampler import LazyChunk
+from tokenloom.inference.policy.interventions import intervene
+from tokenloom.inference.policy.progress import ProgressEstimator
+from tokenloom.robot.safety import Limits, Reading
+
+
+class Controller:
+    """It trusts the measured pose over its own memory, since a client may stop, skip or reset without saying so."""
+
+    def __init__(
+        self, limits: Limits, history: int, counts: Counter[str], seed: int, task: str | None, command: Floats | None
+    ) -> None:
+        self._limits, self._robot, self._counts = limits, limits.robot, counts
+        self.seed, self.task = seed, task
+        self.command = command
+        """The command that `reset` was given."""
+        self.chunk: LazyChunk | None = None
+        self.chunk_count = 0
+        """The chunks so far. With `seed`, it seeds the next one."""
+        self.executed = 0
+        """The frames of the chunk that count as executed."""
+        self.is_guess = False
+        """Whether that count is only what is expected, because the client was given more frames at once."""
+        self.is_stale = False
+        """Whether the arm has strayed from the chunk."""
+        self._states: deque[Floats] = deque(maxlen=history)
+        self._seen = 0  # The observations since the chunk was planned.
+        self._is_blind = False  # Whether the latest observation was implausible.
+        self._before: list[Floats] = []  # The last two commands that were executed before the chunk.
+        self._commands: list[Floats] = []  # Those of the chunk, as far as they have been asked for.
+        self._observed_at = 0  # How many of those came before the latest observation.
+        self._is_at_rest = True  # Whether the chunk begins from the pose, and not from a command.
+        self._smoothed: dict[int, Floats] = {}  # The last two points of the smoothed path, by the frame that follows.
+        self._pose: Floats | None = None  # The latest, as a point.
+        self._planned_pose: Floats | None = None  # The one that the chunk began at.
+        self._progress = ProgressEstimator(limits)
+
+    @property
+    def given(self) -> int:
+        """The frames of the chunk that the client has been given."""
+        return len(self._commands)
+
+    def observe(self, reading: Reading) -> None:
+        self._seen += 1
+        self._is_blind = not reading.is_plausible
+        if self._is_blind and self._states:
+            return
+        if self.chunk and reading.pose is not None and len(cells := self._strayed(reading.pose)):
+            intervene(self._counts, "restart", self._names(cells))
+            self.is_stale = True
+            self._states.clear()
+        self._states.append(reading.state)
+        self._pose, self._observed_at = reading.pose, 0 if self.is_guess else self.given
+
+    def report_executed(self, executed: int, smooth: bool) -> None:
+        """The client has said how many frames it executed."""
+        while self.chunk and self.executed < executed:
+            self.take(smooth)
+        self.executed, self.is_guess = executed, False
+
+    def next_start(self) -> tuple[Floats, list[Floats]]:
+        """What the next chunk depends on: the history of states, and the last two commands that were executed."""
+        robot, history = self._robot, np.array(self._states)
+        if self.chunk is None:
+            return history, [robot.at_rest(history[0], self.command)] * 2
+        if self.is_stale:
+            last = self._command_at(self.executed - 1)
+            return history, [robot.holding(robot.with_pose(last, history[-1]))] * 2
+        executed = self._estimate_executed() if self.is_guess else self.executed
+        # States from before the last chunk are history only if every frame since then was observed.
+        history = history if self._seen == executed else history[-self._seen :]
+        return history, [self._near_pose(self._command_at(frame)) for frame in (executed - 2, executed - 1)]
+
+    def begin(self, chunk: LazyChunk, before: list[Floats]) -> None:
+        """Go on with a chunk that was sampled from `next_start`."""
+        self._is_at_rest = self.is_stale or (self.chunk is None and self.command is None)
+        self.chunk, self._before, self._commands, self._planned_pose = chunk, before, [], self._pose
+        self.chunk_count, self.executed, self._seen, self._observed_at = self.chunk_count + 1, 0, 0, 0
+        self.is_guess, self.is_stale, self._smoothed = False, False, {}
+
+    def take(self, smooth: bool) -> Floats:
+        """The chunk's next command. Past the chunk's end, that holds the robot still."""
+        assert self.chunk
+        while (frame := len(self._commands)) <= self.executed:
+            if self._is_blind or frame >= self.chunk.horizon:
+                wanted = self._robot.holding(self._command_at(frame - 1))
+            else:
+                wanted = self._smooth(self.chunk, frame) if smooth else self.chunk.frames(frame + 1)[-1]
+            self._commands.append(self._limited(wanted, frame))
+        self.executed += 1
+        return self._commands[self.executed - 1]
+
+    def _command_at(self, frame: int) -> Floats:
+        """The command of a frame of the chunk. Frames -2 and -1 are those before it."""
+        return (self._before + self._commands)[frame + 2]
+
+    def _smooth(self, chunk: LazyChunk, frame: int) -> Floats:
+        geometry = self._robot.geometry
+        rows = np.array(self._before + chunk.frames(min(chunk.horizon, frame + 1 + LOOK_AHEAD)))
+        path = geometry.path(rows, offsets_of([len(rows)]), geometry.origin[None])
+        before = self._smoothed.get(frame, path[frame : frame + 2])
+        point = smoothed_point(geometry, before, path[frame + 2 :])
+        self._smoothed = {frame + 1: np.concatenate([before[1:], point])}
+        return geometry.actions(point, offsets_of([1]), before[1:])[0]
+
+    def _limited(self, command: Floats, frame: int) -> Floats:
+        """Apply each limit in turn. Where they conflict, the later one wins.
+
+        So an arm that stands outside the demonstrated range is led back into it at the demonstrated speed, not thrown.
+        """
+        limits, robot = self._limits, self._robot
+        if limits.enabled:
+            if outward := limits.outward_columns(command, self._states[-1]):
+                intervene(self._counts, "range", ", ".join(map(robot.column_name, outward)))
+                command = command.copy()
+                command[outward] = 0
+            wanted, last = np.split(robot.points(np.array([command, self._command_at(frame - 1)])), 2)
+            point = self._counted("range", *limits.within_range(wanted))
+            # From rest, the first command leads the pose at once, as it did in the demonstrations.
+            steps = limits.steps
+            if frame == 0 and self._is_at_rest and not robot.settings.max_step:
+                steps = np.where(robot.measured_cells, np.inf, steps)
+            point = self._counted("step", *limits.within(point, last, -steps, steps))
+            if self._pose is not None:
+                lead = limits.leads[min(frame - self._observed_at, len(limits.leads) - 1)]
+                point = self._counted("lead", *limits.within(point, self._pose, -lead, lead))
+            command = command if point is wanted else robot.command(point)
+        clipped = command.clip(*robot.limits)
+        if columns := np.flatnonzero(np.abs(clipped - command) > 0).tolist():
+            intervene(self._counts, "low_high", ", ".join(map(robot.column_name, columns)))
+        return clipped
+
+    def _near_pose(self, command: Floats) -> Floats:
+        """A past command, moved to within the lead of the present pose, so that a blocked arm winds nothing up."""
+        if self._pose is None:
+            return command
+        lead = self._limits.leads[0]
+        point, cells = self._limits.within(self._robot.points(command[None]), self._pose, -lead, lead)
+        return self._robot.command(point) if len(cells) else command
+
+    def _strayed(self, pose: Floats) -> Integers:
+        """The cells in which a new pose lies beyond the last one, and beyond every command since then."""
+        assert self._pose is not None
+        sent = self._robot.points(np.array((self._before + self._commands)[self._observed_at + 1 :]))
+        vectors = self._robot.geometry.between(pose, np.concatenate([self._pose, sent]))
+        return np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self._limits.straying)
+
+    def _estimate_executed(self) -> int:
+        if self._is_blind or self._pose is None or self._planned_pose is None:
+            return self.executed
+        commands = self._robot.points(np.array(self._commands))
+        executed = self._progress.executed(self._planned_pose, commands, self._pose, self.executed)
+        if executed != self.executed:
+            intervene(self._counts, "executed", f"{executed} frames, not {self.executed},")
+        return executed
+
+    def _counted(self, kind: str, point: Floats, cells: Iterable[int]) -> Floats:
+        if names := self._names(cells):
+            intervene(self._counts, kind, names)
+        return point
+
+    def _names(self, cells: Iterable[int]) -> str:
+        return ", ".join(self._robot.column_name(self._robot.geometry.cell_columns[cell]) for cell in cells)

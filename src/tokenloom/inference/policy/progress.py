@@ -1,0 +1,44 @@
+"""Estimating how many frames of a chunk a client has executed, from where the arm has got to.
+
+openpi's clients execute as many frames as they like, and do not say. To go on from the wrong frame would make the arm
+jump. So each count of frames is tried with each of a few lags, in a first-order model of the arm. One chunk often fits
+several of those pairs, but a client and its arm stay as they are, so the evidence adds up over the chunks.
+"""
+
+import numpy as np
+
+from tokenloom.actions.kernels.motion import Floats
+from tokenloom.robot.safety import Limits
+
+_LAGS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 9, 12])
+_MEMORY = 0.7  # The weight of one chunk's evidence against that of the next.
+_NOISE = 1e-4  # The squared misfit, as a share of the squared lead, that counts as none.
+_TRUST = 1.0  # The evidence that it takes to believe in another count than the expected one.
+_LAG_TRUST = 1.0  # The evidence that it takes to believe in a lag that is e times the demonstrated one.
+
+
+class ProgressEstimator:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, envelope, cells = limits, limits.envelope, limits.robot.measured_cells
+        self._lags = np.union1d(_LAGS, [envelope.lag])
+        self._prior = _LAG_TRUST * np.abs(np.log((1 + self._lags) / (1 + envelope.lag)))
+        self._weights = cells / (np.array(envelope.leads[0]) + limits.robot.geometry.grid)
+        self._evidence = np.zeros((0, len(self._lags)))  # For each count of frames and each lag. Less is better.
+
+    def executed(self, before: Floats, commands: Floats, now: Floats, expected: int) -> int:
+        """How many of the `commands` (N, P) took the arm from the pose `before` (1, P) to the pose `now`."""
+        geometry = self._limits.robot.geometry
+        targets, reached = geometry.between(before, commands), geometry.between(before, now)
+        # A real arm sags as it did in the demonstrations, and a simulated one does not: both are tried.
+        sag = np.array([self._limits.envelope.offsets, np.zeros(len(geometry.grid))])[:, None]
+        poses = np.zeros((len(commands) + 1, 2, len(self._lags), len(geometry.grid)))
+        for frame, target in enumerate(targets):
+            poses[frame + 1] = poses[frame] + (target - sag - poses[frame]) / (1 + self._lags[:, None])
+        misfit = np.square((poses - reached) * self._weights).sum(axis=-1).min(axis=1)
+        evidence = np.log(misfit / self._limits.robot.measured_cells.sum() + _NOISE)
+        if self._evidence.shape == evidence.shape:
+            evidence += _MEMORY * self._evidence
+        self._evidence = evidence
+        costs = (evidence + self._prior).min(axis=1)
+        costs[expected] -= _TRUST
+        return int(costs.argmin())

@@ -1,0 +1,110 @@
+"""The safety limits of one robot: where its commands may lie, and which states it knows.
+
+They are the envelope of the demonstrations plus a margin, as far as the settings do not say otherwise. They hold no
+state: `inference/policy/controller.py` applies them to an episode.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.actions.kernels.motion import Floats
+from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.envelope import Envelope
+
+_MARGIN = 0.05
+_UNFAMILIAR = 0.25  # A state is unfamiliar if it lies this share of a column's range outside that range.
+_IMPLAUSIBLE = 30  # A pose this many times the widest range away is no pose, but a failed reading.
+
+
+@dataclass(frozen=True)
+class Reading:
+    state: Floats
+    """If the state is not plausible, the nearest one inside the training data."""
+    pose: Floats | None
+    """The point (1, P) of the measured pose, or None if no limit depends on one."""
+    unfamiliar: str | None
+    """Names a column that lies far outside the training data, if any does."""
+    is_plausible: bool
+
+
+class Limits:
+    """Bounds are vectors in physical units, with a number for each cell of the codec."""
+
+    def __init__(self, robot: Robot, envelope: Envelope) -> None:
+        self.robot, self.envelope, settings, geometry = robot, envelope, robot.settings, robot.geometry
+        self.enabled = settings.safety is not False
+        margin = _MARGIN if settings.margin is None else settings.margin
+        # Decoding and smoothing may each be off by a tolerance, which is half a unit of the grid.
+        rounding, span = geometry.grid, np.subtract(envelope.high, envelope.low)
+        self._center = np.array([envelope.center])
+        self._low, self._high = (
+            envelope.low - margin * span - rounding / 2,
+            envelope.high + margin * span + rounding / 2,
+        )
+        steps, leads = ((1 + margin) * np.array(each) + rounding for each in (envelope.steps, envelope.leads))
+        # An arm that moves this far from all that it was told has been moved by someone else.
+        self.straying = np.where(
+            robot.measured_cells, np.minimum(leads[0], 3 * steps + np.abs(envelope.offsets)), np.inf
+        )
+        if settings.max_step:
+            steps = self._in_cells(settings.max_step)
+        if settings.max_lead:
+            leads = leads - leads[0] + self._in_cells(settings.max_lead)
+        self.steps = np.where(robot.anchored_cells, steps, np.inf)
+        self.leads = np.where(robot.measured_cells, leads, np.inf)
+
+        low, high = np.array(envelope.state_low), np.array(envelope.state_high)
+        self._fence = low - margin * (high - low), high + margin * (high - low)
+        # A column that hardly moves is measured against the others, since its own range is only noise.
+        ranges = np.maximum(high - low, 0.1 * np.median(high - low) if len(low) else 0) + 1e-3 * np.abs(high) + 1e-9
+        self._familiar = low - _UNFAMILIAR * ranges, high + _UNFAMILIAR * ranges
+        self._pose_columns = [robot.matching[column] for column in robot.measured]
+        reach = _IMPLAUSIBLE * ranges[self._pose_columns].max(initial=0)
+        self._plausible = low[self._pose_columns] - reach, high[self._pose_columns] + reach
+        self._driven = [(column, state) for column, state in enumerate(envelope.drives) if state >= 0]
+
+    def within_range(self, point: Floats) -> tuple[Floats, NDArray[np.intp]]:
+        """The nearest point (1, P) inside the range, and the cells that had to move."""
+        return self.within(point, self._center, self._low, self._high)
+
+    def within(self, point: Floats, origin: Floats, low: Floats, high: Floats) -> tuple[Floats, NDArray[np.intp]]:
+        """The nearest point (1, P) whose vector from `origin` lies within bounds, and the cells that had to move."""
+        vector = self.robot.geometry.between(origin, point)
+        bounded = np.minimum(np.maximum(vector, low), high)
+        cells = np.flatnonzero(np.abs(bounded - vector)[0] > 1e-9 * self.robot.geometry.grid)
+        if not len(cells):
+            return point, cells
+        # The move begins at the point, so that it keeps its levels, and its bits in the cells that stay.
+        target = self.robot.geometry.moved(origin, bounded)
+        return self.robot.geometry.moved(point, self.robot.geometry.between(point, target)), cells
+
+    def outward_columns(self, command: Floats, state: Floats) -> list[int]:
+        """The deltas and velocities of a command that would drive a state column further out of its range."""
+        low, high = self._fence
+        return [
+            column
+            for column, driven in self._driven
+            if (state[driven] > high[driven] and command[column] > 0)
+            or (state[driven] < low[driven] and command[column] < 0)
+        ]
+
+    def read(self, state: Floats) -> Reading:
+        """Judge a state. One whose pose is not valid, such as a quaternion of zeros, is refused."""
+        outside, unfamiliar = (state < self._familiar[0]) | (state > self._familiar[1]), None
+        if outside.any():
+            column = int(outside.argmax())
+            span = f"{self.envelope.state_low[column]:.4g} to {self.envelope.state_high[column]:.4g}"
+            unfamiliar = f"{self.robot.state_name(column)} is {state[column]:.4g}, where that spans {span}"
+        if not self.enabled or not self.robot.measured:
+            return Reading(state, None, unfamiliar, True)
+        columns = state[self._pose_columns]
+        is_plausible = bool(((self._plausible[0] <= columns) & (columns <= self._plausible[1])).all())
+        if not is_plausible:
+            state = state.clip(self.envelope.state_low, self.envelope.state_high)
+        pose = self.robot.with_pose(self.robot.geometry.zero_action, state)
+        return Reading(state, self.robot.points(pose[None], "The observation's pose"), unfamiliar, is_plausible)
+
+    def _in_cells(self, values: tuple[float, ...]) -> Floats:
+        return np.abs(np.array(values) * self.robot.scales)[self.robot.geometry.cell_columns]

@@ -62,3 +62,46 @@ class Reach(gymnasium.Env):
 
 
 gymnasium.register("Reach-v0", Reach, max_episode_steps=20)
+
+
+def ramps(step=(0.01, 0.0), count=10, frames=40, idle=0, seed=0):
+    """Episodes in which two joints move at a constant speed, perhaps after waiting. The pose is the last command."""
+    rng, episodes = np.random.default_rng(seed), []
+    for _ in range(count):
+        start = np.array([0 if idle else rng.uniform(-0.1, 0.1), 0])
+        path = start + np.maximum(0, np.arange(frames + idle + 1) - idle)[:, None] * step
+        episodes.append((path[:-1], path[1:]))
+    return episodes
+
+
+def lagging(rng, frames=60, lag=3):
+    """A real arm's episode: two joints that trail smooth commands, and a gripper that closes on something at 0.4."""
+    time = np.arange(frames)[:, None] / frames
+    joints = rng.uniform(-0.3, 0.3, 2) + rng.uniform(0.5, 1, 2) * (1 - np.cos(np.pi * time)) / 2
+    actions = np.hstack([joints, np.clip(3 - 5 * time, 0, 1)])
+    arm = Arm(actions[0], lag, floor=[-np.inf, -np.inf, 0.4])
+    return np.array([arm.move(action) for action in actions]), actions
+
+
+class Arm:
+    """Joints that follow their commands with a first-order lag, unless they are blocked or meet their `floor`."""
+
+    def __init__(self, pose, lag=0, floor=-np.inf):
+        self.pose, self.lag, self.floor, self.blocked = np.array(pose, float), lag, floor, False
+
+    def move(self, command):
+        """Returns the pose before the move."""
+        before = self.pose
+        if not self.blocked:
+            self.pose = np.maximum(before + (command - before) / (1 + self.lag), self.floor)
+        return before
+
+
+def drive(policy, arm, frames, chunk=None):
+    """The poses and commands of a closed loop: frame by frame, or executing `chunk` frames of each plan unannounced."""
+    poses, commands, queue = [], [], []
+    for _ in range(frames):
+        queue = queue or ([policy.act(arm.pose)] if chunk is None else list(policy.plan(arm.pose)[:chunk]))
+        commands.append(queue.pop(0))
+        poses.append(arm.move(commands[-1]))
+    return np.array(poses), np.array(commands)

@@ -34,7 +34,7 @@ def test_one_value_is_no_episode(actions):
         ActionCodec.fit({"actions": actions, "lengths": [1]}, space=SPACE)
 
 
-@pytest.mark.parametrize("value", ["false", 0, 1, None, [True], np.array([True, False])])
+@pytest.mark.parametrize("value", ["false", 2, 0.5, [True], np.array([True, False])])
 def test_an_option_that_is_on_or_off_takes_only_a_boolean(codec, value, tmp_path):
     for name, call in (
         ("smooth", partial(codec.decode, codec.encode(ACTIONS[:4]))),

@@ -143,14 +143,15 @@ def test_mistakes(arguments, message, tmp_path, monkeypatch):
 
 
 def test_command(command, monkeypatch):
-    policy = Scripted()
+    policy, loaded = Scripted(), {}
+    policy.interventions = {}
     loading = importlib.import_module("tokenloom.tasks.trained.load")
-    monkeypatch.setattr(loading, "load_policy", lambda model, rule, device: policy, raising=False)
+    monkeypatch.setattr(loading, "load_policy", lambda model, **given: loaded.update(given) or policy)
     base = ["rollout", "model", "--env", LINE, "--episodes", 2, "--seed", 4]
     status, out, _ = command(*base, "--json", "--temperature", 0, "--command", 1, -2, "--options", '{"stop": false}')
     assert status == 0
     assert json.loads(out).items() >= {"score": -0.5, "success_rate": 0.5, "episodes": 2}.items()
-    assert (policy.temperature, policy.resets) == (0, [{"seed": [4, 5], "command": (1, -2)}])
+    assert (loaded["temperature"], policy.resets) == (0, [{"seed": [4, 5], "command": (1, -2)}])
     assert "success rate" in command(*base)[1]
     status, _, error = command(*base, "--options", "stop=false")
     assert status == 2 and "JSON object" in error

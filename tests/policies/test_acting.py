@@ -56,7 +56,10 @@ def test_acting_gives_the_network_what_training_did(changes, episodes, tmp_path)
             assert torch.equal(torch.cat(acted, dim=1), trained)
 
 
-def test_act_plan_and_stream_agree(policy):
+def test_act_plan_and_stream_agree(policy_run):
+    # These states do not follow the commands, and only `act` would see that at every frame.
+    policy = load(policy_run, temperature=1.0, limits={"safety": False})
+    policy.reset(seed=[0])
     acted = [policy.act(state) for state in STATES[:9]]
     for take in (lambda s: policy.plan(s)[:3], lambda s: list(islice(policy.stream(s), 3))):
         policy.reset(seed=[0])
@@ -98,7 +101,7 @@ def test_it_decodes_no_further_than_it_is_asked(policy):
 
 def test_the_boundary_is_that_of_the_executed_prefix(episodes, tmp_path, queries):
     train(tiny_policy(tmp_path, episodes, {"robot.order": 2, "policy.temperature": 2.0}))
-    policy = load(tmp_path)
+    policy = load(tmp_path, smooth=False, limits={"safety": False})
     policy.reset(seed=1)
     chunk = policy.plan(STATES[0])
     assert queries[-1].start.points.tolist() == [STATES[0, :2].tolist()] and not queries[-1].start.steps.any()

@@ -13,7 +13,6 @@ from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.robot.config import RobotConfig
 from tokenloom.robot.embodiment import Robot
-from tokenloom.robot.modalities.state import state_readings
 
 PLAIN = ActionSpace.vector(2, mode="absolute", tolerance=0.01)
 
@@ -42,7 +41,7 @@ def test_a_chunk_starts_from_its_anchor_column_or_else_the_previous_command():
 
 def test_angles_are_read_as_sine_and_cosine_and_offsets_as_differences():
     states = np.array([[5, np.pi / 6, 2], [5, np.pi / 6 - 2 * np.pi, 2]])
-    seen = state_readings(robot(angles=(1,), offsets=((0, 2),)), states)
+    seen = robot(angles=(1,), offsets=((0, 2),)).readings(states)
     assert seen == pytest.approx(np.array([[5, 0.5, 2, 0.75**0.5, 3]] * 2))
 
 

@@ -47,12 +47,13 @@ def test_the_task_text_steers_it(tmp_path):
     assert (there > 0.3).all() and (away < -0.3).all()
 
 
-def test_chunks_stay_in_their_episode_and_only_they_are_scored(policy_run, episodes):
+def test_chunks_stay_in_their_episode_and_only_they_are_scored(episodes, tmp_path):
+    train(tiny_policy(tmp_path, episodes, {"data.trim_idle": False, "train.steps": 4}))
     recorded = [json.loads(line) for line in episodes.read_text().splitlines()]
     where = {tuple(state): (e, t) for e, episode in enumerate(recorded) for t, state in enumerate(episode["state"])}
     seen = {}
     for split in ("train", "validation"):
-        examples = stored(policy_run, split)
+        examples = stored(tmp_path, split)
         for index in range(len(examples)):
             sample, example = examples.sample(index), examples[index]
             number, frame = where[tuple(sample.observation.states[-1])]

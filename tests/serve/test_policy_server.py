@@ -3,7 +3,7 @@ import contextlib
 import msgpack
 import numpy as np
 import pytest
-from robots import ENV, reaching, tiny_policy
+from robots import ENV, ramps, reaching, tiny_policy, write_episodes
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -54,7 +54,8 @@ def test_each_connection_has_its_own_episode(run, serve, dial):
             "prompt": "go",
             "seed": 5,
         }
-        assert np.array_equal(first(observation), policy.plan(STATE)[: metadata["action_horizon"]])
+        assert np.array_equal(first(observation), policy.plan(STATE, frames=metadata["answer_frames"]))
+    assert metadata["action_horizon"] == policy.execute
 
 
 def test_a_stepwise_rollout_scores_as_in_process(run, serve, dial):
@@ -72,7 +73,7 @@ def test_a_stepwise_rollout_scores_as_in_process(run, serve, dial):
 
 
 def test_a_bad_observation_is_an_error_and_never_motion(run, serve, dial):
-    _, ask = dial(serve(load(run), max_body_bytes=2000))
+    _, ask = dial(serve(load(run), max_body_bytes=2000, execute=3))
     objects = {b"__ndarray__": True, b"data": bytes(32), b"dtype": "O", b"shape": [4]}
     huge = objects | {b"dtype": "<f8", b"shape": [10**12]}
     bad = [
@@ -103,3 +104,34 @@ def test_the_key_the_origin_and_the_number_of_connections(run, serve, dial):
     assert dial(address, **key)[0]["robots"] == ["robot0"]
     with pytest.raises(InvalidStatus):
         dial(address, **key)
+
+
+@pytest.fixture(scope="module")
+def ramp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ramp")
+    changes = {"train": {"steps": 60, "batch_size": 32}, "model.dropout": 0.0, "robot.tolerance": [0.002]}
+    changes |= {"policy.horizon": 16, "policy.execute": 8, "validation.every": 0, "checkpoint.every": 0}
+    train(tiny_policy(folder / "run", write_episodes(folder / "ramps.jsonl", ramps()), changes))
+    return folder / "run"
+
+
+@pytest.mark.parametrize(("horizon", "execute"), [(5, None), (8, None), (10, None), (25, None), (50, None), (70, 70)])
+def test_a_client_of_any_horizon_moves_without_a_jump_also_after_a_silent_reset(ramp, horizon, execute, serve, dial):
+    _, ask = dial(serve(load(ramp), execute=execute))
+    for start in (0.05, -0.05):
+        path = [np.array([start, 0])]
+        for _ in range(3):
+            answer = ask({"state": path[-1]})
+            path += [answer[frame] for frame in range(horizon)]  # As openpi's ActionChunkBroker does.
+        assert np.abs(np.diff(path, axis=0)).max() < 0.015 and path[-1][0] > start + 0.1
+
+
+def test_a_released_policy_answers_with_as_many_frames_as_it_did(fixtures, serve, dial):
+    metadata, ask = dial(serve(load("policy")))
+    assert len(ask({"state": STATE})) == metadata["action_horizon"] == 3
+
+
+def test_a_message_has_a_limit_on_its_states(run, serve, dial):
+    _, ask = dial(serve(load(run)))
+    assert "the limit is 64" in ask({"state": np.zeros((50_000, 4))})
+    assert ask({"state": np.zeros((64, 4))}).shape == (50, 64, 2)

@@ -11,10 +11,10 @@ from tokenloom.actions.kernels.motion import Floats
 from tokenloom.robot.safety import Limits
 
 _LAGS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 9, 12])
-_MEMORY = 0.7  # The weight of one chunk's evidence against that of the next.
-_NOISE = 1e-4  # The squared misfit, as a share of the squared lead, that counts as none.
-_TRUST = 1.0  # The evidence that it takes to believe in another count than the expected one.
-_LAG_TRUST = 1.0  # The evidence that it takes to believe in a lag that is e times the demonstrated one.
+_MEMORY = 0.9  # The weight of one chunk's evidence against that of the next.
+_NOISE = 1e-5  # The squared misfit, as a share of the squared lead, that counts as none.
+_TRUST = 2.0  # The evidence that it takes to believe in another count than the expected one.
+_LAG_TRUST = 6.0  # The evidence that it takes to believe in a lag that is e times the demonstrated one.
 
 
 class ProgressEstimator:
@@ -22,7 +22,7 @@ class ProgressEstimator:
         self._limits, envelope, cells = limits, limits.envelope, limits.robot.measured_cells
         self._lags = np.union1d(_LAGS, [envelope.lag])
         self._prior = _LAG_TRUST * np.abs(np.log((1 + self._lags) / (1 + envelope.lag)))
-        self._weights = cells / (np.array(envelope.leads[0]) + limits.robot.geometry.grid)
+        self._gains = cells / (np.array(envelope.leads[0]) + limits.robot.geometry.grid)
         self._evidence = np.zeros((0, len(self._lags)))  # For each count of frames and each lag. Less is better.
 
     def executed(self, before: Floats, commands: Floats, now: Floats, expected: int) -> int:
@@ -34,8 +34,10 @@ class ProgressEstimator:
         poses = np.zeros((len(commands) + 1, 2, len(self._lags), len(geometry.grid)))
         for frame, target in enumerate(targets):
             poses[frame + 1] = poses[frame] + (target - sag - poses[frame]) / (1 + self._lags[:, None])
-        misfit = np.square((poses - reached) * self._weights).sum(axis=-1).min(axis=1)
-        evidence = np.log(misfit / self._limits.robot.measured_cells.sum() + _NOISE)
+        # Friction may also have kept a joint from moving at all. The joints that were sent furthest say the most.
+        misfits = np.square(np.minimum(np.abs(poses - reached).min(axis=1), np.abs(reached)) * self._gains)
+        weights = np.square(np.ptp(targets, axis=0) * self._gains)
+        evidence = np.log(misfits @ weights / (weights.sum() + 1e-3) + _NOISE)
         if self._evidence.shape == evidence.shape:
             evidence += _MEMORY * self._evidence
         self._evidence = evidence

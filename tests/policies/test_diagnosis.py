@@ -72,6 +72,15 @@ def homing(rng):
     return path[1:], path
 
 
+def lagging(rng):
+    path = np.sin(0.1 * np.arange(FRAMES + 4)[:, None] + rng.uniform(0, 7) + [0, math.pi / 2])
+    return path[4:], path
+
+
+def jittering(rng):
+    return np.hstack([wander(rng, 3), rng.normal(0, 1e-4, (FRAMES + 1, 1))])
+
+
 def spiked(rng, make=positions):
     actions, states = make(rng)
     actions = actions.copy()
@@ -86,7 +95,9 @@ def pose(rng, convert):
     return np.hstack([wander(rng, 3) + 0.4, convert(turned)])
 
 
-@pytest.mark.parametrize("make", [positions, circle, steady, homing, spiked, lambda rng: wander(rng, 7, 170)])
+@pytest.mark.parametrize(
+    "make", [positions, circle, steady, homing, lagging, jittering, spiked, lambda rng: wander(rng, 7, 170)]
+)
 def test_plain_positions_raise_no_alarm(make):
     assert suggestion(recorded(make)) == ([], None)
 

@@ -54,6 +54,11 @@ class Evidence:
     def despiked(self) -> Floats:
         return clip_spikes(self.actions)
 
+    @cached_property
+    def largest_spread(self) -> float:
+        """The largest standard deviation of an action column that has more than two values."""
+        return max((column.std() for column in self.despiked.T if len(np.unique(column)) > 2), default=0.0)
+
     def label(self, columns: Sequence[int]) -> str:
         """Such as "column 6 (gripper)" or "columns 0-2"."""
         is_range = len(columns) > 2 and list(columns) == list(range(columns[0], columns[-1] + 1))

@@ -65,12 +65,11 @@ def check_modes(evidence: Evidence, space: ActionSpace) -> Iterator[Correction]:
 
 def _judge_columns(evidence: Evidence) -> dict[int, Verdict]:
     """A verdict on each action column for which there is clear evidence."""
-    states = clip_spikes(evidence.states)
-    following = _correlations(evidence.despiked, states)
+    following = _following(evidence)
     verdicts = _predicting_changes(evidence, following)
     for column in sorted(set(range(evidence.width)) - verdicts.keys()):
         values, name = evidence.despiked[:, column], _words(evidence.action_names[column])
-        followed = int(following[column].argmax()) if states.size else None
+        followed = int(following[column].argmax()) if following.size else None
         if followed is not None and following[column, followed] < 0.95:
             followed = None
         state_name = "" if followed is None else _words(evidence.state_names[followed])
@@ -85,6 +84,18 @@ def _judge_columns(evidence: Evidence) -> dict[int, Verdict]:
             reason = "the action follows a state column (correlation {})"
             verdicts[column] = Verdict("absolute", reason, (following[column, followed],))
     return _with_neighbours(evidence, verdicts)
+
+
+def _following(evidence: Evidence) -> Floats:
+    """The correlation of each action column with each state column, which may lag behind if it has the same units."""
+    actions, states = evidence.despiked, clip_spikes(evidence.states)
+    following = _correlations(actions, states)
+    has_same_units = _is_near(actions.std(axis=0)[:, None] / states.std(axis=0).clip(1e-30), 1)
+    for lag in (3, 8):
+        if len(rows := evidence.rows(lag)) > len(actions) / 2:
+            later = _correlations(actions[rows], states[rows + lag])
+            following = np.where(has_same_units, np.maximum(following, later), following)
+    return following
 
 
 def _predicting_changes(evidence: Evidence, following: Floats) -> dict[int, Verdict]:
@@ -140,7 +151,9 @@ def _judge_alone(evidence: Evidence, column: int) -> Verdict | None:
         if stops >= 2 and np.mean(values == 0) >= 0.05 and 2 * np.count_nonzero(holds) < len(holds):
             reason = "the action takes both signs, keeps returning to exactly 0, and rests there in {}% of the frames"
             return Verdict("delta", reason, (100 * np.mean(values == 0),))
-        if len(rows) >= 100 and (memory := _correlations(before[:, None], after[:, None]).item()) < 0.4:
+        # A joint at rest scatters too, but by far less than the others move.
+        is_large = values.std() > 0.02 * evidence.largest_spread
+        if len(rows) >= 100 and is_large and (memory := _correlations(before[:, None], after[:, None]).item()) < 0.4:
             reason = "the action scatters around 0, and unlike a position is far from the last one (correlation {})"
             return Verdict("delta", reason, (memory,))
     start, step = _rms(values[evidence.firsts]), _rms(after - before)

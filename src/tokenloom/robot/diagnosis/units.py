@@ -33,14 +33,14 @@ def check_units(evidence: Evidence, space: ActionSpace) -> Iterator[Correction]:
             "which is too much for an arm"
         )
         # Of two other units, the larger is taken only if the motion is then well within the limit.
-        margin = 1 if unit == "radians" else 2 if component.mode == "absolute" else 10
+        margin = 1 if unit == "radians" else 2 if component.mode == "absolute" else 20
         fitting = [(name, factor) for name, factor in _OTHER_UNITS[unit].items() if size * factor <= limit]
         if fitting:
             name, factor = next((each for each in fitting if size * each[1] * margin <= limit), fitting[-1])
             scale = factor if set(per_column(component, "scale")) == {1} else np.multiply(component.scale, factor)
             finding += f": they look like {name}. If they are in another unit, correct the scale."
             if component.mode == "delta" and size <= 1:
-                finding += " They may also be a controller's own units, as in the preset robosuite."
+                finding += " They may also be positions, or in a controller's units, as in the preset robosuite."
             yield Correction(finding, replace(component, scale=scale))  # type: ignore[arg-type]
         elif component.kind == "linear":
             finding += ", and fits no usual unit. So the suggested tolerances are shares of their ranges."

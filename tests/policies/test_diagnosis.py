@@ -169,6 +169,12 @@ def test_other_units_under_a_preset(preset, sizes, scale):
     assert (parts[0].scale, parts[0].tolerance) == (pytest.approx(scale), space.components[0].tolerance)
 
 
+def test_radians_in_a_space_of_degrees():
+    space = ActionSpace.preset("joints6_absolute", joints={"scale": math.pi / 180})
+    text, parts = suggestion(recorded(lambda rng: wander(rng, 6, 1)), space)
+    assert "look like radians" in text and parts[0].scale == 1
+
+
 @pytest.mark.parametrize(
     ("gripper", "levels"),
     [(switch(-1, 1), (-1, 1)), (switch(0, 0.04), (0, 0.04)), (np.linspace(0, 0.08, FRAMES)[:, None], ())],

@@ -1,5 +1,6 @@
-"""Finding values that are too large for the metres or radians in which a space measures them."""
+"""Finding values that are in other units than a space takes them for."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,6 +26,13 @@ def check_units(evidence: Evidence, space: ActionSpace) -> Iterator[Correction]:
         if component.mode == "velocity":
             values = values / (evidence.fps or np.inf)
         size, limit = max(map(usual_size, values.T)), _LIMITS[unit][component.mode != "absolute"]
+        in_degrees = np.allclose(per_column(component, "scale"), DEGREE, rtol=1e-3)
+        if in_degrees and component.mode == "absolute" and 0 < size / DEGREE <= math.pi:
+            yield Correction(
+                f"The values of action {evidence.label(component.columns)} are taken for degrees, but reach only "
+                f"{size / DEGREE:.3g}: they look like radians.",
+                replace(component, scale=1.0),
+            )
         if size <= limit:
             continue
         amount = f"{size:.3g} {unit}" + ("" if component.mode == "absolute" else " a frame")

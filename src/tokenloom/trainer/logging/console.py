@@ -3,20 +3,19 @@
 import contextlib
 import datetime
 import logging
-import re
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tokenloom.core.printable import printable
 from tokenloom.models.family import describe_architecture
 from tokenloom.trainer.state import WorkerState
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def announce(state: WorkerState) -> None:
@@ -65,7 +64,7 @@ def show_progress(state: WorkerState) -> Iterator[Callable[[dict[str, Any]], Non
                 log.info(f"step {step:,}  {line}")
             for sample in metrics.get("samples", ()):
                 # An untrained model writes any byte, and some of them are commands to a terminal.
-                text = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", sample["prompt"] + sample["text"])
+                text = printable(sample["prompt"] + sample["text"])
                 log.info("\n".join(f"  | {line}" for line in text.split("\n")))
 
         yield show

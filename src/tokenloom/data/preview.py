@@ -1,9 +1,9 @@
-"""A look at the examples of a token store, for `tokenloom data show`."""
+"""A look at the examples of a token store, for `tokenloom data show` and the report."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,26 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Curve:
+    """The values of one column at some frames of an episode."""
+
+    episode: int
+    """An index into `JointPlot.episodes`."""
+    role: Literal["commanded", "measured", "idle", "spike", "demonstrated", "predicted"]
+    frames: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class JointPlot:
+    """One column of a robot's actions or states, over time."""
+
+    title: str
+    episodes: list[str]
+    curves: list[Curve]
+
+
+@dataclass(frozen=True)
 class Preview:
     lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     """The tokens in each document or sequence of the split."""
@@ -22,6 +42,9 @@ class Preview:
     """Each document or sequence with its loss mask, after the number of its source. They are read on demand."""
     notes: Iterable[Note] = ()
     """What the context cuts off or leaves out."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Further keys of the JSON result, such as a robot's episodes and columns."""
+    plots: Sequence[JointPlot] = ()
 
 
 def in_turns(sources: Iterable[Iterator[T]]) -> Iterator[T]:

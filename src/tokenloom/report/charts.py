@@ -1,7 +1,7 @@
 """Chooses the charts of a report, and builds each one as a Plotly figure.
 
 A figure is the plain JSON that plotly.js takes: https://plotly.com/javascript/reference/. The style that all
-figures share is in `page.js`. Every run name and metric name must pass through `_plain_text` on its way into a figure.
+figures share is in `page.js`. Every run name and metric name must pass through `plain_text` on its way into a figure.
 """
 
 import html
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.core.printable import printable
 from tokenloom.report.runs import Run, Series
 
 MAX_POINTS = 1000  # A longer curve is downsampled, so the page does not grow with the length of a run.
@@ -76,7 +77,7 @@ def build_figure(chart: Chart, runs: Sequence[Run], x_axis: str) -> dict[str, An
     traces: list[dict[str, Any]] = []
     for index, run in enumerate(runs):
         # The traces of a run share a legend group, so a click on its name hides them all.
-        shared = {"name": _plain_text(run.name), "legendgroup": str(index), "showlegend": False}
+        shared = {"name": plain_text(run.name), "legendgroup": str(index), "showlegend": False}
         for points, style in [*_curves(chart, run), *_events(chart, run, row=index % 8)]:
             marker = {"color": run.color, **style.get("marker", {})}
             y = [float(f"{value:.6g}") for value in points[:, 1]]
@@ -90,7 +91,7 @@ def build_figure(chart: Chart, runs: Sequence[Run], x_axis: str) -> dict[str, An
         "showlegend": len(runs) > 1,
         "xaxis": {"title": {"text": x_axis}, "range": [min(ends), max(ends)]},
         "yaxis": {
-            "title": {"text": _plain_text(chart.y_label) + (" (log scale)" if logarithmic else "")},
+            "title": {"text": plain_text(chart.y_label) + (" (log scale)" if logarithmic else "")},
             "type": "log" if logarithmic else "linear",
             "rangemode": "tozero" if chart.from_zero else "normal",
         },
@@ -155,6 +156,6 @@ def _events(chart: Chart, run: Run, row: int) -> Iterator[tuple[Series, dict[str
             yield np.array([(step, row) for step in spaced]), style | {"hovertemplate": event + " at %{x}"}
 
 
-def _plain_text(text: str) -> str:
+def plain_text(text: str) -> str:
     """Escape text for Plotly, which would read HTML tags and `%{...}` templates in its labels."""
-    return html.escape(text, quote=False).replace("%", "&#37;")
+    return html.escape(printable(text), quote=False).replace("%", "&#37;")

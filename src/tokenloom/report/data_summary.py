@@ -1,19 +1,21 @@
 """Presents the result of `tokenloom data show`, in a terminal or as an offline HTML page."""
 
-import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import jinja2
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenloom.core.errors import require
+from tokenloom.core.printable import printable
+from tokenloom.data.preview import JointPlot
+from tokenloom.report.episode_summary import common_folder, print_diagnoses, print_tables, tables
+from tokenloom.report.joints import joint_figure
+from tokenloom.report.render import html_file, render
+from tokenloom.report.runs import COLORS
 from tokenloom.storage.atomic import write_text
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # They are commands to a terminal, or no text.
 _TERMINAL_CHARACTERS = 1200  # A longer piece of an example is shortened in the middle.
 _PAGE_CHARACTERS = 20_000
 _BAR_WIDTH = 40
@@ -26,9 +28,10 @@ def print_summary(summary: dict[str, Any]) -> None:
     for heading in ("Examples", "Tokens"):
         table.add_column(heading, justify="right")
     for row in summary["counts"]:
-        table.add_row(row["split"], _printable(row["source"]), f"{row['examples']:,}", f"{row['tokens']:,}")
+        table.add_row(row["split"], printable(row["source"]), f"{row['examples']:,}", f"{row['tokens']:,}")
     console.print(_title(summary), style="bold")
     console.print(table)
+    print_tables(summary)
 
     if lengths := summary["lengths"]:
         console.print(f"\n{_describe_lengths(summary)}", style="bold", soft_wrap=True)
@@ -37,6 +40,7 @@ def print_summary(summary: dict[str, Any]) -> None:
     console.print("\nLeft out or changed" if summary["notes"] else "\nNothing is noted as left out.", style="bold")
     for note in summary["notes"]:
         console.print(f"  {_describe_note(note, summary)}", style="yellow" if note["warning"] else "", soft_wrap=True)
+    print_diagnoses(summary, console)
 
     # Without colour, as in a pipe, brackets show the loss mask.
     opening, closing = ("", "") if console.color_system and not console.no_color else ("[[", "]]")
@@ -51,14 +55,19 @@ def print_summary(summary: dict[str, Any]) -> None:
         console.print(text, soft_wrap=True)
 
 
-def write_page(summary: dict[str, Any], out: str) -> None:
-    target = Path(out).expanduser()
-    is_html_file = target.suffix.lower() in (".html", ".htm") and not target.is_dir()
-    require(is_html_file, f"--html must name an .html file, and {target} does not.")
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("tokenloom.report", "."), autoescape=True)
-    page = environment.get_template("data.html").render(
+def write_page(summary: dict[str, Any], plots: Sequence[JointPlot], out: str) -> None:
+    target = html_file(out, "--html")
+    folder = common_folder(summary)
+    plots = [replace(plot, episodes=[name.removeprefix(folder) for name in plot.episodes]) for plot in plots]
+    page = render(
+        "data.html",
+        has_plots=bool(plots),
+        tables=list(tables(summary)),
+        diagnoses=summary.get("diagnoses", []),
+        plotted=dict.fromkeys(pair for plot in plots for pair in zip(plot.episodes, COLORS, strict=False)),
+        plots=[(plot.title, joint_figure(plot)) for plot in plots],
         title=_title(summary),
-        counts=[row | {"source": _printable(row["source"])} for row in summary["counts"]],
+        counts=summary["counts"],
         lengths=summary["lengths"] and _describe_lengths(summary),
         bars=summary["lengths"] and list(_bars(summary["lengths"])),
         notes=[(_describe_note(note, summary), note["warning"]) for note in summary["notes"]],
@@ -93,22 +102,18 @@ def _bars(lengths: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
 def _describe_note(note: dict[str, Any], summary: dict[str, Any]) -> str:
     is_mixture = len({row["source"] for row in summary["counts"]}) > 1
     source = f"{note['source']}: " if is_mixture and note["source"] else ""
-    return _printable(f"{source}{note['count']:,} {note['text']}")
+    return printable(f"{source}{note['count']:,} {note['text']}")
 
 
 def _describe_example(number: int, example: dict[str, Any], summary: dict[str, Any]) -> str:
     name = f"Example {number + 1}"
     if summary["kind"] == "preference":
         name = f"Pair {number // 2 + 1}, {('chosen', 'rejected')[number % 2]}"
-    return _printable(f"{name}, from {example['source']}: {len(example['ids']):,} tokens")
+    return printable(f"{name}, from {example['source']}: {len(example['ids']):,} tokens")
 
 
 def _shortened(text: str, limit: int) -> str:
     if len(text) > limit:
         half = limit // 2
         text = f"{text[:half]}\n[... {len(text) - 2 * half:,} more characters, which --json has ...]\n{text[-half:]}"
-    return _printable(text)
-
-
-def _printable(text: str) -> str:
-    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
+    return printable(text)

@@ -1,4 +1,4 @@
-// Draws the figures that charts.py built, on the x axis that the reader chose.
+// Draws the figures that charts.py built, on the x axis that the reader chose, and those that joints.py built.
 // The backgrounds are transparent and the greys are mid-tones, so one layout suits the light and the dark page.
 const axis = { gridcolor: "#8883", zerolinecolor: "#8886", automargin: true, title: { standoff: 8 } };
 const layout = {
@@ -22,12 +22,17 @@ const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d"]];
 const config = { modeBarButtons, responsive: true, displaylogo: false, showTips: false, typesetMath: false };
 const xAxis = document.querySelector("select");
 
-function draw() {
-  const figures = JSON.parse(document.getElementById("figures").textContent)[xAxis.value];
-  document.querySelectorAll(".plot").forEach((plot, index) => {
-    Plotly.newPlot(plot, figures[index].data, { ...figures[index].layout, template: { data, layout } }, config);
-  });
+function draw(plot, figure) {
+  Plotly.newPlot(plot, figure.data, { ...figure.layout, template: { data, layout } }, config);
 }
 
-xAxis.addEventListener("change", draw);
-draw();
+function drawCharts() {
+  const figures = JSON.parse(document.getElementById("figures").textContent)[xAxis.value];
+  document.querySelectorAll(".plot").forEach((plot, index) => draw(plot, figures[index]));
+}
+
+if (xAxis) {
+  xAxis.addEventListener("change", drawCharts);
+  drawCharts();
+}
+document.querySelectorAll(".joint").forEach((plot) => draw(plot, JSON.parse(plot.dataset.figure)));

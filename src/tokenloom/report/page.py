@@ -1,25 +1,24 @@
 """Renders the report page from `page.html`, with plotly.js inlined so that the page works offline."""
 
-import base64
-import hashlib
 import os
-import re
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
-from plotly.offline import get_plotlyjs
 
 from tokenloom.checkpoint.rules import StrPath
-from tokenloom.core.errors import require
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.errors import InputError, require
+from tokenloom.core.registry import TASKS
 from tokenloom.report.charts import build_figure, choose_charts
+from tokenloom.report.joints import joint_figure
+from tokenloom.report.render import html_file, render
 from tokenloom.report.runs import Run, read_runs
 from tokenloom.storage.atomic import write_text
-
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # Control characters and lone surrogates.
+from tokenloom.tasks.base import Overrides
+from tokenloom.tasks.select import get_task
 
 
 def write_report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> Path:
@@ -28,23 +27,18 @@ def write_report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html"
     The runs may still be training.
     """
     paths = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    target = Path(out).expanduser()
     require(paths, "Give at least one run's folder: tokenloom report runs/NAME.")
-    is_html_file = target.suffix.lower() in (".html", ".htm") and not target.is_dir()
-    require(is_html_file, f"--out must name an .html file, and {target} does not.")
+    target = html_file(out, "--out")
     write_text(target, _render(read_runs(paths)))
     return target
 
 
 def _render(runs: Sequence[Run]) -> str:
-    # Autoescaping keeps names, settings and samples from becoming markup. As a second line of defence, the page's
-    # content security policy forbids every request, and every script except ours, which it knows by its hash.
-    loader = jinja2.PackageLoader("tokenloom.report", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_printable)
-    script = f"{get_plotlyjs()};\n{environment.get_template('page.js').render()}"
     charts = choose_charts(runs)
     keys = sorted({key for run in runs for key in run.settings})
-    return environment.get_template("page.html").render(
+    return render(
+        "page.html",
+        has_plots=True,
         runs=runs,
         summaries=[(run, _summary(run)) for run in runs],
         launches=[(run, launch) for run in runs for launch in run.launches],
@@ -52,9 +46,24 @@ def _render(runs: Sequence[Run]) -> str:
         figures={axis: [build_figure(chart, runs, axis) for chart in charts] for axis in ("Step", "Tokens")},
         setting_keys=keys,
         differing_keys=[key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)],
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        predictions=[(run, *each) for run in runs for each in _predictions(run)],
     )
+
+
+def _predictions(run: Run) -> list[tuple[str, list[tuple[str, dict[str, Any]]]]]:
+    """A caption and the figures of each held-out episode that the run's task plots, or the reason why there is none."""
+    kind = run.settings.get("data.kind")
+    if kind not in TASKS:
+        return []
+    try:
+        groups = get_task(kind)(TrainConfig(), Overrides(), run.folder.store).plot_predictions(run.folder.path)
+    except (InputError, OSError) as error:  # The curves are worth seeing without it.
+        return [(f"There is no plot. {error}", [])]
+    legend = "Grey: demonstrated. Colour: the chunks that the policy predicts from the recorded observations."
+    return [
+        (f"{plots[0].episodes[0]}. {legend}", [(plot.title, joint_figure(plot, run.color)) for plot in plots])
+        for plots in groups
+    ]
 
 
 def _summary(run: Run) -> dict[str, str]:
@@ -80,8 +89,3 @@ def _summary(run: Run) -> dict[str, str]:
     if kept := [f"{checkpoint.step:,}" for checkpoint in run.checkpoints]:
         row["Checkpoints"] = " · ".join(kept if len(kept) <= 5 else ["…", *kept[-4:]])
     return row
-
-
-def _printable(value: Any) -> Any:
-    """Replace what a page cannot show, in each text that the template prints. The script is left as it is."""
-    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", value) if type(value) is str else value

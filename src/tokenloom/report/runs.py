@@ -20,7 +20,7 @@ from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.storage.records import read_record
 from tokenloom.storage.run_folder import RunFolder, is_run, read_log
 
-_COLORS = ("#2f74d0", "#e0702a", "#1a9e77", "#c2509b", "#8465d6", "#b8960c", "#27a5bf", "#d4464b")
+COLORS = ("#2f74d0", "#e0702a", "#1a9e77", "#c2509b", "#8465d6", "#b8960c", "#27a5bf", "#d4464b")
 _MAX_SAMPLED_STEPS = 12
 
 Series = NDArray[np.float64]
@@ -32,6 +32,7 @@ class Run:
 
     def __init__(self, folder: RunFolder, name: str, color: str) -> None:
         require(is_run(folder.path), f"{folder.path} is not a tokenloom run. Give a folder that was a run's --out.")
+        self.folder = folder
         self.name = name
         self.color = color
         self.series, self.samples = _read_metrics(folder)
@@ -79,7 +80,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     """Read each run once, and name it by the fewest trailing path components that tell all runs apart."""
     paths = list(dict.fromkeys(path.resolve() for path in paths))
     depth = next(n for n in itertools.count(1) if len({path.parts[-n:] for path in paths}) == len(paths))
-    colors = itertools.cycle(_COLORS)
+    colors = itertools.cycle(COLORS)
     return [Run(RunFolder(path), "/".join(path.parts[-depth:]), next(colors)) for path in paths]
 
 

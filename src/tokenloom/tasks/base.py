@@ -25,7 +25,7 @@ from tokenloom.config.resolved import ResolvedConfig
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets
-from tokenloom.data.preview import Preview
+from tokenloom.data.preview import JointPlot, Preview
 from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
 from tokenloom.data.text.writer import Documents
 from tokenloom.text.tokenizer import Tokenizer
@@ -103,6 +103,16 @@ class Training:
 
 
 @dataclass(frozen=True)
+class JointError:
+    """The RMS error of one action column, in stored units."""
+
+    name: str
+    error: float
+    still: float
+    """The error of a baseline that holds still."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     loss: float
     """The mean cross-entropy of a token, in nats."""
@@ -115,6 +125,8 @@ class Evaluation:
     """How many of them stand for text outside the vocabulary."""
     errors: dict[str, float] | None = None
     """For a policy: the RMS error of its chunks as error/COMPONENT, and of holding still as still/COMPONENT."""
+    joint_errors: list[JointError] | None = None
+    """For a policy: the error of each action column."""
 
 
 @dataclass(frozen=True)
@@ -255,6 +267,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
         """Score a split of the store that `open_for_evaluation` makes ready."""
+
+    def plot_predictions(self, run: Path) -> list[list[JointPlot]]:
+        """For the report on a run, whose store is this task's: the plots of each held-out episode that it shows."""
+        return []
 
     def open_for_evaluation(self, origin: Origin | None) -> None:
         """Write the store of the data to score. If the settings name no data, check the store that is there."""

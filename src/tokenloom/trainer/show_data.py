@@ -1,4 +1,7 @@
-"""`tokenloom data show`: what a run trains on, from its token store or from files, as JSON values."""
+"""`tokenloom data show`: what a run trains on, from its token store or from files, as JSON values.
+
+Only "plots", which the HTML page draws, is no JSON value.
+"""
 
 import tempfile
 from collections.abc import Sequence
@@ -82,6 +85,8 @@ def _describe(task: Task, split: Split, count: int, problems: Sequence[Note]) ->
             {"source": names[source], "ids": np.asarray(example.ids).tolist(), "pieces": _pieces(example, tokenizer)}
             for source, example in islice(preview.examples, count)
         ],
+        **preview.details,
+        "plots": preview.plots,
     }
 
 

@@ -22,6 +22,8 @@ _SOURCE = tyro.conf.arg(metavar="[RUN|STORE|CONFIG.toml]", help_behavior_hint=""
 class Arguments(OutputFlags, settings_as_flags(TrainConfig)):  # type: ignore[misc]
     """Show what a model will really see: counts, lengths, what is left out, and examples with their loss mask.
 
+    Of robot data it shows the episodes, the range of each column, and what contradicts the action space.
+
     For example:
       # Files, with any settings of `train`. Nothing is written.
       tokenloom data show --data.path chats.jsonl --init Qwen/Qwen3-0.6B
@@ -36,11 +38,11 @@ class Arguments(OutputFlags, settings_as_flags(TrainConfig)):  # type: ignore[mi
     source: Annotated[str | None, tyro.conf.Positional, _SOURCE] = None
     """A run folder, a token store, or a TOML file of settings, which the flags override."""
     split: Literal["train", "validation"] = "train"
-    """The split to show the lengths and the examples of."""
+    """The split to show the lengths, the examples and the plots of."""
     count: int = 3
     """The number of examples to show."""
     html: str | None = None
-    """Also write all of it to this HTML file, as one offline page."""
+    """Also write all of it to this HTML file, as one offline page, with a plot of each joint of a robot."""
 
 
 def preprocess(words: Sequence[str]) -> list[str]:
@@ -58,8 +60,9 @@ def run(arguments: Arguments) -> None:
         summary = show_stored(folder, arguments.split, arguments.count)
     else:
         summary = show_files(read_config(arguments.source, changes), arguments.split, arguments.count)
+    plots = summary.pop("plots")
     if arguments.html:
-        write_page(summary, arguments.html)
+        write_page(summary, plots, arguments.html)
     if arguments.json:
         print(json.dumps(summary))
     else:

@@ -1,6 +1,7 @@
 """`evaluate`: the loss of a stored model on its whole validation split, or on other files."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def evaluate(
     *,
     column: str | None = None,
     encoding: str | None = None,
+    actions: Sequence[str] = (),
+    states: Sequence[str] = (),
     rule: str | None = None,
     device: str | None = None,
     model: OwnNetwork | None = None,
@@ -36,8 +39,9 @@ def evaluate(
 
     `data` is a file, folder or glob; by default, the run's validation split is used. `rule` picks
     among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
-    takes them.
+    takes them. `actions` and `states` name the keys of a robot's files, where they differ from the training data's.
     """
+    require(data or not (actions or states), "--data.actions and --data.states describe the files of --data.path.")
     found, where = locate(path, rule, "test"), pick_device(device)
     trained = (
         stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
@@ -45,8 +49,10 @@ def evaluate(
     # The files are read as the training data was, but all of them are scored.
     source = replace(trained, path=str(data) if data else None, mix=(), validation=0.0, validation_path=None)
     source = replace(source, split_files=False, skip_bad_records=False, encoding=encoding)
+    source = replace(source, episodes=(), exclude_episodes=(), validation_episodes=(), only_successes=False)
     if column:
         source = replace(source, prompt_column=None, answer_column=None, rejected_column=None)
+    source = replace(source, actions=_keys(actions) or source.actions, states=_keys(states) or source.states)
     source = replace(source, column=column).with_defaults()
     own_kind = kind_of_model(found.folder)
     kinds = [kind for kind in TASKS if get_task(kind).asset == get_task(own_kind).asset]  # Those that fit the model.
@@ -60,6 +66,10 @@ def evaluate(
             TrainConfig(data=replace(source, kind=kind)), Overrides(model=model, tokenizer=tokenizer), folder
         )
         return task.evaluate(found, where, "train" if data else "validation")
+
+
+def _keys(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _own_store(checkpoint: Checkpoint | None, kinds: list[str]) -> Store:

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.locate import Located, Origin
+from tokenloom.checkpoint.locate import Located, Origin, locate
 from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
-from tokenloom.data.store import Split, StoreWriter
+from tokenloom.data.preview import JointPlot, Preview
+from tokenloom.data.store import STORE_RECORD, Split, StoreWriter
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
 from tokenloom.robot.record import PolicySummary
 from tokenloom.sources.robot.episodes import is_robot_data
@@ -124,12 +125,20 @@ class Imitation(Task):
         robots = {stored.robot: source.robot or config.robot for source, stored in pairs}
         return dataset.processor.with_settings(config.policy, robots)
 
+    def preview(self, split: Split) -> Preview:
+        from tokenloom.data.robot.dataset import RobotDataset
+        from tokenloom.data.robot.summary import preview_episodes
+
+        return preview_episodes(RobotDataset(self.store, split))
+
     def build_network(self, seed: int) -> PolicyNetwork:
         from tokenloom.models.build import build_policy
 
         return build_policy(self.config.model, seed, *self.processor.shape)
 
     def describe(self, datasets: Datasets) -> Iterator[str]:
+        from tokenloom.data.robot.summary import stored_diagnoses
+
         store, policy = self.store, self.processor.settings
         frames = store.count("train", "frames")
         yield (
@@ -146,6 +155,8 @@ class Imitation(Task):
             anchor = f"; chunks start from {anchor}" if robot.anchored else ""
             yield f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}"
         store.log_notes(self.config.data.source_names)
+        for diagnosis in stored_diagnoses(store):
+            log.warning("%s", diagnosis)
         if cameras := parse_record(store.record.get("cameras"), list[str], self.folder):
             log.warning(f"The cameras ({', '.join(cameras)}) are not used: a policy sees state and text only.")
 
@@ -188,7 +199,7 @@ class Imitation(Task):
         from tokenloom.data.robot.dataset import RobotDataset
         from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.tasks.objectives import summed_loss
-        from tokenloom.tasks.policy_eval import chunk_errors
+        from tokenloom.tasks.policy_eval import chunk_errors, joint_errors, predict_evenly
 
         sampler = ActionSampler.load(found, device)
         robot, *others = sampler.processor.robots
@@ -196,8 +207,22 @@ class Imitation(Task):
         replace(self, config=replace(self.config, robot=robot.asked), trains=False).open_for_evaluation(found.folder)
         examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
         loss = summed_loss(sampler.network, examples, int(examples.lengths.max()), device) / tokens
-        errors = chunk_errors(sampler, examples, _EVALUATED_CHUNKS)
-        return Evaluation(loss, perplexity(loss), None, tokens, 0, errors)
+        predictions = predict_evenly(sampler, examples, _EVALUATED_CHUNKS)
+        errors, joints = chunk_errors(predictions, sampler.processor), joint_errors(predictions, sampler.processor)
+        return Evaluation(loss, perplexity(loss), None, tokens, 0, errors, joints)
+
+    def plot_predictions(self, run: Path) -> list[list[JointPlot]]:
+        require((self.folder / STORE_RECORD).is_file(), "The run has no token store.")
+        require(self.store.count("validation", "frames"), "The run holds no episode out.")
+        found = locate(run, purpose="test")
+        require(found.folder, "The run's checkpoint.test names weights without a policy's processor.")
+        self.open_for_evaluation(None)
+
+        from tokenloom.inference.policy.action_sampler import ActionSampler
+        from tokenloom.models.build import pick_device
+        from tokenloom.tasks.policy_eval import episode_plots
+
+        return episode_plots(ActionSampler.load(found, pick_device("cpu")), self._datasets.validation)
 
     @classmethod
     def summarize_assets(cls, model: Origin) -> dict[str, Any]:

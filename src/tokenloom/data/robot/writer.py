@@ -23,6 +23,7 @@ from tokenloom.data.store import SPLITS, Split, Store, StoreWriter, split_file, 
 from tokenloom.robot.chunks import episode_chunks
 from tokenloom.robot.cleaning import IdleTrimmer, SpikeFilter, trimmed
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
+from tokenloom.robot.diagnose import diagnose, short_toml
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.fit import check_episode, check_space, fit_processor
 from tokenloom.robot.modalities.task import tasks_of
@@ -114,6 +115,7 @@ class EpisodeWriter(StoreWriter):
             "cameras": sorted({camera for episodes in recorded for camera in episodes[0].cameras}),
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
+            "diagnoses": [_diagnosis(robot, names, recorded) for robot in processor.robots if robot.name in names],
             "notes": [list(map(asdict, source.notes.summary())) for source in sources],
         }
 
@@ -222,6 +224,13 @@ def _note_episodes(source: Source, rows: Sequence[EpisodeRow], data: DataConfig)
             notes.warn(
                 f"{spikes} The limits ignore them, but they are imitated. --data.clip-spikes removes them.", count
             )
+
+
+def _diagnosis(robot: Robot, names: list[str], sources: list[list[Episode]]) -> dict[str, Any]:
+    """Both splits are diagnosed as they were recorded, since the suggested space must be able to encode all of that."""
+    episodes = [episode for name, own in zip(names, sources, strict=True) if name == robot.name for episode in own]
+    found = diagnose(episodes, robot.space, robot.settings.fps)
+    return {"robot": robot.name, "findings": found.findings, "space": found.space and short_toml(found.space)}
 
 
 def _note_robot(source: Source, episode: Episode, robot: Robot) -> None:

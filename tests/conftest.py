@@ -1,5 +1,7 @@
 import logging
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +72,10 @@ def command(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def version_1(tmp_path, monkeypatch):
+    """A copy of what version 1 of each format stored, as the working folder."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/version-1", tmp_path / "fixtures"))
+    return tmp_path / "fixtures"

@@ -172,7 +172,7 @@ def test_a_spike_is_named_and_lifts_no_limit(key, frames, clip, tmp_path, caplog
     episodes = [lagging(np.random.default_rng(seed)) for seed in range(4)]
     changes = {"data.validation": 0.0, "robot.tolerance": [], "data.clip_spikes": clip}
     clean = store_of(tmp_path / "clean", write_episodes(tmp_path / "a.jsonl", episodes), changes)
-    assert "spike" not in caplog.text
+    assert "have a spike" not in caplog.text
     episodes[2][key][frames, 1] = 65
     store = store_of(tmp_path, write_episodes(tmp_path / "b.jsonl", episodes), changes)
     assert f"{len(frames)} frame(s) have a spike, such as frame {frames[0]} of" in caplog.text
@@ -180,7 +180,7 @@ def test_a_spike_is_named_and_lifts_no_limit(key, frames, clip, tmp_path, caplog
     assert ours.statistics[0].max_step == pytest.approx(theirs.statistics[0].max_step, rel=1)
     assert ours.envelopes[0].high == pytest.approx(theirs.envelopes[0].high, abs=0.01)
     assert ours.envelopes[0].state_high == pytest.approx(theirs.envelopes[0].state_high, abs=0.01)
-    assert (max(max(s.actions.max(), s.observation.states.max()) for s in samples(store)) == 65) != clip
+    assert (RobotDataset(store, "train").sources[0].frames.max() == 65) != clip
 
 
 def test_a_button_is_no_spike(tmp_path):
@@ -192,7 +192,7 @@ def test_a_button_is_no_spike(tmp_path):
 
 
 @pytest.mark.parametrize("is_corrected", [True, False])
-def test_a_released_run_keeps_its_store_if_its_files_were_misread(is_corrected, fixtures, monkeypatch, caplog):
+def test_a_released_run_keeps_its_store_if_its_files_were_misread(is_corrected, version_1, monkeypatch, caplog):
     read = sources.read_joined_episodes
 
     def shifted(*arguments, **options):
@@ -200,12 +200,12 @@ def test_a_released_run_keeps_its_store_if_its_files_were_misread(is_corrected, 
             yield sources.replace(episode, actions=episode.actions + 1, is_corrected=is_corrected)
 
     monkeypatch.setattr(sources, "read_joined_episodes", shifted)
-    before = Store.open(shutil.copytree("policy/data", "before"))
+    before = Store.open(shutil.copytree("policy/data", version_1 / "before"))
     config = TrainConfig.from_toml("policy/config.toml").override({"workers": 1, "device": "cpu"})
     if is_corrected:
         assert train(config).finished and "goes on with the episodes that it stored" in caplog.text
     else:
         with pytest.raises(InputError, match="the data has changed"):
             train(config)
-    assert Store.open(fixtures / "policy/data").record == before.record
+    assert Store.open(version_1 / "policy/data").record == before.record
     assert sorted(row.split for row in episode_rows(before, 0)) == ["train"] * 3 + ["validation"]

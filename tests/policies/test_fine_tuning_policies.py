@@ -107,7 +107,7 @@ def test_a_grown_set_names_the_cause_and_both_ways_on_work(slow, tmp_path, comma
         assert load(out)._processor.envelopes[0].state_high[0] > 1.9
 
 
-def test_a_released_policy_can_be_fine_tuned(fixtures):
+def test_a_released_policy_can_be_fine_tuned(version_1):
     changes = {"init": "policy", "data.path": "reach.jsonl", "train.steps": 2, "workers": 1}
     train(TrainConfig(out="tuned").override(changes))
     policy = load("tuned")

@@ -217,9 +217,9 @@ def test_rollout_takes_the_limits_and_counts_what_they_did(policy_run, command):
     assert pinned["score"] < -5 < json.loads(command(*base)[1])["score"] and pinned["interventions"]["low_high"] == 40
 
 
-def test_a_released_policy_is_limited_as_far_as_its_statistics_allow(fixtures):
-    recorded = np.array([json.loads(line)["action"] for line in (fixtures / "reach.jsonl").read_text().splitlines()])
-    policy = started(fixtures / "policy", temperature=5.0)
+def test_a_released_policy_is_limited_as_far_as_its_statistics_allow(version_1):
+    recorded = np.array([json.loads(line)["action"] for line in (version_1 / "reach.jsonl").read_text().splitlines()])
+    policy = started(version_1 / "policy", temperature=5.0)
     assert not policy.smooth
     commands = np.array([policy.act([0.1, 0.2, 0.5, -0.5]) for _ in range(600)])
     assert np.abs(commands).max() < 1.4 * np.abs(recorded).max() and policy.interventions["range"]

@@ -126,7 +126,7 @@ def test_a_client_of_any_horizon_moves_without_a_jump_also_after_a_silent_reset(
         assert np.abs(np.diff(path, axis=0)).max() < 0.015 and path[-1][0] > start + 0.1
 
 
-def test_a_released_policy_answers_with_as_many_frames_as_it_did(fixtures, serve, dial):
+def test_a_released_policy_answers_with_as_many_frames_as_it_did(version_1, serve, dial):
     metadata, ask = dial(serve(load("policy")))
     assert len(ask({"state": STATE})) == metadata["action_horizon"] == 3
 

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.actions.fit.api import fit_codec
 from tokenloom.actions.fit.episodes import checked_episodes
 from tokenloom.actions.fit.tolerances import plain_space
 from tokenloom.actions.geometry.paths import offsets_of
+from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.presets import PRESETS
 from tokenloom.actions.space import ActionSpace, arms_of, as_space, per_column
 from tokenloom.core.arithmetic import ceil_div
@@ -146,7 +148,19 @@ def _matching(space: ActionSpace, episodes: Sequence[Episode]) -> list[int]:
             if column < shared and (c.kind == "angle" or c.format == "euler"):
                 turn = 2 * math.pi / scale
                 gaps[:, column] -= turn * np.rint(gaps[:, column] / turn)
-    close = np.sqrt(np.square(gaps).mean(axis=0)) <= _TRACKING * actions.std(axis=0) + 1e-9
+    close = _tracks(actions, gaps)
     places = {name: place for place, name in enumerate(first.state_names or ())}
     names = first.action_names or [""] * first.actions.shape[1]
     return [places.get(name, i if i < shared and close[i] else -1) for i, name in enumerate(names)]
+
+
+def _tracks(actions: Floats, gaps: Floats) -> NDArray[np.bool_]:
+    """For each column, whether a state that differs from the actions by `gaps` measures what they command."""
+    distance, spread, states = np.sqrt(np.square(gaps).mean(axis=0)), actions.std(axis=0), actions + gaps
+    close = distance <= _TRACKING * spread + 1e-9
+    if not (moving := close & (spread > 1e-9)).any():
+        return close
+    # Beside joints that clearly do, so does a gripper that stops at what it holds, and a joint that hardly moves.
+    covariance = ((actions - actions.mean(axis=0)) * states).mean(axis=0)
+    grips = (distance <= spread) & (covariance > 0.8 * spread * states.std(axis=0))
+    return close | grips | (distance <= 0.1 * np.median(spread[moving]))

@@ -19,6 +19,7 @@ from tokenloom.data.preview import Curve, JointPlot
 from tokenloom.data.robot.dataset import RobotDataset, Sample
 from tokenloom.data.robot.table import episode_rows
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
+from tokenloom.inference.policy.interventions import unlogged
 from tokenloom.inference.policy.policy import Policy
 from tokenloom.inference.policy.rollout import groups, run_group, summarize
 from tokenloom.models.network import evaluating
@@ -55,7 +56,7 @@ def predict(sampler: ActionSampler, examples: RobotDataset, indices: Sequence[in
         for sample, chunk in zip(samples.values(), chunks, strict=True):
             robot, frames = processor.robots[sample.observation.robot], len(sample.actions)
             still = np.array([robot.holding(sample.previous)] * frames)
-            yield Prediction(robot, sample, np.array(chunk.frames(frames)), still)
+            yield Prediction(robot, sample, np.clip(chunk.frames(frames), *robot.limits), still)
 
 
 def predict_evenly(sampler: ActionSampler, examples: RobotDataset, count: int) -> list[Prediction]:
@@ -133,7 +134,7 @@ def rollout_metrics(replica: Replica, processor: Processor, config: RolloutConfi
         return {}
     collectives, options, outcomes = replica.collectives, json.loads(config.options), []
     reset: dict[str, Any] = {"task": config.task, "robot": config.robot, "command": config.command or None}
-    with evaluating(replica.model):
+    with evaluating(replica.model), unlogged():
         policy = Policy(ActionSampler(cast(PolicyNetwork, replica.model), processor))
         for seeds in groups(config.seed, config.episodes)[collectives.rank :: collectives.world_size]:
             outcomes += run_group(policy, config.env, seeds, options, config.max_steps, **reset)

@@ -17,6 +17,8 @@ _HELP = "The safety limits of a policy. Each that is left out is as the policy's
 class PolicyFlags:
     temperature: Annotated[float | None, tyro.conf.arg(aliases=["--policy.temperature"])] = None
     """The sampling temperature of a policy's action tokens. 0 is greedy decoding. Default: the policy's own."""
+    samples: Annotated[int | None, tyro.conf.arg(aliases=["--policy.samples"])] = None
+    """The chunks that a policy samples, to act on the mean of those that agree. Default: the policy's own number."""
     smooth: Annotated[bool | None, tyro.conf.arg(aliases=["--policy.smooth"])] = None
     """Whether a policy smooths its actions. Default: the policy's own setting."""
     robot: str | None = None
@@ -26,5 +28,5 @@ class PolicyFlags:
 
 def load_options(flags: PolicyFlags) -> dict[str, Any]:
     """The arguments of `load` that the flags stand for."""
-    limits = to_dict(flags.limits) or None
-    return {"temperature": flags.temperature, "smooth": flags.smooth, "robot": flags.robot, "limits": limits}
+    options = {name: getattr(flags, name) for name in ("temperature", "samples", "smooth", "robot")}
+    return options | {"limits": to_dict(flags.limits) or None}

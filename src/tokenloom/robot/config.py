@@ -8,6 +8,7 @@ from tokenloom.core.resume_rules import OnResume, by_content, fixed, free, on_re
 
 Column = int | str  # A state column: its number, counted from 0, or its name.
 MAX_HISTORY = 4096
+MAX_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,20 @@ class PolicyConfig:
     """The frames of an action chunk that are executed before the policy plans again. Default: half of
     policy.horizon."""
     temperature: float | None = free(None, automatic=True)
-    """The sampling temperature of action tokens. 0 is greedy decoding. Default: 0.2."""
+    """The sampling temperature of action tokens. 0 is greedy decoding. Default: 0.8 for a robot with more than four
+    action columns, which would stand still at a low one, and otherwise 0.2."""
+    samples: int | None = free(None, automatic=True)
+    """Consensus decoding: sample this many chunks, and act on the mean of the half that agree best. It suits a
+    temperature of 1. Default: 1."""
     smooth: bool | None = free(None, automatic=True)
     """Smooth the decoded actions, also across the boundaries of chunks. Default: true."""
 
     def __post_init__(self) -> None:
-        for name in ("horizon", "history", "vocab_size", "execute"):
+        for name in ("horizon", "history", "vocab_size", "execute", "samples"):
             if getattr(self, name) is not None:
                 require_integer(f"policy.{name}", getattr(self, name))
         require((self.history or 1) <= MAX_HISTORY, f"policy.history may be at most {MAX_HISTORY:,}.")
+        require((self.samples or 1) <= MAX_SAMPLES, f"policy.samples may be at most {MAX_SAMPLES}.")
         require(min(self.noise or 0, self.temperature or 0) >= 0, "policy.noise and temperature cannot be negative.")
         require(
             not self.horizon or (self.execute or 0) <= self.horizon,

@@ -31,14 +31,7 @@ from tokenloom.sources.robot.episodes import Episode
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {
-    "history": 2,
-    "motion_embeddings": True,
-    "cursor": True,
-    "noise": 0.005,
-    "temperature": 0.2,
-    "smooth": True,
-}
+_DEFAULTS = {"history": 2, "motion_embeddings": True, "cursor": True, "noise": 0.005, "smooth": True}
 _TRACKING = 0.4  # A nameless state column matches an action if they differ by less than this share of its spread.
 
 
@@ -52,7 +45,10 @@ def fit_processor(training: Sequence[tuple[RobotConfig, Sequence[Episode]]], con
     profiles = {arm.profile for robot in robots for arm in arms_of(robot.space)}
     horizon = config.horizon or max(16, *(round((robot.settings.fps or 0) / 2) for robot in robots))
     defaults = {"horizon": horizon, "execute": ceil_div(horizon, 2), "vocab_size": 1024 * len(profiles)}
-    settings = PolicySettings(**(_DEFAULTS | defaults | to_dict(config)))
+    # Most joints of a real arm move less than a grid unit a frame, so each one's likeliest step is none. A low
+    # temperature then never lets the arm start.
+    temperature = {"temperature": 0.8 if any(robot.space.width > 4 for robot in robots) else 0.2}
+    settings = PolicySettings(**(_DEFAULTS | defaults | temperature | to_dict(config)))
     log.info("Fitting the action codec.")
     records = (record for robot, episodes in fitted for record in _sampled_chunks(robot, episodes, horizon))
     spec, _ = fit_codec(checked_episodes(records, None, {}, bootstrap=False), horizon, settings.vocab_size)

@@ -17,7 +17,9 @@ class PolicySettings:
     noise: float
     execute: int
     temperature: float
-    smooth: bool = False  # An older policy was stored without this setting.
+    # An older policy was stored without these, and acts as it did.
+    samples: int = 1
+    smooth: bool = False
 
     def __post_init__(self) -> None:
         PolicyConfig(**asdict(self))  # This checks each value's range.

@@ -53,7 +53,7 @@ class Imitation(Task):
     sections = ("robot", "policy", "rollout")
     data_settings = ("episodes", "exclude_episodes", "validation_episodes", "only_successes", "clip_spikes")
     asset = "policy"
-    load_options = ("limits", "robot", "temperature", "execute", "smooth")
+    load_options = ("limits", "robot", "temperature", "execute", "samples", "smooth")
     defaults = Defaults(min_tokens=3_000_000, max_epochs=40, fine_tunes=False)  # Policies improve over many epochs.
     scores = ("rollout_score",)
 
@@ -76,9 +76,9 @@ class Imitation(Task):
         # Faster motion takes more tokens. Positions have no weights, so the context of a trained policy can grow.
         config = self.config
         if origin and not continues:
-            config = replace(
-                config, model=replace(config.model, max_context=None), policy=fill(config.policy, smooth=True)
-            )
+            config = replace(config, model=replace(config.model, max_context=None))
+            if "smooth" not in origin.assets["policy"].get("settings", {}):  # The weights are older than that default.
+                config = replace(config, policy=fill(config.policy, smooth=True))
         return replace(self, config=config, continues=continues)
 
     def store_writer(self, origin: Origin | None) -> StoreWriter:
@@ -191,7 +191,7 @@ class Imitation(Task):
 
         assert found.folder
         processor = with_limits(current_processor(found.folder), options.get("limits") or {}, options.get("robot"))
-        acting = {name: options.get(name) for name in ("temperature", "execute", "smooth")}
+        acting = {name: options.get(name) for name in ("temperature", "execute", "samples", "smooth")}
         processor = processor.with_settings(from_dict(PolicyConfig, acting, "policy."), {})
         return Policy(ActionSampler.load(found, device, processor), options.get("robot"))
 

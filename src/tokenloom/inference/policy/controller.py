@@ -8,7 +8,7 @@ import numpy as np
 from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.smoothing import LOOK_AHEAD, smoothed_point
-from tokenloom.inference.policy.action_sampler import LazyChunk
+from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.interventions import intervene
 from tokenloom.inference.policy.progress import ProgressEstimator
 from tokenloom.robot.safety import Limits, Reading
@@ -24,7 +24,7 @@ class Controller:
         self.seed, self.task = seed, task
         self.command = command
         """The command that `reset` was given."""
-        self.chunk: LazyChunk | None = None
+        self.chunk: Chunk | None = None
         self.chunk_count = 0
         """The chunks so far. With `seed`, it seeds the next one."""
         self.executed = 0
@@ -81,7 +81,7 @@ class Controller:
         history = history if self._seen == executed else history[-self._seen :]
         return history, [self._near_pose(self._command_at(frame)) for frame in (executed - 2, executed - 1)]
 
-    def begin(self, chunk: LazyChunk, before: list[Floats]) -> None:
+    def begin(self, chunk: Chunk, before: list[Floats]) -> None:
         """Go on with a chunk that was sampled from `next_start`."""
         self._is_at_rest = self.is_stale or (self.chunk is None and self.command is None)
         self.chunk, self._before, self._commands, self._planned_pose = chunk, before, [], self._pose
@@ -104,7 +104,7 @@ class Controller:
         """The command of a frame of the chunk. Frames -2 and -1 are those before it."""
         return (self._before + self._commands)[frame + 2]
 
-    def _smooth(self, chunk: LazyChunk, frame: int) -> Floats:
+    def _smooth(self, chunk: Chunk, frame: int) -> Floats:
         geometry = self._robot.geometry
         rows = np.array(self._before + chunk.frames(min(chunk.horizon, frame + 1 + LOOK_AHEAD)))
         path = geometry.path(rows, offsets_of([len(rows)]), geometry.origin[None])

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from tokenloom.actions.inputs import as_array
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
-from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery, LazyChunk
+from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
+from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
+from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.observation import Observation, read_observation
 
 MAX_FRAMES = 1000
@@ -35,6 +38,8 @@ class Policy:
         """The execution horizon: the number of frames that `act` takes from a chunk before it plans again."""
         self.temperature: float = self._processor.settings.temperature
         """The sampling temperature of action tokens. 0 is greedy decoding."""
+        self.samples: int = self._processor.settings.samples
+        """The chunks that are sampled for each one that is executed, in consensus decoding."""
         self.smooth: bool = self._processor.settings.smooth
         """Whether the decoded actions are smoothed."""
         self.interventions: Counter[str] = Counter()
@@ -122,7 +127,7 @@ class Policy:
         self._replan(self._episodes)
         return batched
 
-    def _frames(self, chunk: LazyChunk | None, batched: bool) -> Iterator[Floats]:
+    def _frames(self, chunk: Chunk | None, batched: bool) -> Iterator[Floats]:
         for _ in range(self.horizon):
             current = self._episodes and self._episodes[0].chunk is chunk and all(e.chunk for e in self._episodes)
             require(current, "This stream is out of date: the policy has been reset, or has planned again.")
@@ -139,6 +144,7 @@ class Policy:
         if not episodes:
             return
         require(0 <= self.temperature < np.inf, f"temperature must be 0 or more, not {self.temperature}.")
+        require_integer("samples", self.samples)
         number = self._robot or 0
         robot, (histories, commands) = (
             self._processor.robots[number],
@@ -155,8 +161,18 @@ class Policy:
             )
             for row, e in enumerate(episodes)
         ]
-        for e, before, chunk in zip(episodes, commands, self._sampler.sample(queries, self.temperature), strict=True):
+        for e, before, chunk in zip(episodes, commands, self._sample(robot, queries), strict=True):
             e.begin(chunk, before)
+
+    def _sample(self, robot: Robot, queries: list[ChunkQuery]) -> Sequence[Chunk]:
+        count = self.samples if self.temperature else 1  # Greedy samples would all be the same.
+        if count == 1:
+            return self._sampler.sample(queries, self.temperature)
+        copies = [replace(query, generator=each) for query in queries for each in query.generator.spawn(count)]
+        chunks = self._sampler.sample(copies, self.temperature)
+        return [
+            ConsensusChunk(robot.geometry, chunks[n : n + count], self.execute) for n in range(0, len(chunks), count)
+        ]
 
     def _record(self, observation: Any) -> bool:
         """Validate an observation and add it to the history. Returns whether it is a batch."""

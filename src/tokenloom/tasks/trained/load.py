@@ -30,6 +30,7 @@ def load(
     robot: str | None = None,
     temperature: float | None = None,
     execute: int | None = None,
+    samples: int | None = None,
     smooth: bool | None = None,
 ) -> "TextModel | Policy":
     """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
@@ -46,7 +47,8 @@ def load(
     found = locate(path, rule)
     task = get_task(kind_of_model(found.folder))
     options: dict[str, Any] = {"settings": settings, "tokenizer": tokenizer, "model": model, "base": base, "int8": int8}
-    acting = {"limits": limits, "robot": robot, "temperature": temperature, "execute": execute, "smooth": smooth}
+    acting: dict[str, Any] = {"limits": limits, "robot": robot, "temperature": temperature, "execute": execute}
+    acting |= {"samples": samples, "smooth": smooth}
     given = {name: value for name, value in acting.items() if value is not None}
     foreign = ", ".join(name for name in given if name not in task.load_options)
     require(not foreign, f"{path} is not a robot policy, and so takes no {foreign}.")

@@ -29,7 +29,7 @@ def pusht(run):
     trained = tokenloom(
         "train", ROOT / "examples/pusht.toml", "--data.path", public_data("robot/pusht.zarr"), "--out", run
     )
-    score("PushT", run, trained, "--env", "gym_pusht/PushT-v0", "--episodes", 200)
+    score("PushT", run, trained, "--env", "gym_pusht/PushT-v0", "--episodes", 500)
     torch.set_num_threads(1)
     policy, times = load(run), []
     for state in np.random.default_rng(0).uniform([100, 100, 100, 100, 0], [400, 400, 400, 400, 6], (300, 5)):

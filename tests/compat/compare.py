@@ -16,6 +16,7 @@ MAY_DIFFER = re.compile(
     r"|(.*\.)?data\.packing"  # New runs on chats store that they are not packed.
     r"|chat_template"  # The default template now writes reasoning too. The replies are compared.
 )
+GAINED = re.compile(r"\d+\.episodes\.json")  # A robot store's table of episodes, which training does not read.
 
 
 def last_checkpoint(run):
@@ -106,4 +107,11 @@ def first_difference(released, present, ignored=()):
             and (difference := explain(name, *contents, ignored))
         ):
             return f"{name}: {difference}"
-    return next((f"{name} is not among the release's files." for name in found if name not in expected), None)
+    return next(
+        (
+            f"{name} is not among the release's files."
+            for name in found
+            if name not in expected and not GAINED.fullmatch(name.name)
+        ),
+        None,
+    )

@@ -36,7 +36,9 @@ def train_as_released(name, folders):
     """Train from scratch, with the release's value for each default that has changed since."""
     enter_inputs(folders)
     released = TrainConfig.from_toml(Job("reference", name).folder(folders.cache) / "run/config.toml")
-    changes = {"data.add_bos": False, "data.split_files": False, "data.file_order": "name"}
+    changes = {"data.add_bos": False, "data.split_files": False, "data.file_order": "name", "data.trim_idle": False}
+    if released.data.kind == "robot":
+        changes |= {"policy.smooth": False, "policy.temperature": released.policy.temperature}
     if released.init:
         changes["optimizer.lr"] = released.optimizer.lr
     launch(CASES[name], folders.out / "run", changes)

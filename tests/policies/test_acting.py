@@ -6,10 +6,13 @@ import torch
 from robots import demonstration, tiny_policy, write_episodes
 
 from tokenloom import InputError, load, train
+from tokenloom.actions import ActionSpace, Component
+from tokenloom.actions.geometry.paths import Geometry
 from tokenloom.data.batches import collate
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
+from tokenloom.inference.policy.consensus import ConsensusChunk
 
 STATES = demonstration(np.random.default_rng(5))[0]
 
@@ -189,3 +192,30 @@ def test_the_state_is_found_under_the_keys_of_clients_environments_and_recording
     expected = policy.plan(state)
     policy.reset(seed=0)
     assert np.array_equal(policy.plan(wrap(state)), expected)
+
+
+class Given:
+    """A sampled chunk with these frames."""
+
+    def __init__(self, *frames):
+        self.horizon, self.frames = len(frames), lambda count: list(np.array(frames, float)[:count])
+
+
+def test_consensus_averages_one_way_around_an_obstacle():
+    parts = Component("turn", (0,), "angle", tolerance=0.01), Component("grip", (1,), "level", levels=(0, 1))
+    geometry = Geometry(ActionSpace(parts), None, None)
+    ways = [(3.1, 1), (-3.1, 1), (3.0, 0), (0.0, 0), (0.1, 0)]  # The first three agree, across the wrap.
+    chunk = ConsensusChunk(geometry, [Given(way, (way[0] + 0.5, 1)) for way in ways], 1)
+    mean = (3.1 + 2 * np.pi - 3.1 + 3.0) / 3
+    assert np.array(chunk.frames(2))[:, 0] == pytest.approx([mean, mean + 0.5 - 2 * np.pi])
+    assert set(np.array(chunk.frames(2))[:, 1]) <= {0, 1}
+
+
+def test_consensus_lessens_the_noise_of_sampling_and_is_seeded(policy):
+    def chunks(samples):
+        policy.samples = samples
+        policy.reset(seed=0)
+        return policy.plan(np.tile(STATES[0], (40, 1)))
+
+    assert (chunks(8)[:, 2].std(axis=0) < 0.7 * chunks(1)[:, 2].std(axis=0)).all()
+    assert np.array_equal(chunks(8), chunks(8))

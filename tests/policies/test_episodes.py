@@ -155,13 +155,34 @@ def test_a_policy_starts_although_its_demonstrations_waited(noise, tmp_path):
         assert drive(policy, Arm([0, 0]), 30)[1][-1, 0] > 0.15
 
 
+def test_a_policy_that_would_mostly_wait_is_prompted_to_start(tmp_path):
+    data = write_episodes(tmp_path / "a.jsonl", ramps(idle=50))
+    store_of(tmp_path, data, LEARN | {"data.trim_idle": False})
+    policy = load(tmp_path / "run")
+    assert not policy.prompt_start  # Whoever keeps the idle frames wants the robot to wait.
+    for policy.prompt_start in (False, True):
+        policy.reset(seed=0)
+        poses = np.zeros((10, 2))
+        for _ in range(60):
+            poses = policy.act(poses)
+        assert (poses[:, 0] > 0.1).sum() == 10 * policy.prompt_start
+
+
+def test_an_episode_that_ends_where_another_begins_is_trimmed_there(tmp_path):
+    out = np.concatenate([np.linspace(0, 1, 20), np.ones(15)])
+    paths = out, 1 - out, 3 * out
+    data = write_episodes(tmp_path / "a.jsonl", [(path[:, None], path[:, None]) for path in paths])
+    rows = episode_rows(store_of(tmp_path, data, {"data.validation": 0.0}), 0)
+    assert [row.idle[1] > 0 for row in rows] == [True, True, False]
+
+
 def test_waiting_is_trimmed_at_the_start_pose_and_kept_at_the_goal(tmp_path):
     out, wait = np.linspace(0, 1, 20), np.ones(15)
     paths = np.concatenate([0 * wait, out, wait]), np.concatenate([out, wait, out[::-1], 0 * wait]), 0 * wait
     data = write_episodes(tmp_path / "a.jsonl", [(np.c_[path, path], np.c_[path, path]) for path in paths])
     store = store_of(tmp_path, data, {"data.validation": 0.0})
-    assert [row.idle for row in episode_rows(store, 0)] == [(12, 0), (0, 12), (0, 0)]
-    assert len(samples(store)) == sum(map(len, paths)) - 24
+    assert [row.idle for row in episode_rows(store, 0)] == [(12, 0), (0, 15), (0, 0)]
+    assert len(samples(store)) == sum(map(len, paths)) - 27
     kept = store_of(tmp_path / "all", data, {"data.validation": 0.0, "data.trim_idle": False})
     assert len(samples(kept)) == sum(map(len, paths))
 

@@ -19,7 +19,8 @@ _SPIKE_STEPS = 10  # A spike is larger than this many of a column's usual steps,
 _SPIKE_SHARE = 0.1  # and than this share of its range.
 _MOTION_SHARE = 0.02  # A column has begun to move once it is this share of its range from where it started.
 _KEPT_FRAMES = 4  # The frames that are kept before that, since motion begins gently.
-_HOME_SHARE = 0.1  # An episode ends at home if every column is back within this share of its range.
+_HOME_SHARE = 0.15  # An episode ends at home if every column is back within this share of its range.
+_HOMES = 1000  # The most start poses that are compared.
 
 
 @dataclass(frozen=True)
@@ -63,32 +64,43 @@ class IdleTrimmer:
     """Finds the frames in which a robot waits at its start pose.
 
     There it nearly always goes on waiting, so a policy that imitates those frames never starts. The same goes for the
-    end of an episode that returns to where it began. Any other wait is kept: it teaches the policy to stop.
+    end of an episode that returns to a start pose. Any other wait is kept: it teaches the policy to stop.
     """
 
     geometry: Geometry
     ranges: Floats  # For each cell: how far it travels over all episodes.
     thresholds: Floats  # For each cell: the distance that counts as motion.
+    homes: Floats  # The first states of episodes.
+    state_ranges: Floats
 
     @classmethod
     def fit(cls, geometry: Geometry, episodes: Sequence[Episode]) -> "IdleTrimmer":
-        paths = [_path(geometry, episode) for episode in even_sample(episodes)]
+        sample = even_sample(episodes)
+        paths = [_path(geometry, episode) for episode in sample]
         ranges = np.ptp(np.concatenate([geometry.between(paths[0][:1], path) for path in paths]), axis=0)
         # Second differences measure the noise, which is all that a joint at rest shows.
         jitter = np.abs(np.concatenate([np.diff(geometry.between(path[:1], path), 2, axis=0) for path in paths]))
-        noise = np.median(jitter, axis=0) if len(jitter) else 0
-        return cls(geometry, ranges, np.maximum(_MOTION_SHARE * ranges, 4 * noise))
+        thresholds = np.maximum(_MOTION_SHARE * ranges, 4 * np.median(jitter, axis=0) if len(jitter) else 0)
+        homes = np.array([states_of(episode)[0] for episode in sample[:_HOMES]])
+        return cls(geometry, ranges, thresholds, homes, np.ptp(np.concatenate(list(map(states_of, sample))), axis=0))
 
     def __call__(self, episode: Episode) -> range:
         """The frames to train on. An episode without any motion is kept whole."""
         path = _path(self.geometry, episode)
-        start, stop = self._waiting(path), len(path)
-        if start is None:
+        waiting, stop = self._waiting(path), len(path)
+        if waiting is None:
             return range(stop)
-        away = np.abs(self.geometry.between(path[:1], path[-1:]))
-        if (away <= np.maximum(_HOME_SHARE * self.ranges, self.thresholds)).all():
-            stop -= self._waiting(path[::-1].copy()) or 0
+        start = max(0, waiting - _KEPT_FRAMES)
+        if self._ends_at_home(path, states_of(episode)[-1]):
+            stop -= (self._waiting(path[::-1].copy()) or 1) - 1
         return range(start, max(stop, start + 1))
+
+    def _ends_at_home(self, path: Floats, state: Floats) -> bool:
+        """Whether an episode ends about where it began, or in a state in which another one begins."""
+        away = np.abs(self.geometry.between(path[:1], path[-1:]))
+        is_back = (away <= np.maximum(_HOME_SHARE * self.ranges, self.thresholds)).all()
+        is_known = (np.abs(self.homes - state) <= _HOME_SHARE * self.state_ranges).all(axis=1).any()
+        return bool(is_back or (is_known and len(state)))
 
     def _waiting(self, path: Floats) -> int | None:
         """The number of idle frames at the start of a path, or None if it never moves."""
@@ -97,7 +109,7 @@ class IdleTrimmer:
             if component.levels:
                 own = self.geometry.points[component.name]
                 moved |= (path[:, own] != path[0, own]).any(axis=1)
-        return max(0, int(moved.argmax()) - _KEPT_FRAMES) if moved.any() else None
+        return int(moved.argmax()) if moved.any() else None
 
 
 def trimmed(episode: Episode, frames: range) -> Episode:

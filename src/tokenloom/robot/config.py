@@ -88,6 +88,9 @@ class PolicyConfig:
     temperature: float | None = free(None, automatic=True)
     """The sampling temperature of action tokens. 0 is greedy decoding. Default: 0.8 for a robot with more than four
     action columns, which would stand still at a low one, and otherwise 0.2."""
+    prompt_start: bool | None = free(None, automatic=True)
+    """Until the robot has left its start pose, follow each chunk with the one of several samples that goes furthest.
+    Turn it off if the robot must wait for a cue. Default: as data.trim_idle."""
     samples: int | None = free(None, automatic=True)
     """Consensus decoding: sample this many chunks, and act on the mean of the half that agree best. It suits a
     temperature of 1. Default: 1."""

@@ -18,6 +18,7 @@ class PolicySettings:
     execute: int
     temperature: float
     # An older policy was stored without these, and acts as it did.
+    prompt_start: bool = False
     samples: int = 1
     smooth: bool = False
 

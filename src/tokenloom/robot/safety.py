@@ -15,6 +15,7 @@ from tokenloom.robot.envelope import Envelope
 
 _MARGIN = 0.05
 _UNFAMILIAR = 0.25  # A state is unfamiliar if it lies this share of a column's range outside that range.
+_DEPARTURE = 0.06  # A robot has left a pose when its joints have on average moved by this share of their ranges.
 _IMPLAUSIBLE = 30  # A pose this many times the widest range away is no pose, but a failed reading.
 
 
@@ -64,6 +65,9 @@ class Limits:
         reach = _IMPLAUSIBLE * ranges[self._pose_columns].max(initial=0)
         self._plausible = low[self._pose_columns] - reach, high[self._pose_columns] + reach
         self._driven = [(column, state) for column, state in enumerate(envelope.drives) if state >= 0]
+        moved = [*self._pose_columns, *(state for _, state in self._driven)] or range(robot.state_width)
+        self._moving = [column for column in moved if high[column] - low[column] > ranges[column] / 2]
+        self._ranges = ranges
 
     def within_range(self, point: Floats) -> tuple[Floats, NDArray[np.intp]]:
         """The nearest point (1, P) inside the range, and the cells that had to move."""
@@ -105,6 +109,11 @@ class Limits:
             state = state.clip(self.envelope.state_low, self.envelope.state_high)
         pose = self.robot.with_pose(self.robot.geometry.zero_action, state)
         return Reading(state, self.robot.points(pose[None], "The observation's pose"), unfamiliar, is_plausible)
+
+    def has_left(self, home: Floats, state: Floats) -> bool:
+        """Whether the robot has moved away from a state. That is taken for granted if no column could show it."""
+        shares = (np.abs(state - home) / self._ranges)[self._moving]
+        return not len(shares) or bool(shares.mean() > _DEPARTURE)
 
     def _in_cells(self, values: tuple[float, ...]) -> Floats:
         return np.abs(np.array(values) * self.robot.scales)[self.robot.geometry.cell_columns]

@@ -78,14 +78,15 @@ class Imitation(Task):
         if origin and not continues:
             config = replace(config, model=replace(config.model, max_context=None))
             if "smooth" not in origin.assets["policy"].get("settings", {}):  # The weights are older than that default.
-                config = replace(config, policy=fill(config.policy, smooth=True))
+                config = replace(config, policy=fill(config.policy, smooth=True, prompt_start=config.data.trim_idle))
         return replace(self, config=config, continues=continues)
 
     def store_writer(self, origin: Origin | None) -> StoreWriter:
         from tokenloom.data.robot.writer import EpisodeWriter
 
         config = self.config
-        processor = self._inherited_processor(origin) if origin else config.policy
+        policy = fill(config.policy, prompt_start=config.data.trim_idle)
+        processor = self._inherited_processor(origin) if origin else policy
         return EpisodeWriter(config.data, config.robot, processor, widens=self.trains)
 
     def with_store_choices(self) -> Self:

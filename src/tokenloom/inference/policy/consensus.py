@@ -1,8 +1,9 @@
-"""Consensus decoding: sample several chunks, and average those that agree.
+"""Making one chunk of several samples.
 
-A low temperature picks each token's mode, which is often to hold still, and a high one is noisy. The mean of several
-samples has neither fault, and is finer than the codec's grid. But the mean of two ways around an obstacle leads into
-it. So only half of the samples count: the medoid, as in minimum Bayes risk decoding, and those nearest to it.
+Consensus decoding averages those that agree. A low temperature picks each token's mode, which is often to hold still,
+and a high one is noisy. The mean of several samples has neither fault, and is finer than the codec's grid. But the mean
+of two ways around an obstacle leads into it. So only half of the samples count: the medoid, as in minimum Bayes risk
+decoding, and those nearest to it.
 """
 
 from collections.abc import Sequence
@@ -39,6 +40,14 @@ class ConsensusChunk:
         paths = geometry.path(rows, count * np.arange(samples + 1), geometry.origin[None].repeat(samples, axis=0))
         vectors = geometry.between(np.tile(paths[:count], (samples, 1)), paths)
         return paths[:count], vectors.reshape(samples, count, -1)
+
+
+def furthest(geometry: Geometry, samples: Sequence[LazyChunk], start: Floats, frames: int) -> LazyChunk:
+    """The sample whose first `frames` lead furthest from the point `start` (1, P), in grid units."""
+    rows = np.concatenate([sample.frames(frames) for sample in samples])
+    paths = geometry.path(rows, frames * np.arange(len(samples) + 1), start.repeat(len(samples), axis=0))
+    moves = geometry.between(start, paths[frames - 1 :: frames].copy()) / geometry.grid
+    return samples[int(np.square(moves).sum(axis=1).argmax())]
 
 
 Chunk = LazyChunk | ConsensusChunk

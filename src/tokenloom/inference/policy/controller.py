@@ -13,6 +13,8 @@ from tokenloom.inference.policy.interventions import intervene
 from tokenloom.inference.policy.progress import ProgressEstimator
 from tokenloom.robot.safety import Limits, Reading
 
+_WAITING_FRAMES = range(8, 150)  # Before these a robot may still be gathering speed. After them it means to stay.
+
 
 class Controller:
     """It trusts the measured pose over its own memory, since a client may stop, skip or reset without saying so."""
@@ -38,6 +40,8 @@ class Controller:
         self._is_blind = False  # Whether the latest observation was implausible.
         self._before: list[Floats] = []  # The last two commands that were executed before the chunk.
         self._commands: list[Floats] = []  # Those of the chunk, as far as they have been asked for.
+        self._home: Floats | None = None  # The state that the episode began in, until the robot has left it.
+        self._earlier_frames = 0  # Those that have been executed since then, before the present chunk.
         self._observed_at = 0  # How many of those came before the latest observation.
         self._is_at_rest = True  # Whether the chunk begins from the pose, and not from a command.
         self._smoothed: dict[int, Floats] = {}  # The last two points of the smoothed path, by the frame that follows.
@@ -50,6 +54,11 @@ class Controller:
         """The frames of the chunk that the client has been given."""
         return len(self._commands)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the robot should have left its start pose by now, and has not."""
+        return self._home is not None and not self.is_stale and self._earlier_frames + self.executed in _WAITING_FRAMES
+
     def observe(self, reading: Reading) -> None:
         self._seen += 1
         self._is_blind = not reading.is_plausible
@@ -59,6 +68,10 @@ class Controller:
             intervene(self._counts, "restart", self._names(cells))
             self.is_stale = True
             self._states.clear()
+        if not self._states:
+            self._home, self._earlier_frames = reading.state, -self.executed
+        elif self._home is not None and self._limits.has_left(self._home, reading.state):
+            self._home = None
         self._states.append(reading.state)
         self._pose, self._observed_at = reading.pose, 0 if self.is_guess else self.given
 
@@ -83,6 +96,7 @@ class Controller:
 
     def begin(self, chunk: Chunk, before: list[Floats]) -> None:
         """Go on with a chunk that was sampled from `next_start`."""
+        self._earlier_frames += self.executed
         self._is_at_rest = self.is_stale or (self.chunk is None and self.command is None)
         self.chunk, self._before, self._commands, self._planned_pose = chunk, before, [], self._pose
         self.chunk_count, self.executed, self._seen, self._observed_at = self.chunk_count + 1, 0, 0, 0

@@ -14,13 +14,14 @@ from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
-from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk
+from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk, furthest
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.observation import Observation, read_observation
 
 MAX_FRAMES = 1000
+_START_SAMPLES = 8
 
 
 class Policy:
@@ -38,6 +39,8 @@ class Policy:
         """The execution horizon: the number of frames that `act` takes from a chunk before it plans again."""
         self.temperature: float = self._processor.settings.temperature
         """The sampling temperature of action tokens. 0 is greedy decoding."""
+        self.prompt_start: bool = self._processor.settings.prompt_start
+        """Whether a robot that is still at its start pose after a chunk gets the sample that goes furthest."""
         self.samples: int = self._processor.settings.samples
         """The chunks that are sampled for each one that is executed, in consensus decoding."""
         self.smooth: bool = self._processor.settings.smooth
@@ -161,15 +164,21 @@ class Policy:
             )
             for row, e in enumerate(episodes)
         ]
-        for e, before, chunk in zip(episodes, commands, self._sample(robot, queries), strict=True):
-            e.begin(chunk, before)
+        # Greedy decoding has only one chunk to offer.
+        waiting = [bool(self.prompt_start and self.temperature and e.is_waiting) for e in episodes]
+        usual = iter(self._sample(robot, [query for query, waits in zip(queries, waiting, strict=True) if not waits]))
+        for e, before, query, waits in zip(episodes, commands, queries, waiting, strict=True):
+            e.begin(self._sample_start(robot, query) if waits else next(usual), before)
+
+    def _sample_start(self, robot: Robot, query: ChunkQuery) -> Chunk:
+        chunks = self._sampler.sample(_copies([query], _START_SAMPLES), max(1.0, self.temperature))
+        return furthest(robot.geometry, chunks, query.start.points, self.execute)
 
     def _sample(self, robot: Robot, queries: list[ChunkQuery]) -> Sequence[Chunk]:
         count = self.samples if self.temperature else 1  # Greedy samples would all be the same.
         if count == 1:
             return self._sampler.sample(queries, self.temperature)
-        copies = [replace(query, generator=each) for query in queries for each in query.generator.spawn(count)]
-        chunks = self._sampler.sample(copies, self.temperature)
+        chunks = self._sampler.sample(_copies(queries, count), self.temperature)
         return [
             ConsensusChunk(robot.geometry, chunks[n : n + count], self.execute) for n in range(0, len(chunks), count)
         ]
@@ -250,6 +259,11 @@ def warm_up(policy: Policy) -> None:
 def is_older(policy: Policy) -> bool:
     """Whether the policy was stored before policies had an envelope. Its clients may count on how it was served."""
     return all(each.envelope is None for each in policy._processor.statistics)  # noqa: SLF001
+
+
+def _copies(queries: list[ChunkQuery], count: int) -> list[ChunkQuery]:
+    """Each query `count` times, with random numbers of its own."""
+    return [replace(query, generator=each) for query in queries for each in query.generator.spawn(count)]
 
 
 def _texts(task: Any, count: int) -> list[str | None]:

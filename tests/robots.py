@@ -13,6 +13,14 @@ POLICY = {
     "robot.tolerance": [0.01],
     "policy": {"horizon": 6, "execute": 3, "vocab_size": 64},
 }
+# Enough to learn `ramps`, with automatic tolerances.
+LEARNING = {
+    "model": {"layers": 1, "width": 32, "dropout": 0.0},
+    "train": {"steps": 80, "batch_size": 32, "micro_batch_size": 32},
+    "robot.tolerance": [],
+    "validation.every": 0,
+    "checkpoint.every": 0,
+}
 
 
 def demonstration(rng, frames=14, goal=None):

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from robots import Arm, drive, lagging, ramps, tiny_policy, write_episodes
+from robots import LEARNING, Arm, drive, lagging, ramps, tiny_policy, write_episodes
 
 from tokenloom import InputError, TrainConfig, load, train
 from tokenloom.data.robot import sources
@@ -14,8 +14,6 @@ from tokenloom.data.robot.table import episode_rows
 from tokenloom.data.store import Store
 
 QUICK = {"train.steps": 2, "schedule.warmup_steps": 0}
-LEARN = {"model": {"layers": 1, "width": 32, "dropout": 0.0}, "validation.every": 0, "checkpoint.every": 0}
-LEARN |= {"train": {"steps": 80, "batch_size": 32, "micro_batch_size": 32}, "robot.tolerance": []}
 
 
 def store_of(folder, data, changes=None):
@@ -147,7 +145,11 @@ def test_a_policy_without_states_and_unused_keys_are_warned_of(tmp_path, caplog)
 def test_a_policy_starts_although_its_demonstrations_waited(noise, tmp_path):
     rng = np.random.default_rng(0)
     episodes = [tuple(each + rng.normal(0, noise, each.shape) for each in pair) for pair in ramps(idle=50)]
-    store = store_of(tmp_path, write_episodes(tmp_path / "a.jsonl", episodes), LEARN | {"robot.anchor": [0, 1]})
+    store = store_of(
+        tmp_path,
+        write_episodes(tmp_path / "a.jsonl", episodes),
+        LEARNING | {"robot.anchor": [0, 1], "train.steps": 200},
+    )
     assert all(row.frames == 90 and 45 <= row.idle[0] <= 50 and row.idle[1] == 0 for row in episode_rows(store, 0))
     policy = load(tmp_path / "run")
     for seed in range(5):
@@ -157,7 +159,7 @@ def test_a_policy_starts_although_its_demonstrations_waited(noise, tmp_path):
 
 def test_a_policy_that_would_mostly_wait_is_prompted_to_start(tmp_path):
     data = write_episodes(tmp_path / "a.jsonl", ramps(idle=50))
-    store_of(tmp_path, data, LEARN | {"data.trim_idle": False})
+    store_of(tmp_path, data, LEARNING | {"data.trim_idle": False})
     policy = load(tmp_path / "run")
     assert not policy.prompt_start  # Whoever keeps the idle frames wants the robot to wait.
     for policy.prompt_start in (False, True):

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from robots import Arm, drive, ramps, tiny_policy, write_episodes
+from robots import LEARNING, Arm, drive, ramps, tiny_policy, write_episodes
 
 from tokenloom import InputError, TrainConfig, evaluate, load, train
 from tokenloom.data.batches import collate
@@ -14,15 +14,15 @@ from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.robot.normalize import Normalizer
 
-LEARN = {"model": {"layers": 1, "width": 32, "dropout": 0.0}, "validation.every": 0, "checkpoint.every": 0}
-LEARN |= {"train": {"steps": 60, "batch_size": 32, "micro_batch_size": 32}, "robot.tolerance": []}
 FAST = ramps((0.05, 0.02))
 TWO_TASKS = [(*each, task) for task, way in (("go right", 1), ("go left", -1)) for each in ramps((way * 0.01, 0))]
 
 
 def trained(folder, episodes, changes=None):
     folder.mkdir(exist_ok=True)
-    train(tiny_policy(folder / "run", write_episodes(folder / "data.jsonl", episodes), LEARN).override(changes or {}))
+    train(
+        tiny_policy(folder / "run", write_episodes(folder / "data.jsonl", episodes), LEARNING).override(changes or {})
+    )
     return folder / "run"
 
 
@@ -96,14 +96,14 @@ def test_a_fine_tune_resumes_to_the_same_bytes(slow, tmp_path):
 def test_a_grown_set_names_the_cause_and_both_ways_on_work(slow, tmp_path, command):
     run, grown = shutil.copytree(slow, tmp_path / "run"), write_episodes(tmp_path / "grown.jsonl", ramps() + FAST)
     with pytest.raises(InputError, match=r"the data has changed: .* in 9 training episodes") as refusal:
-        train(tiny_policy(run, grown, LEARN))
+        train(tiny_policy(run, grown, LEARNING))
     checkpoint = re.search(r"--init (\S+) --out NEW_FOLDER", str(refusal.value))[1]
-    for way, steps in (("--init", 4), ("--resume-from", 64)):
+    for way, steps in (("--init", 4), ("--resume-from", 84)):
         out = tmp_path / way.strip("-")
         if way == "--init":
             assert command("train", "--data.path", grown, way, checkpoint, "--out", out, "--train.steps", steps)[0] == 0
         else:
-            train(tiny_policy(out, grown, LEARN).override({"resume_from": checkpoint, "train.steps": steps}))
+            train(tiny_policy(out, grown, LEARNING).override({"resume_from": checkpoint, "train.steps": steps}))
         assert load(out)._processor.envelopes[0].state_high[0] > 1.9
 
 

@@ -8,14 +8,13 @@ import pytest
 from helpers import flags
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from robots import ENV, Arm, drive, lagging, ramps, tiny_policy, write_episodes
+from robots import ENV, LEARNING, Arm, drive, lagging, ramps, tiny_policy, write_episodes
 from scipy.spatial.transform import Rotation
 
 from tokenloom import InputError, export, load, train
 from tokenloom.robot.envelope import robust_max
 
-LEARN = {"model": {"layers": 1, "width": 32, "dropout": 0.0}, "validation.every": 0, "checkpoint.every": 0}
-LEARN |= {"train": {"steps": 60, "batch_size": 32, "micro_batch_size": 32}, "policy": {"horizon": 16, "execute": 8}}
+LEARN = LEARNING | {"policy": {"horizon": 16, "execute": 8}}
 UNTRAINED = {"train.steps": 2, "schedule.warmup_steps": 0, "policy.horizon": 8, "policy.execute": 4}
 UNTRAINED |= {"data.validation": 0.0, "policy.temperature": 5.0}
 STEP, TOLERANCE = 0.01, 0.002
@@ -195,7 +194,7 @@ def test_settings_given_to_a_finished_run_apply(slow, tmp_path, command):
     changes = ["--robot.high", 0.05, "--policy.temperature", 0.7, "--policy.execute", 2, "--policy.smooth", "false"]
     assert command("train", "--out", run, *changes)[0] == 0
     export(run, tmp_path / "exported")
-    for path in (run, run / "checkpoints/step-00000060/model", tmp_path / "exported"):
+    for path in (run, run / "checkpoints/step-00000080/model", tmp_path / "exported"):
         policy = load(path)
         assert (policy.temperature, policy.execute, policy.smooth) == (0.7, 2, False)
         assert drive(policy, Arm([0, 0]), 30)[1].max() == 0.05
@@ -261,7 +260,7 @@ def test_a_rotation_is_limited_by_its_angle_wherever_its_numbers_wrap(tmp_path):
 
 
 def test_new_policies_move_smoothly_across_chunks(tmp_path):
-    run = trained(tmp_path, RECORDED, LEARN | {"train.steps": 100, "policy.execute": 3})
+    run = trained(tmp_path, RECORDED, LEARN | {"train.steps": 100, "policy.execute": 3, "robot.tolerance": [0.01]})
 
     def jerk(**options):
         commands = drive(started(run, **options), Arm(POSES[0, 0], 3), 50)[1][:, :2]

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig
+from tokenloom.data.robot.findings import diagnosis, note_episodes, note_robot
 from tokenloom.data.robot.sources import Source, SourceReader, copy_frames, digest, with_splits
 from tokenloom.data.robot.table import EpisodeRow, write_episode_rows
 from tokenloom.data.splits import validation_share
@@ -23,7 +23,6 @@ from tokenloom.data.store import SPLITS, Split, Store, StoreWriter, split_file, 
 from tokenloom.robot.chunks import episode_chunks
 from tokenloom.robot.cleaning import IdleTrimmer, SpikeFilter, trimmed
 from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
-from tokenloom.robot.diagnose import diagnose, short_toml
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.fit import check_episode, check_space, fit_processor
 from tokenloom.robot.modalities.task import tasks_of
@@ -102,8 +101,8 @@ class EpisodeWriter(StoreWriter):
             counts.append(_encode(folder, n, processor, numbers[name], own))
             rows = [each.row for each in own] + [_row(e, left_out=reason) for e, reason in source.left_out]
             write_episode_rows(folder, n, rows)
-            _note_episodes(source, rows, self._data)
-            _note_robot(source, recorded[n][0], processor.robots[numbers[name]])
+            note_episodes(source, rows, self._data)
+            note_robot(source, recorded[n][0], processor.robots[numbers[name]])
         return {
             "kind": self.kind,
             "asked": self._asked,
@@ -115,7 +114,7 @@ class EpisodeWriter(StoreWriter):
             "cameras": sorted({camera for episodes in recorded for camera in episodes[0].cameras}),
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
-            "diagnoses": [_diagnosis(robot, names, recorded) for robot in processor.robots if robot.name in names],
+            "diagnoses": [diagnosis(robot, names, recorded) for robot in processor.robots if robot.name in names],
             "notes": [list(map(asdict, source.notes.summary())) for source in sources],
         }
 
@@ -198,52 +197,6 @@ def _overwrite(frames: Path, first: int, episode: Episode) -> None:
     with frames.open("r+b") as file:
         file.seek(first * rows[0].nbytes)
         file.write(rows.tobytes())
-
-
-def _note_episodes(source: Source, rows: Sequence[EpisodeRow], data: DataConfig) -> None:
-    notes, used = source.notes, [row for row in rows if row.split]
-    for reason, count in Counter(row.left_out for row in rows if row.left_out).items():
-        notes.remark(f"episode(s) are left out, because {reason}.", count)
-    notes.warn(
-        f"of {len(used):,} episode(s) failed, and are imitated all the same. --data.only-successes leaves them out.",
-        sum(row.success is False for row in used),
-    )
-    if data.only_successes:
-        notes.warn("episode(s) do not say whether they succeeded, and are kept.", sum(r.success is None for r in used))
-    idle = "idle frame(s), in which the robot waits at its start pose,"
-    if data.trim_idle:
-        notes.remark(f"{idle} are left out. --data.trim-idle false keeps them.", sum(sum(row.idle) for row in used))
-    else:
-        notes.warn(f"{idle} are trained on, so the policy may never start.", sum(sum(row.idle) for row in used))
-    if spiked := [row for row in used if row.spikes]:
-        spikes = f"frame(s) have a spike, such as frame {spiked[0].spikes[0]} of {spiked[0].name}."
-        count = sum(len(row.spikes) for row in spiked)
-        if data.clip_spikes:
-            notes.remark(f"{spikes} Each is replaced by the median of its neighbours.", count)
-        else:
-            notes.warn(
-                f"{spikes} The limits ignore them, but they are imitated. --data.clip-spikes removes them.", count
-            )
-
-
-def _diagnosis(robot: Robot, names: list[str], sources: list[list[Episode]]) -> dict[str, Any]:
-    """Both splits are diagnosed as they were recorded, since the suggested space must be able to encode all of that."""
-    episodes = [episode for name, own in zip(names, sources, strict=True) if name == robot.name for episode in own]
-    found = diagnose(episodes, robot.space, robot.settings.fps)
-    return {"robot": robot.name, "findings": found.findings, "space": found.space and short_toml(found.space)}
-
-
-def _note_robot(source: Source, episode: Episode, robot: Robot) -> None:
-    """Warn where a source, of which this is an episode, disagrees with its robot."""
-    if not robot.state_width:
-        source.notes.warn("source has no states, so the policy acts blindly. Name them with --data.states.")
-    if episode.fps and robot.settings.fps and abs(episode.fps / robot.settings.fps - 1) > 0.05:
-        rates = f"{episode.fps:g} frames a second, but {robot.name!r} acts at {robot.settings.fps:g}"
-        source.notes.warn(f"source is recorded at {rates}. Frames are not resampled.")
-    for own, known in ((episode.action_names, robot.action_names), (episode.state_names, robot.state_names)):
-        if own and known and own != known:
-            columns = f"{', '.join(own)}, which are taken in this order for those of {robot.name!r}: {', '.join(known)}"
-            source.notes.warn(f"source has the columns {columns}.")
 
 
 def _encode(folder: Path, source: int, processor: Processor, number: int, episodes: list[_Prepared]) -> dict[str, Any]:

@@ -206,6 +206,14 @@ def test_a_spike_is_named_and_lifts_no_limit(key, frames, clip, tmp_path, caplog
     assert (RobotDataset(store, "train").sources[0].frames.max() == 65) != clip
 
 
+def test_a_quaternion_that_changes_sign_has_no_spike(tmp_path):
+    episodes = [(np.c_[np.cos(states[:, :1]), np.sin(states[:, :1])], actions) for states, actions in ramps()]
+    episodes[3][0][30] *= -1
+    assert not any(
+        row.spikes for row in episode_rows(store_of(tmp_path, write_episodes(tmp_path / "a.jsonl", episodes)), 0)
+    )
+
+
 def test_a_button_is_no_spike(tmp_path):
     episodes = ramps()
     for _, actions in episodes:

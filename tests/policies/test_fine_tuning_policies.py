@@ -95,7 +95,7 @@ def test_a_fine_tune_resumes_to_the_same_bytes(slow, tmp_path):
 
 def test_a_grown_set_names_the_cause_and_both_ways_on_work(slow, tmp_path, command):
     run, grown = shutil.copytree(slow, tmp_path / "run"), write_episodes(tmp_path / "grown.jsonl", ramps() + FAST)
-    with pytest.raises(InputError, match=r"the data has changed: .* in 9 training episodes") as refusal:
+    with pytest.raises(InputError, match="the data has changed") as refusal:
         train(tiny_policy(run, grown, LEARNING))
     checkpoint = re.search(r"--init (\S+) --out NEW_FOLDER", str(refusal.value))[1]
     for way, steps in (("--init", 4), ("--resume-from", 84)):

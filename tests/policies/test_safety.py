@@ -12,11 +12,13 @@ from robots import ENV, LEARNING, Arm, drive, lagging, ramps, tiny_policy, write
 from scipy.spatial.transform import Rotation
 
 from tokenloom import InputError, export, load, train
+from tokenloom.actions import ActionSpace, Component
 from tokenloom.robot.envelope import robust_max
 
 LEARN = LEARNING | {"policy": {"horizon": 16, "execute": 8}}
 UNTRAINED = {"train.steps": 2, "schedule.warmup_steps": 0, "policy.horizon": 8, "policy.execute": 4}
 UNTRAINED |= {"data.validation": 0.0, "policy.temperature": 5.0}
+AS_SET = {"policy.execute": None}  # A launch that leaves a setting out keeps it.
 STEP, TOLERANCE = 0.01, 0.002
 SLACK = 1.05 * STEP + 2 * TOLERANCE  # The demonstrated step, which is also the lead, with its margin.
 RECORDED = [lagging(np.random.default_rng(seed)) for seed in range(12)]
@@ -127,6 +129,42 @@ def test_an_absurd_state_is_flagged_and_not_followed(slow, caplog):
     assert 0 < policy.act(arm.pose)[0] - last[0] <= SLACK and policy.interventions["implausible_state"] == 2
 
 
+@pytest.mark.parametrize("chunk", [None, 8])
+@pytest.mark.parametrize("glitch", [1e6, 12, -1])
+def test_a_failed_reading_holds_the_last_command(slow, chunk, glitch):
+    policy, arm = started(slow), Arm([0, 0])
+    last = drive(policy, arm, 16, chunk)[1][-1]
+    held = policy.plan([glitch, 0]) if chunk else policy.act([glitch, 0])
+    assert (held == last).all() and 0 < drive(policy, arm, 1, chunk)[1][0, 0] - last[0] <= SLACK
+    policy.reset(command=[0.1, 0])
+    assert policy.act([1e6, 0]).tolist() == [0.1, 0]
+
+
+def test_acting_after_a_plan_checks_the_lead_again(slow):
+    policy = started(slow)
+    policy.plan([0, 0], expected=0)
+    assert max(policy.act([0, 0])[0] for _ in range(8)) <= SLACK
+
+
+def test_deltas_can_stop_and_a_clipped_level_stays_usable(tmp_path):
+    rng, episodes = np.random.default_rng(0), []
+    for _ in range(6):
+        moves = rng.uniform(0.005, 0.01, (40, 1))
+        episodes.append((moves.cumsum(axis=0) - moves, np.c_[moves, np.where(np.arange(40) < 20, -1, 1)]))
+    move = Component("move", (0,), mode="delta", tolerance=0.0005)
+    (tmp_path / "space.toml").write_text(
+        ActionSpace((move, Component("grip", (1,), "level", levels=(-1, 1)))).to_toml()
+    )
+    run = trained(tmp_path, episodes, UNTRAINED | {"robot.space": str(tmp_path / "space.toml"), "robot.tolerance": []})
+    policy, pose = started(run, limits={"low": -0.3, "high": 0.3}), 0.0
+    assert not policy.plan([0], frames=12)[8:, 0].any()
+    for _ in range(150):
+        move, grip = policy.act([pose])
+        pose += move
+        assert abs(grip) == 0.3
+    assert 0.3 < pose < 0.37
+
+
 def test_an_arm_outside_the_range_is_led_back_and_not_thrown(slow):
     policy = started(slow)
     poses, commands = drive(policy, Arm([0.1, 0.5]), 150)
@@ -193,8 +231,10 @@ def test_settings_given_to_a_finished_run_apply(slow, tmp_path, command):
     run = shutil.copytree(slow, tmp_path / "run")
     changes = ["--robot.high", 0.05, "--policy.temperature", 0.7, "--policy.execute", 2, "--policy.smooth", "false"]
     assert command("train", "--out", run, *changes)[0] == 0
+    train(tiny_policy(run, slow.parent / "data.jsonl", LEARN | {"robot.tolerance": [TOLERANCE]}).override(AS_SET))
     export(run, tmp_path / "exported")
-    for path in (run, run / "checkpoints/step-00000080/model", tmp_path / "exported"):
+    (tmp_path / "latest").symlink_to(run / "checkpoints/step-00000080")
+    for path in (run, tmp_path / "latest", run / "checkpoints/step-00000080/model", tmp_path / "exported"):
         policy = load(path)
         assert (policy.temperature, policy.execute, policy.smooth) == (0.7, 2, False)
         assert drive(policy, Arm([0, 0]), 30)[1].max() == 0.05
@@ -208,6 +248,20 @@ def test_each_robot_of_a_finished_run_gets_its_own_limits(episodes, tmp_path):
     assert started(tmp_path / "run").plan(POSES[0, 0]).max() == -0.1
     assert started(tmp_path / "run").plan([0.5, 0.5, 0, 0]).min() > 0
     assert started(tmp_path / "run", robot="robot0", limits={"high": [0.2]}).plan([0.5, 0.5, 0, 0]).max() == 0.2
+
+
+def test_shared_limits_reach_sources_with_a_robot_of_their_own(slow, tmp_path):
+    mix = [{"path": str(slow.parent / "data.jsonl"), "robot": {"name": "arm"}}]
+    train(tiny_policy(tmp_path, None, UNTRAINED | {"data.mix": mix, "robot.high": [0.05]}))
+    assert started(tmp_path).plan([0.2, 0]).max() == 0.05
+
+
+def test_fine_tuning_keeps_the_limits_but_not_the_decision_to_have_none(slow, tmp_path, caplog):
+    data, changes = slow.parent / "data.jsonl", {"robot.safety": False, "robot.high": [0.3]}
+    train(tiny_policy(tmp_path / "first", data, UNTRAINED | changes))
+    assert started(tmp_path / "first").act([-50, 0])[0] < -49 and "safety limits of robot0 are off" in caplog.text
+    train(tiny_policy(tmp_path / "tuned", data, UNTRAINED | {"init": tmp_path / "first"}))
+    assert started(tmp_path / "tuned").act([-50, 0])[0] > -1 and started(tmp_path / "tuned").act([0.4, 0])[0] == 0.3
 
 
 def test_rollout_takes_the_limits_and_counts_what_they_did(policy_run, command):

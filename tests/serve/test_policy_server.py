@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 
 import msgpack
 import numpy as np
@@ -7,7 +8,7 @@ from robots import ENV, ramps, reaching, tiny_policy, write_episodes
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tokenloom import load, rollout, train
+from tokenloom import TrainConfig, load, rollout, train
 
 STATE = np.array([0.1, 0.2, 0.7, -0.5], np.float32)
 
@@ -127,6 +128,8 @@ def test_a_client_of_any_horizon_moves_without_a_jump_also_after_a_silent_reset(
 
 
 def test_a_released_policy_answers_with_as_many_frames_as_it_did(version_1, serve, dial):
+    shutil.rmtree("policy/data")
+    train(TrainConfig.from_toml("policy/config.toml").override({"workers": 1, "device": "cpu"}))
     metadata, ask = dial(serve(load("policy")))
     assert len(ask({"state": STATE})) == metadata["action_horizon"] == 3
 

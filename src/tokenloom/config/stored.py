@@ -59,7 +59,9 @@ def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
         automatic = {key: value for key, value in automatic.items() if key not in chosen}
     if given.init and str(stored.init).startswith(f"{given.init.partition('@')[0]}@"):
         given = replace(given, init=stored.init)  # It names the commit of the Hub model that the run began from.
-    return TrainConfig().override(automatic).override(to_dict(given))
+    # An empty list is how a list is left out. So a limit of a robot stays until another is given.
+    stated = {key: value for key, value in flatten(to_dict(given)).items() if value != [] or key not in automatic}
+    return TrainConfig().override(automatic).override(stated)
 
 
 def changes(old: TrainConfig, new: TrainConfig) -> list[Change]:

@@ -52,6 +52,8 @@ class SpikeFilter:
             return episode, []
         medians = _running_median(rows)
         spikes = np.abs(rows - medians) > self.thresholds
+        # A change of sign is the same rotation in a quaternion, and the same angle at half a turn.
+        spikes[:, width:] &= (np.abs(rows + medians) > 0.1 * np.abs(rows))[:, width:]
         if not spikes.any():
             return episode, []
         rows = np.where(spikes, medians, rows)

@@ -1,6 +1,7 @@
 """Settings of a policy, and of each robot that it drives."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from tokenloom.core.errors import require, require_integer
@@ -35,24 +36,24 @@ class RobotConfig:
     """The state columns that are angles in radians and wrap around. The policy sees their sine and cosine."""
     offsets: tuple[tuple[Column, ...], ...] = permanent(())
     """Pairs of state columns whose difference the policy also sees, such as an object's x and the hand's x."""
-    low: tuple[float, ...] = free(())
+    low: tuple[float, ...] = free((), automatic=True)
     """The lower limit of the policy's actions, in stored units: one for all action columns, or one for each. It holds
     whatever the other limits say. Default: the demonstrated range and its margin."""
-    high: tuple[float, ...] = free(())
+    high: tuple[float, ...] = free((), automatic=True)
     """The upper limit of the policy's actions, in stored units: one for all action columns, or one for each. It holds
     whatever the other limits say. Default: the demonstrated range and its margin."""
-    margin: float | None = free(None)
+    margin: float | None = free(None, automatic=True)
     """How far the policy may go beyond the demonstrated range, step and lead, as a fraction of each. Default: 0.05."""
-    max_step: tuple[float, ...] = free(())
+    max_step: tuple[float, ...] = free((), automatic=True)
     """The largest change of an absolute action from one frame to the next, in stored units: one for all action columns,
     or one for each. Default: the demonstrated step and its margin."""
-    max_lead: tuple[float, ...] = free(())
+    max_lead: tuple[float, ...] = free((), automatic=True)
     """The largest distance of an absolute action from the measured pose, in stored units: one for all action columns,
     or one for each. Default: the demonstrated lead and its margin."""
-    unfamiliar: Literal["warn", "stop"] | None = free(None)
+    unfamiliar: Literal["warn", "stop"] | None = free(None, automatic=True)
     """What a state far outside the training data, or an unseen task, leads to: a warning, or an error in place of an
     action. Default: warn."""
-    safety: bool | None = free(None)
+    safety: bool | None = free(None, automatic=True)
     """Keep the policy within the demonstrated range, step and lead, and continuous with the arm. If false, only
     robot.low and robot.high hold. Default: true."""
 
@@ -108,6 +109,21 @@ class PolicyConfig:
             not self.horizon or (self.execute or 0) <= self.horizon,
             f"policy.execute ({self.execute}) cannot exceed policy.horizon ({self.horizon}).",
         )
+
+
+def source_robots(own: Sequence[RobotConfig | None], shared: RobotConfig) -> list[RobotConfig]:
+    """The robot of each source: its `own` if it has one, with the `shared` section's limits where it sets none.
+
+    Limits for each column describe one robot, so they are shared only if no source has that section as its robot.
+    """
+    limits = {name: getattr(shared, name) for name in changeable(RobotConfig)}
+    limits = {name: value for name, value in limits.items() if all(own) or not isinstance(value, tuple)}
+    return [
+        replace(robot, **{name: value for name, value in limits.items() if getattr(robot, name) in (None, ())})
+        if robot
+        else shared
+        for robot in own
+    ]
 
 
 def changeable(settings: type) -> list[str]:

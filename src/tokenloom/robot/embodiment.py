@@ -46,10 +46,15 @@ class Robot:
     def state_name(self, column: int) -> str:
         return self.state_names[column] if self.state_names else f"state {column}"
 
-    @property
+    @cached_property
     def limits(self) -> tuple[Floats, Floats]:
         """The lowest and the highest action, in stored units."""
-        return np.array(self.settings.low or -np.inf), np.array(self.settings.high or np.inf)
+        low, high = np.full(self.space.width, -np.inf), np.full(self.space.width, np.inf)
+        low[:], high[:] = self.settings.low or low, self.settings.high or high
+        for c in self.space.components:
+            if c.kind == "rotation" and len(c.columns) > 3:  # Clipping a quaternion would turn it, by any angle.
+                low[list(c.columns)], high[list(c.columns)] = -np.inf, np.inf
+        return low, high
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -76,6 +81,10 @@ class Robot:
     @cached_property
     def measured_cells(self) -> NDArray[np.bool_]:
         return np.isin(self.geometry.cell_columns, self.measured)
+
+    @cached_property
+    def level_columns(self) -> NDArray[np.bool_]:
+        return np.isin(range(self.space.width), [i for c in self.space.components if c.levels for i in c.columns])
 
     @cached_property
     def scales(self) -> Floats:
@@ -108,6 +117,15 @@ class Robot:
         poses = np.array(commands)
         poses[..., self.measured] = states[..., [self.matching[column] for column in self.measured]]
         return poses
+
+    def with_levels(self, command: Floats, wanted: Floats) -> Floats:
+        """A command (D,) with the levels that are nearest to those of another."""
+        command = command.copy()
+        for c in self.space.components:
+            if c.levels:
+                distances = np.abs(wanted[list(c.columns), None] - c.levels)
+                command[list(c.columns)] = np.array(c.levels)[distances.argmin(axis=1)]
+        return command
 
     @property
     def starts_from_state(self) -> bool:

@@ -16,6 +16,7 @@ from tokenloom.robot.envelope import Envelope
 _MARGIN = 0.05
 _UNFAMILIAR = 0.25  # A state is unfamiliar if it lies this share of a column's range outside that range.
 _DEPARTURE = 0.06  # A robot has left a pose when its joints have on average moved by this share of their ranges.
+_REMOTE = 1  # An arm does not suddenly get this many times the widest range away, though it may begin there.
 _IMPLAUSIBLE = 30  # A pose this many times the widest range away is no pose, but a failed reading.
 
 
@@ -27,7 +28,8 @@ class Reading:
     """The point (1, P) of the measured pose, or None if no limit depends on one."""
     unfamiliar: str | None
     """Names a column that lies far outside the training data, if any does."""
-    is_plausible: bool
+    is_remote: bool = False
+    is_plausible: bool = True
 
 
 class Limits:
@@ -37,18 +39,19 @@ class Limits:
         self.robot, self.envelope, settings, geometry = robot, envelope, robot.settings, robot.geometry
         self.enabled = settings.safety is not False
         margin = _MARGIN if settings.margin is None else settings.margin
-        # Decoding and smoothing may each be off by a tolerance, which is half a unit of the grid.
-        rounding, span = geometry.grid, np.subtract(envelope.high, envelope.low)
+        tolerance = geometry.grid / 2
+
         self._center = np.array([envelope.center])
-        self._low, self._high = (
-            envelope.low - margin * span - rounding / 2,
-            envelope.high + margin * span + rounding / 2,
-        )
-        steps, leads = ((1 + margin) * np.array(each) + rounding for each in (envelope.steps, envelope.leads))
-        # An arm that moves this far from all that it was told has been moved by someone else.
-        self.straying = np.where(
-            robot.measured_cells, np.minimum(leads[0], 3 * steps + np.abs(envelope.offsets)), np.inf
-        )
+        room = margin * np.subtract(envelope.high, envelope.low) + tolerance
+        # A delta or a velocity may always be 0, even if the demonstrations never stopped.
+        rest = np.where(robot.anchored_cells, envelope.low, geometry.between(self._center, geometry.origin[None])[0])
+        self._low, self._high = np.minimum(envelope.low - room, rest), np.maximum(envelope.high + room, rest)
+
+        # Decoding and smoothing may each be off by a tolerance.
+        steps, leads = ((1 + margin) * np.array(each) + 2 * tolerance for each in (envelope.steps, envelope.leads))
+        straying = np.minimum(leads[0], 3 * steps + np.abs(envelope.offsets))
+        self.straying = np.where(robot.measured_cells, straying, np.inf)
+        """An arm that moves this far from all that it was told has been moved by someone else."""
         if settings.max_step:
             steps = self._in_cells(settings.max_step)
         if settings.max_lead:
@@ -56,18 +59,15 @@ class Limits:
         self.steps = np.where(robot.anchored_cells, steps, np.inf)
         self.leads = np.where(robot.measured_cells, leads, np.inf)
 
-        low, high = np.array(envelope.state_low), np.array(envelope.state_high)
-        self._fence = low - margin * (high - low), high + margin * (high - low)
+        low, high = self._state_range = np.array(envelope.state_low), np.array(envelope.state_high)
+        spans = high - low
+        self._fence = low - margin * spans, high + margin * spans
         # A column that hardly moves is measured against the others, since its own range is only noise.
-        ranges = np.maximum(high - low, 0.1 * np.median(high - low) if len(low) else 0) + 1e-3 * np.abs(high) + 1e-9
-        self._familiar = low - _UNFAMILIAR * ranges, high + _UNFAMILIAR * ranges
+        self._scales = np.maximum(spans, 0.1 * np.median(spans) if len(spans) else 0) + 1e-3 * np.abs(high) + 1e-9
         self._pose_columns = [robot.matching[column] for column in robot.measured]
-        reach = _IMPLAUSIBLE * ranges[self._pose_columns].max(initial=0)
-        self._plausible = low[self._pose_columns] - reach, high[self._pose_columns] + reach
         self._driven = [(column, state) for column, state in enumerate(envelope.drives) if state >= 0]
         moved = [*self._pose_columns, *(state for _, state in self._driven)] or range(robot.state_width)
-        self._moving = [column for column in moved if high[column] - low[column] > ranges[column] / 2]
-        self._ranges = ranges
+        self._moving = [column for column in moved if spans[column] > self._scales[column] / 2]
 
     def within_range(self, point: Floats) -> tuple[Floats, NDArray[np.intp]]:
         """The nearest point (1, P) inside the range, and the cells that had to move."""
@@ -96,23 +96,24 @@ class Limits:
 
     def read(self, state: Floats) -> Reading:
         """Judge a state. One whose pose is not valid, such as a quaternion of zeros, is refused."""
-        outside, unfamiliar = (state < self._familiar[0]) | (state > self._familiar[1]), None
-        if outside.any():
-            column = int(outside.argmax())
-            span = f"{self.envelope.state_low[column]:.4g} to {self.envelope.state_high[column]:.4g}"
+        low, high = self._state_range
+        nearest = state.clip(low, high)
+        outside, unfamiliar = np.abs(state - nearest), None
+        if len(columns := np.flatnonzero(outside > _UNFAMILIAR * self._scales)):
+            column = int(columns[(outside / self._scales)[columns].argmax()])
+            span = f"{low[column]:.4g} to {high[column]:.4g}"
             unfamiliar = f"{self.robot.state_name(column)} is {state[column]:.4g}, where that spans {span}"
         if not self.enabled or not self.robot.measured:
-            return Reading(state, None, unfamiliar, True)
-        columns = state[self._pose_columns]
-        is_plausible = bool(((self._plausible[0] <= columns) & (columns <= self._plausible[1])).all())
-        if not is_plausible:
-            state = state.clip(self.envelope.state_low, self.envelope.state_high)
+            return Reading(state, None, unfamiliar)
+        ranges_away = outside[self._pose_columns].max() / self._scales[self._pose_columns].max()
+        state = nearest if ranges_away > _IMPLAUSIBLE else state
         pose = self.robot.with_pose(self.robot.geometry.zero_action, state)
-        return Reading(state, self.robot.points(pose[None], "The observation's pose"), unfamiliar, is_plausible)
+        point = self.robot.points(pose[None], "The observation's pose")
+        return Reading(state, point, unfamiliar, ranges_away > _REMOTE, ranges_away <= _IMPLAUSIBLE)
 
     def has_left(self, home: Floats, state: Floats) -> bool:
         """Whether the robot has moved away from a state. That is taken for granted if no column could show it."""
-        shares = (np.abs(state - home) / self._ranges)[self._moving]
+        shares = (np.abs(state - home) / self._scales)[self._moving]
         return not len(shares) or bool(shares.mean() > _DEPARTURE)
 
     def _in_cells(self, values: tuple[float, ...]) -> Floats:

@@ -72,7 +72,8 @@ def estimated_envelope(robot: Robot, statistics: Statistics, horizon: int) -> En
     """What the normalizers and the step limits say of the demonstrations. They hold no range for an angle."""
     geometry, steps = robot.geometry, np.array(statistics.max_step)[robot.geometry.cell_columns]
     state_center, state_half = (each[: robot.state_width] for each in statistics.readings.extent())
-    state_half[list(map(int, robot.settings.angles))] = 1e30  # Only their sines and cosines were measured.
+    angles = list(map(int, robot.settings.angles))  # Only their sines and cosines were measured.
+    state_center[angles], state_half[angles] = 0, 2 * math.pi
     point_center, point_half = statistics.points.extent()
     center, half = geometry.origin.copy(), np.where(robot.anchored_cells, math.pi, steps)
     offsets, lead = np.zeros(len(steps)), _USUAL_LEAD * steps

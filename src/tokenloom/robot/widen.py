@@ -38,7 +38,11 @@ def widen_processor(processor: Processor, training: Mapping[str, Sequence[Episod
                 FittedSpace(robot.space, each.fps) if each.space == older.space else each for each in codec.spaces
             )
             codec = replace(codec, spaces=tuple(spaces))
-            before = replace(statistics[number], envelope=processor.envelopes[number])
+            # Of an estimated envelope only the ranges are worth keeping. Its leads are generous guesses.
+            envelope = processor.envelopes[number]
+            if statistics[number].envelope is None:
+                envelope = replace(envelope, leads=tuple((0.0,) * len(row) for row in envelope.leads))
+            before = replace(statistics[number], envelope=envelope)
             statistics[number] = fit_statistics(robot, episodes, codec, before)
     tasks = processor.tasks.widened({task for episodes in training.values() for task in tasks_of(episodes)})
     return Processor(processor.settings, codec, tuple(robots), tuple(statistics), tasks)

@@ -97,8 +97,11 @@ class RunFolder:
 
 def run_around(model: Path) -> "RunFolder | None":
     """The run that has this `model/` folder in one of its checkpoints, if any has."""
-    checkpoints = model.absolute().parent.parent
-    return RunFolder(checkpoints.parent) if checkpoints.name == CHECKPOINTS and is_run(checkpoints.parent) else None
+    # The path may be a link into a run, or the run's checkpoints may be a link to another disk.
+    for path in (model.absolute(), model.resolve()):
+        if (checkpoints := path.parent.parent).name == CHECKPOINTS and is_run(checkpoints.parent):
+            return RunFolder(checkpoints.parent)
+    return None
 
 
 def is_run(folder: Path) -> bool:

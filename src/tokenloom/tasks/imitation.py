@@ -15,14 +15,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Located, Origin, locate
-from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
 from tokenloom.data.store import STORE_RECORD, Split, StoreWriter
-from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change
+from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change, source_robots
 from tokenloom.robot.record import PolicySummary
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.storage.records import parse_record
@@ -73,12 +72,9 @@ class Imitation(Task):
             "Robot data takes no tokenizer settings. Set data.kind if it is text.",
         )
         require(not self.config.data.skip_bad_records, "data.skip_bad_records is for text and chats, not episodes.")
-        # Faster motion takes more tokens. Positions have no weights, so the context of a trained policy can grow.
         config = self.config
-        if origin and not continues:
-            config = replace(config, model=replace(config.model, max_context=None))
-            if "smooth" not in origin.assets["policy"].get("settings", {}):  # The weights are older than that default.
-                config = replace(config, policy=fill(config.policy, smooth=True, prompt_start=config.data.trim_idle))
+        if origin and not continues and _is_older(origin):  # A new run has the present defaults.
+            config = replace(config, policy=fill(config.policy, smooth=True, prompt_start=config.data.trim_idle))
         return replace(self, config=config, continues=continues)
 
     def store_writer(self, origin: Origin | None) -> StoreWriter:
@@ -87,7 +83,8 @@ class Imitation(Task):
         config = self.config
         policy = fill(config.policy, prompt_start=config.data.trim_idle)
         processor = self._inherited_processor(origin) if origin else policy
-        return EpisodeWriter(config.data, config.robot, processor, widens=self.trains)
+        keeps_behaviour = origin and self.continues and _is_older(origin)
+        return EpisodeWriter(config.data, config.robot, processor, widens=self.trains and not keeps_behaviour)
 
     def with_store_choices(self) -> Self:
         config = super().with_store_choices().config
@@ -106,10 +103,6 @@ class Imitation(Task):
             f"settings and: --init {checkpoint.path} --out NEW_FOLDER"
         )
 
-    def data_identity(self) -> DataIdentity:
-        frames, episodes = (self.store.count("train", what) for what in ("frames", "documents"))
-        return replace(super().data_identity(), size=f"{frames:,} frames in {episodes:,} training episodes")
-
     def example_lengths(self) -> ExampleLengths:
         asked, needed = self.config.model.context, self._needed_context()
         require(not asked or asked >= needed, f"model.context must be at least {needed}, for the longest chunk.")
@@ -122,8 +115,8 @@ class Imitation(Task):
     def processor(self) -> Processor:
         """The store's processor, with the settings that a run may change, such as temperature and action limits."""
         config, dataset = self.config, self._datasets.train
-        pairs = zip(config.data.sources, dataset.sources, strict=True)
-        robots = {stored.robot: source.robot or config.robot for source, stored in pairs}
+        given = source_robots([source.robot for source in config.data.sources], config.robot)
+        robots = {stored.robot: robot for robot, stored in zip(given, dataset.sources, strict=True)}
         return dataset.processor.with_settings(config.policy, robots)
 
     def preview(self, split: Split) -> Preview:
@@ -272,4 +265,13 @@ class Imitation(Task):
             f"These settings would give other meanings to the inputs and ids of {origin.path}: {'; '.join(changes)}. "
             "Undo that, or start afresh in a new --out.",
         )
-        return processor
+        if self.continues:
+            return processor
+        # The limits are inherited, but not the decision to do without them.
+        robots = [replace(robot, settings=replace(robot.settings, safety=None)) for robot in processor.robots]
+        return replace(processor, robots=tuple(robots))
+
+
+def _is_older(origin: Origin) -> bool:
+    """Whether a policy was stored before policies had an envelope."""
+    return not any("envelope" in each for each in origin.assets["policy"].get("statistics", ()))

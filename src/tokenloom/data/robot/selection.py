@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.data.config import DataConfig
 from tokenloom.sources.robot.episodes import Episode
 
@@ -42,11 +42,11 @@ class Selection:
 
     def check(self) -> None:
         """Refuse a setting that has had no effect. Call it when all sources have been read."""
-        for name, pattern in self._unmatched:
-            require(
-                False,
+        if self._unmatched:
+            name, pattern = next(iter(self._unmatched))
+            raise InputError(
                 f"data.{name} has {pattern!r}, which matches no episode. Give numbers, ranges such as 3-7, or parts of "
-                f"names such as {self._example!r}. `tokenloom data show` lists them.",
+                f"names such as {self._example!r}. `tokenloom data show` lists them."
             )
         require(
             self._says_success or not self._data.only_successes,

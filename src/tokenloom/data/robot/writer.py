@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -169,7 +169,8 @@ def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     """The part of a processor or of its settings that decides what the store holds."""
     if isinstance(given, Processor):
         settings = PolicyConfig(**to_dict(given.settings))
-        return fingerprint([given.codec.fingerprint, to_dict(given.statistics), _binding(settings)])
+        statistics = [replace(each, envelope=None) for each in given.statistics]
+        return fingerprint([given.codec.fingerprint, to_dict(statistics), _binding(settings)])
     values = {name: value for name, value in to_dict(given).items() if not may_change(type(given), name)}
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.

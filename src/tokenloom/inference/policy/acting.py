@@ -11,7 +11,7 @@ from tokenloom.core.errors import require, suggest
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.core.toml import parse_toml
 from tokenloom.data.store import STORE_RECORD, Store
-from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable
+from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, source_robots
 from tokenloom.robot.processor import Processor
 from tokenloom.storage.run_folder import RunFolder, run_around
 
@@ -22,8 +22,9 @@ def current_processor(model: Origin) -> Processor:
     if run is None or not run.config.is_file():
         return processor
     config = parse_toml(run.config)
-    given = [source.get("robot", config.get("robot", {})) for source in config.get("data", {}).get("mix") or [{}]]
-    robots = [from_dict(RobotConfig, each, "robot.") for each in given]
+    sources = [source.get("robot") for source in config.get("data", {}).get("mix") or [{}]]
+    own = [None if each is None else from_dict(RobotConfig, each, "robot.") for each in sources]
+    robots = source_robots(own, from_dict(RobotConfig, config.get("robot", {}), "robot."))
     policy = from_dict(PolicyConfig, config.get("policy", {}), "policy.")
     return processor.with_settings(policy, dict(zip(_robot_numbers(processor, run, robots), robots, strict=True)))
 

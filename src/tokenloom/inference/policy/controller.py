@@ -37,12 +37,12 @@ class Controller:
         """Whether the arm has strayed from the chunk."""
         self._states: deque[Floats] = deque(maxlen=history)
         self._seen = 0  # The observations since the chunk was planned.
-        self._is_blind = False  # Whether the latest observation was implausible.
+        self._is_blind = False  # Whether the latest observation was a failed reading.
         self._before: list[Floats] = []  # The last two commands that were executed before the chunk.
         self._commands: list[Floats] = []  # Those of the chunk, as far as they have been asked for.
-        self._home: Floats | None = None  # The state that the episode began in, until the robot has left it.
-        self._earlier_frames = 0  # Those that have been executed since then, before the present chunk.
         self._observed_at = 0  # How many of those came before the latest observation.
+        self._home: Floats | None = None  # The state that the episode began in, until the robot has left it.
+        self._earlier_frames = 0  # The frames that have been executed since then, before the present chunk.
         self._is_at_rest = True  # Whether the chunk begins from the pose, and not from a command.
         self._smoothed: dict[int, Floats] = {}  # The last two points of the smoothed path, by the frame that follows.
         self._pose: Floats | None = None  # The latest, as a point.
@@ -55,17 +55,25 @@ class Controller:
         return len(self._commands)
 
     @property
+    def needs_chunk(self) -> bool:
+        """Whether there is no chunk to go on with frame by frame. One that was given whole was limited unseen."""
+        return self.chunk is None or self.is_stale or self.is_guess
+
+    @property
     def is_waiting(self) -> bool:
         """Whether the robot should have left its start pose by now, and has not."""
         return self._home is not None and not self.is_stale and self._earlier_frames + self.executed in _WAITING_FRAMES
 
     def observe(self, reading: Reading) -> None:
         self._seen += 1
-        self._is_blind = not reading.is_plausible
-        if self._is_blind and self._states:
-            return
-        if self.chunk and reading.pose is not None and len(cells := self._strayed(reading.pose)):
-            intervene(self._counts, "restart", self._names(cells))
+        strayed = self._names(self._strayed(reading.pose)) if self.chunk and reading.pose is not None else ""
+        self._is_blind = not reading.is_plausible or bool(strayed and reading.is_remote)
+        if self._is_blind:
+            intervene(self._counts, "implausible_state", str(reading.unfamiliar))
+            if self._states:
+                return
+        elif strayed:
+            intervene(self._counts, "restart", strayed)
             self.is_stale = True
             self._states.clear()
         if not self._states:
@@ -85,7 +93,8 @@ class Controller:
         """What the next chunk depends on: the history of states, and the last two commands that were executed."""
         robot, history = self._robot, np.array(self._states)
         if self.chunk is None:
-            return history, [robot.at_rest(history[0], self.command)] * 2
+            rest = robot.at_rest(history[0], self.command)
+            return history, [rest if self.command is None else robot.with_levels(rest, self.command)] * 2
         if self.is_stale:
             last = self._command_at(self.executed - 1)
             return history, [robot.holding(robot.with_pose(last, history[-1]))] * 2
@@ -112,11 +121,11 @@ class Controller:
                 wanted = self._smooth(self.chunk, frame) if smooth else self.chunk.frames(frame + 1)[-1]
             self._commands.append(self._limited(wanted, frame))
         self.executed += 1
-        return self._commands[self.executed - 1]
+        return self._commands[self.executed - 1].clip(*self._robot.limits)
 
     def _command_at(self, frame: int) -> Floats:
         """The command of a frame of the chunk. Frames -2 and -1 are those before it."""
-        return (self._before + self._commands)[frame + 2]
+        return self._before[frame] if frame < 0 else self._commands[frame]
 
     def _smooth(self, chunk: Chunk, frame: int) -> Floats:
         geometry = self._robot.geometry
@@ -132,31 +141,35 @@ class Controller:
 
         So an arm that stands outside the demonstrated range is led back into it at the demonstrated speed, not thrown.
         """
-        limits, robot = self._limits, self._robot
-        if limits.enabled:
-            if outward := limits.outward_columns(command, self._states[-1]):
-                intervene(self._counts, "range", ", ".join(map(robot.column_name, outward)))
-                command = command.copy()
-                command[outward] = 0
-            wanted, last = np.split(robot.points(np.array([command, self._command_at(frame - 1)])), 2)
-            point = self._counted("range", *limits.within_range(wanted))
-            # From rest, the first command leads the pose at once, as it did in the demonstrations.
-            steps = limits.steps
-            if frame == 0 and self._is_at_rest and not robot.settings.max_step:
-                steps = np.where(robot.measured_cells, np.inf, steps)
-            point = self._counted("step", *limits.within(point, last, -steps, steps))
-            if self._pose is not None:
-                lead = limits.leads[min(frame - self._observed_at, len(limits.leads) - 1)]
-                point = self._counted("lead", *limits.within(point, self._pose, -lead, lead))
-            command = command if point is wanted else robot.command(point)
+        robot = self._robot
+        command = self._within_envelope(command, frame) if self._limits.enabled else command
         clipped = command.clip(*robot.limits)
         if columns := np.flatnonzero(np.abs(clipped - command) > 0).tolist():
             intervene(self._counts, "low_high", ", ".join(map(robot.column_name, columns)))
-        return clipped
+        # A clipped level is no level any more, so that is remembered as it was meant, and clipped on its way out.
+        return np.where(robot.level_columns, command, clipped)
+
+    def _within_envelope(self, command: Floats, frame: int) -> Floats:
+        limits, robot = self._limits, self._robot
+        if outward := limits.outward_columns(command, self._states[-1]):
+            intervene(self._counts, "range", ", ".join(map(robot.column_name, outward)))
+            command = command.copy()
+            command[outward] = 0
+        wanted, last = np.split(robot.points(np.array([command, self._command_at(frame - 1)])), 2)
+        point = self._counted("range", *limits.within_range(wanted))
+        # From rest, the first command leads the pose at once, as it did in the demonstrations.
+        steps = limits.steps
+        if frame == 0 and self._is_at_rest and not robot.settings.max_step:
+            steps = np.where(robot.measured_cells, np.inf, steps)
+        point = self._counted("step", *limits.within(point, last, -steps, steps))
+        if self._pose is not None and not self._is_blind:
+            lead = limits.leads[min(frame - self._observed_at, len(limits.leads) - 1)]
+            point = self._counted("lead", *limits.within(point, self._pose, -lead, lead))
+        return command if np.array_equal(point, wanted) else robot.command(point)
 
     def _near_pose(self, command: Floats) -> Floats:
         """A past command, moved to within the lead of the present pose, so that a blocked arm winds nothing up."""
-        if self._pose is None:
+        if self._pose is None or self._is_blind:
             return command
         lead = self._limits.leads[0]
         point, cells = self._limits.within(self._robot.points(command[None]), self._pose, -lead, lead)
@@ -165,7 +178,9 @@ class Controller:
     def _strayed(self, pose: Floats) -> Integers:
         """The cells in which a new pose lies beyond the last one, and beyond every command since then."""
         assert self._pose is not None
-        sent = self._robot.points(np.array((self._before + self._commands)[self._observed_at + 1 :]))
+        sent = self._robot.points(
+            np.array([self._command_at(self._observed_at - 1), *self._commands[self._observed_at :]])
+        )
         vectors = self._robot.geometry.between(pose, np.concatenate([self._pose, sent]))
         return np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self._limits.straying)
 

@@ -15,7 +15,7 @@ _MESSAGES = {
     "restart": "The arm is not where it was sent ({}), so the policy starts again from its pose.",
     "executed": "The arm's pose says that {} of the last chunk were executed, so the next goes on from there.",
     "unfamiliar_state": "The state is far outside the training data: {}.",
-    "implausible_state": "The state is too far outside the training data to be a pose, and is not acted on: {}.",
+    "implausible_state": "The state is taken for a failed reading, and the robot is held still: {}.",
     "unseen_task": "The policy was not trained on the task {}.",
 }
 

@@ -1,6 +1,7 @@
 """A trained policy in closed loop with one robot or a batch of them: receding-horizon control with action chunks."""
 
 import contextlib
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.observation import Observation, read_observation
+
+log = logging.getLogger(__name__)
 
 MAX_FRAMES = 1000
 _START_SAMPLES = 8
@@ -47,6 +50,9 @@ class Policy:
         """Whether the decoded actions are smoothed."""
         self.interventions: Counter[str] = Counter()
         """How often the safety limits have stepped in, by kind. `reset` does not clear it."""
+        for each in self._processor.robots:
+            if each.settings.safety is False:
+                log.warning(f"The safety limits of {each.name} are off: robot.safety is false.")
         self.reset()
 
     @property
@@ -87,7 +93,7 @@ class Policy:
     def act(self, observation: Any) -> Floats:
         """The next action. Call it once for each frame: it plans a new chunk after every `execute` frames."""
         batched = self._record(observation)
-        self._replan([e for e in self._episodes if e.chunk is None or e.is_stale or e.executed >= self.execute])
+        self._replan([e for e in self._episodes if e.needs_chunk or e.executed >= self.execute])
         return self._take(batched)
 
     def plan(
@@ -149,10 +155,8 @@ class Policy:
         require(0 <= self.temperature < np.inf, f"temperature must be 0 or more, not {self.temperature}.")
         require_integer("samples", self.samples)
         number = self._robot or 0
-        robot, (histories, commands) = (
-            self._processor.robots[number],
-            zip(*(e.next_start() for e in episodes), strict=True),
-        )
+        robot = self._processor.robots[number]
+        histories, commands = zip(*(e.next_start() for e in episodes), strict=True)
         boundary = robot.boundary(np.array(commands), np.array([history[-1] for history in histories]))
         names = [(f"Environment {row}", 0) for row in range(len(episodes))]
         start = robot.geometry.initial_state(len(episodes), boundary, names)
@@ -202,9 +206,7 @@ class Policy:
         readings = [limits.read(row) for row in rows]
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
             if limits.enabled and reading.unfamiliar:
-                self._flag(
-                    robot, "unfamiliar_state" if reading.is_plausible else "implausible_state", reading.unfamiliar
-                )
+                self._flag(robot, "unfamiliar_state", reading.unfamiliar)
             is_new = episode.chunk is None or text != episode.task
             if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
                 self._flag(robot, "unseen_task", f"{text!r:.200}")
@@ -247,8 +249,9 @@ class Policy:
 def warm_up(policy: Policy) -> None:
     """Load the compiled kernels now, so that the first real action does not wait for them. This resets the policy."""
     processor = policy._processor  # noqa: SLF001 (As a method, this would be public.)
+    task = processor.tasks.texts[0] if processor.tasks.texts else ""
     for robot, envelope in zip(processor.robots, processor.envelopes, strict=True):
-        policy.reset(robot=robot.name, task="", command=np.nan_to_num(robot.geometry.zero_action), seed=0)
+        policy.reset(robot=robot.name, task=task, command=np.nan_to_num(robot.geometry.zero_action), seed=0)
         # The middle of each column's range may be no valid state, as when some columns are a quaternion.
         with unlogged(), contextlib.suppress(InputError):
             policy.act(np.add(envelope.state_low, envelope.state_high) / 2)

@@ -82,24 +82,26 @@ def ramps(step=(0.01, 0.0), count=10, frames=40, idle=0, seed=0):
     return episodes
 
 
-def lagging(rng, frames=60, lag=3):
+def lagging(rng, frames=60, lag=3, delay=0):
     """A real arm's episode: two joints that trail smooth commands, and a gripper that closes on something at 0.4."""
     time = np.arange(frames)[:, None] / frames
     joints = rng.uniform(-0.3, 0.3, 2) + rng.uniform(0.5, 1, 2) * (1 - np.cos(np.pi * time)) / 2
     actions = np.hstack([joints, np.clip(3 - 5 * time, 0, 1)])
-    arm = Arm(actions[0], lag, floor=[-np.inf, -np.inf, 0.4])
+    arm = Arm(actions[0], lag, floor=[-np.inf, -np.inf, 0.4], delay=delay)
     return np.array([arm.move(action) for action in actions]), actions
 
 
 class Arm:
-    """Joints that follow their commands with a first-order lag, unless they are blocked or meet their `floor`."""
+    """Joints that follow their commands with a delay and a lag, unless they are blocked or meet their `floor`."""
 
-    def __init__(self, pose, lag=0, floor=-np.inf):
+    def __init__(self, pose, lag=0, floor=-np.inf, delay=0):
         self.pose, self.lag, self.floor, self.blocked = np.array(pose, float), lag, floor, False
+        self.queue = [self.pose] * delay
 
     def move(self, command):
         """Returns the pose before the move."""
-        before = self.pose
+        self.queue.append(command)
+        before, command = self.pose, self.queue.pop(0)
         if not self.blocked:
             self.pose = np.maximum(before + (command - before) / (1 + self.lag), self.floor)
         return before

@@ -17,7 +17,7 @@ QUICK = {"train.steps": 2, "schedule.warmup_steps": 0}
 
 
 def store_of(folder, data, changes=None):
-    train(tiny_policy(folder / "run", data, QUICK | (changes or {})))
+    train(tiny_policy(folder / "run", data, QUICK).override(changes or {}))
     return Store.open(folder / "run/data")
 
 

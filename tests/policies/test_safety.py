@@ -78,6 +78,15 @@ def test_the_pose_of_a_lagging_arm_tells_how_much_was_executed(wild_policy, lag,
     assert (np.abs(np.diff(commands, axis=0)) <= 1.05 * largest(np.diff(COMMANDS, axis=1)) + 2 * TOLERANCE).all()
 
 
+@pytest.mark.parametrize("chunk", [4, 2, 7])
+def test_an_arm_with_a_dead_time_is_not_taken_for_a_client_that_stopped_early(tmp_path, chunk):
+    episodes = [lagging(np.random.default_rng(seed), lag=1, delay=3) for seed in range(6)]
+    policy = started(trained(tmp_path, episodes, UNTRAINED | {"robot.tolerance": [TOLERANCE]}))
+    commands = drive(policy, Arm(episodes[0][0][30], 1, delay=3), 80, chunk)[1][3 * chunk :]
+    assert (np.abs(np.diff(commands, axis=0)) <= np.array(policy.limits["robot0"]["max_step"]) + 1e-9).all()
+    assert bool(policy.interventions["executed"]) == (chunk != 4)
+
+
 def largest(values):
     return np.abs(values).max(axis=(0, 1))
 
@@ -87,6 +96,7 @@ def test_a_blocked_arm_winds_nothing_up(slow, chunk):
     policy, arm = started(slow), Arm([0.1, 0])
     arm.blocked = True
     leads = drive(policy, arm, 200, chunk)[1][:, 0] - 0.1
+    assert np.ptp(leads[16:]) < 1e-9 and leads[-1] == pytest.approx(SLACK, rel=0.01)  # It presses, and does not hammer.
     assert STEP <= leads.max() <= 1.05 * STEP * (chunk or 1) + 2 * TOLERANCE and policy.interventions["lead"] > 20
 
 
@@ -180,6 +190,15 @@ def test_an_unfamiliar_state_or_task_can_stop_it(slow):
         with pytest.raises(InputError, match=message):
             policy.act(observation)
     assert np.array_equal(policy.act([0, 0]), expected)
+    with pytest.raises(InputError, match="not where it was sent"):
+        policy.act([0.3, 0])
+
+
+def test_a_policy_says_what_its_limits_are(slow):
+    limits = load(slow, limits={"high": [0.3, 9], "max_lead": [0.5]}).limits["robot0"]
+    assert limits["actions"] == ["action 0", "action 1"] and limits["max_lead"] == [0.5, 0.5]
+    assert limits["high"] == pytest.approx([0.3, TOLERANCE], rel=0.01)
+    assert limits["max_step"] == pytest.approx([SLACK, 2 * TOLERANCE], rel=0.01)
 
 
 def test_a_familiar_episode_has_no_intervention(slow):
@@ -197,6 +216,7 @@ def test_interventions_are_logged_ever_more_rarely(slow, caplog):
 def test_the_step_and_the_lead_are_settings(slow, limit, value):
     poses, commands = drive(started(slow, limits={limit: [value]}), Arm([0, 0]), 20)
     assert np.abs(commands - poses).max() == pytest.approx(value)
+    assert np.abs(started(slow, limits={"max_lead": [value]}).plan([0, 0])).max() == pytest.approx(value)
 
 
 def test_the_margin_is_a_setting(wild):

@@ -88,10 +88,12 @@ class Robot:
 
     @cached_property
     def scales(self) -> Floats:
-        """For each action column, the factor from stored units to physical ones."""
+        """For each action column, the factor from stored units to physical ones, which for a velocity are per frame."""
         scales = np.ones(self.space.width)
         for c in self.space.components:
             scales[list(c.columns)] = per_column(c, "scale")
+            if c.mode == "velocity" and self.settings.fps:
+                scales[list(c.columns)] /= self.settings.fps
         return scales
 
     def readings(self, states: Floats) -> Floats:

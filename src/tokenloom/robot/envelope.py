@@ -34,7 +34,7 @@ class Envelope:
     """The largest distance from the measured pose to the command of that frame, of the next frame, and so on."""
     offsets: Numbers
     """The distance from the pose to the command that remains at rest, as when an arm sags."""
-    lag: float
+    lags: Numbers
     """The frames by which the pose trails the commands."""
     state_low: Numbers
     state_high: Numbers
@@ -46,12 +46,12 @@ class Envelope:
         """Whether each list of a stored envelope has the right length, and each column that it names exists."""
         cells, states = len(robot.geometry.grid), robot.state_width
         return (
-            all(len(each) == cells for each in (self.low, self.high, self.steps, self.offsets, *self.leads))
+            all(len(each) == cells for each in (self.low, self.high, self.steps, self.offsets, self.lags, *self.leads))
             and (len(self.center), len(self.leads)) == (len(robot.geometry.origin), horizon)
             and len(self.state_low) == len(self.state_high) == states
             and len(self.drives) == robot.space.width
             and all(-1 <= column < states for column in self.drives)
-            and self.lag >= 0
+            and min(self.lags) >= 0
         )
 
 
@@ -75,7 +75,7 @@ def fit_envelope(robot: Robot, episodes: Sequence[Episode], horizon: int, older:
         low, state_low = np.minimum(low, older.low), np.minimum(state_low, older.state_low)
         high, state_high = np.maximum(high, older.high), np.maximum(state_high, older.state_high)
         step, lead = np.maximum(step, older.steps), np.maximum(lead, older.leads)
-    lag, offsets = _tracking(robot, sample)
+    lags, offsets = _tracking(robot, sample)
     return Envelope(
         center=as_numbers(center[0]),
         low=as_numbers(low),
@@ -83,7 +83,7 @@ def fit_envelope(robot: Robot, episodes: Sequence[Episode], horizon: int, older:
         steps=as_numbers(step),
         leads=tuple(map(as_numbers, lead)),
         offsets=as_numbers(offsets),
-        lag=lag,
+        lags=as_numbers(lags),
         state_low=as_numbers(state_low),
         state_high=as_numbers(state_high),
         drives=_drives(robot, sample),
@@ -126,23 +126,20 @@ def _largest_distance(robot: Robot, starts: Floats, ends: Floats, frames: int) -
     return np.abs(robot.geometry.between(starts[:count], ends[frames:])).max(axis=0, initial=0)
 
 
-def _tracking(robot: Robot, episodes: Sequence[Episode]) -> tuple[float, Floats]:
-    """Fit a first-order lag: the gap between a command and the pose is (1 + lag) steps of the pose, plus an offset."""
+def _tracking(robot: Robot, episodes: Sequence[Episode]) -> tuple[Floats, Floats]:
+    """Fit each cell's lag and offset: a command leads the pose by (1 + lag) steps of the pose, plus the offset."""
     geometry, all_gaps, all_steps = robot.geometry, [], []
     for episode in episodes:
         commands, poses = _commands_and_poses(robot, episode)
         all_gaps.append(_window_means(geometry.between(poses[:-1], commands[:-1])))
         all_steps.append(_window_means(geometry.between(poses[:-1], poses[1:])))
     gaps, steps = (np.concatenate(each) * robot.measured_cells for each in (all_gaps, all_steps))
-    if not gaps.any():
-        return 0.0, np.zeros(len(geometry.grid))
-    sizes, costs = np.square(gaps).mean(axis=0) + 1e-30, []
-    for lag in _LAGS:
-        rest = gaps - (1 + lag) * steps
-        # At a constant speed any lag fits with some offset, so an offset has a small cost too.
-        costs.append(((rest.var(axis=0) + 0.1 * rest.mean(axis=0) ** 2) / sizes).sum())
-    lag = float(_LAGS[np.argmin(costs)])
-    return lag, (gaps - (1 + lag) * steps).mean(axis=0)
+    if not len(gaps):
+        return np.zeros(len(geometry.grid)), np.zeros(len(geometry.grid))
+    # At a constant speed any lag fits with some offset, so an offset has a small cost too.
+    rests = (gaps - (1 + lag) * steps for lag in _LAGS)
+    lags = _LAGS[np.argmin([rest.var(axis=0) + 0.1 * rest.mean(axis=0) ** 2 for rest in rests], axis=0)]
+    return lags, (gaps - (1 + lags) * steps).mean(axis=0)
 
 
 def _drives(robot: Robot, episodes: Sequence[Episode]) -> tuple[int, ...]:

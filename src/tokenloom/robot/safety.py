@@ -4,12 +4,14 @@ They are the envelope of the demonstrations plus a margin, as far as the setting
 state: `inference/policy/controller.py` applies them to an episode.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.actions.kernels.motion import Floats
+from tokenloom.actions.kernels.motion import ANGLE, LINEAR, Floats
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.envelope import Envelope
 
@@ -17,7 +19,7 @@ _MARGIN = 0.05
 _UNFAMILIAR = 0.25  # A state is unfamiliar if it lies this share of a column's range outside that range.
 _DEPARTURE = 0.06  # A robot has left a pose when its joints have on average moved by this share of their ranges.
 _REMOTE = 1  # An arm does not suddenly get this many times the widest range away, though it may begin there.
-_IMPLAUSIBLE = 30  # A pose this many times the widest range away is no pose, but a failed reading.
+_IMPLAUSIBLE = 5  # A pose this many times the widest range away is no pose, but a failed reading.
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Limits:
         if settings.max_step:
             steps = self._in_cells(settings.max_step)
         if settings.max_lead:
-            leads = leads - leads[0] + self._in_cells(settings.max_lead)
+            leads = np.broadcast_to(self._in_cells(settings.max_lead), leads.shape)
         self.steps = np.where(robot.anchored_cells, steps, np.inf)
         self.leads = np.where(robot.measured_cells, leads, np.inf)
 
@@ -83,6 +85,34 @@ class Limits:
         # The move begins at the point, so that it keeps its levels, and its bits in the cells that stay.
         target = self.robot.geometry.moved(origin, bounded)
         return self.robot.geometry.moved(point, self.robot.geometry.between(point, target)), cells
+
+    def pressing(self, earlier: Floats | None, pose: Floats, command: Floats) -> Floats:
+        """For each cell, the direction in which a command has its full lead over a pose that has not moved, or 0."""
+        geometry, lead = self.robot.geometry, self.leads[0]
+        if earlier is None:
+            return np.zeros(len(lead))
+        gap, moved = geometry.between(pose, self.robot.points(command[None]))[0], geometry.between(earlier, pose)[0]
+        return np.sign(gap) * ((np.abs(gap) > 0.9 * lead) & (np.abs(moved) < 0.25 * lead))
+
+    def describe(self) -> dict[str, Any]:
+        """The names of the columns, and each action column's limits in stored units, or None where it has none."""
+        robot, geometry = self.robot, self.robot.geometry
+        low, high = (each.copy() for each in robot.limits)
+        step, lead = np.full((2, robot.space.width), np.inf)
+        for kind, point, cell, _, _ in geometry.axes:
+            if self.enabled and kind in (LINEAR, ANGLE):
+                column = geometry.cell_columns[cell]
+                unit = robot.scales[column]
+                step[column], lead[column] = self.steps[cell] / abs(unit), self.leads[0, cell] / abs(unit)
+                if kind == LINEAR:
+                    ends = (self._center[0, point] + np.array([self._low[cell], self._high[cell]])) / unit
+                    low[column], high[column] = np.sort(ends).clip(low[column], high[column])
+        limits = {"low": low, "high": high, "max_step": step, "max_lead": lead}
+        return {
+            "actions": list(map(robot.column_name, range(robot.space.width))),
+            "states": list(map(robot.state_name, range(robot.state_width))),
+            **{name: [n if math.isfinite(n) else None for n in values.tolist()] for name, values in limits.items()},
+        }
 
     def outward_columns(self, command: Floats, state: Floats) -> list[int]:
         """The deltas and velocities of a command that would drive a state column further out of its range."""

@@ -97,7 +97,7 @@ def estimated_envelope(robot: Robot, statistics: Statistics, horizon: int) -> En
         steps=as_numbers(steps),
         leads=tuple(as_numbers(lead + frames * steps) for frames in range(horizon)),
         offsets=as_numbers(offsets),
-        lag=_USUAL_LAG,
+        lags=(_USUAL_LAG,) * len(steps),
         state_low=as_numbers(state_center - _TAILS * state_half),
         state_high=as_numbers(state_center + _TAILS * state_half),
         drives=(-1,) * robot.space.width,

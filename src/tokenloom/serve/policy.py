@@ -42,6 +42,7 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
         log.warning(f"The policy plans {policy.horizon} frames, so the rest of each answer holds the robot still.")
     warm_up(policy)
     metadata = {"model": name, "robots": policy.robots, "action_horizon": expected, "answer_frames": frames}
+    metadata["limits"] = policy.limits
 
     @router.websocket("/")
     async def serve_client(socket: WebSocket) -> None:

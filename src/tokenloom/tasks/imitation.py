@@ -21,7 +21,7 @@ from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
 from tokenloom.data.store import STORE_RECORD, Split, StoreWriter
-from tokenloom.robot.config import PolicyConfig, RobotConfig, may_change, source_robots
+from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, may_change, source_robots
 from tokenloom.robot.record import PolicySummary
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.storage.records import parse_record
@@ -148,6 +148,16 @@ class Imitation(Task):
             anchor = "its state" if robot.settings.anchor else f"the previous command, and the first from {start}"
             anchor = f"; chunks start from {anchor}" if robot.anchored else ""
             yield f"         {robot.name}: {robot.state_width} state and {robot.space.width} action columns{anchor}"
+            if unmeasured := [robot.column_name(column) for column in robot.anchored if column not in robot.measured]:
+                log.warning(
+                    f"No state column measures {', '.join(unmeasured)}, so nothing keeps those commands near the arm. "
+                    "If one does, in the same units, name it in robot.anchor."
+                )
+            own = {name: getattr(robot.settings, name) for name in changeable(RobotConfig)}
+            if limits := ", ".join(
+                f"{name} {to_dict(value)}" for name, value in own.items() if value not in (None, ())
+            ):
+                yield f"         its limits, beside the demonstrated ones: {limits}"
         store.log_notes(self.config.data.source_names)
         for diagnosis in stored_diagnoses(store):
             log.warning("%s", diagnosis)

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenloom.actions.geometry.paths import offsets_of
-from tokenloom.actions.kernels.motion import Floats, Integers
+from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.smoothing import LOOK_AHEAD, smoothed_point
 from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.interventions import intervene
-from tokenloom.inference.policy.progress import ProgressEstimator
+from tokenloom.inference.policy.progress import MAX_DELAY, ProgressEstimator
 from tokenloom.robot.safety import Limits, Reading
 
 _WAITING_FRAMES = range(8, 150)  # Before these a robot may still be gathering speed. After them it means to stay.
@@ -38,7 +38,9 @@ class Controller:
         self._states: deque[Floats] = deque(maxlen=history)
         self._seen = 0  # The observations since the chunk was planned.
         self._is_blind = False  # Whether the latest observation was a failed reading.
-        self._before: list[Floats] = []  # The last two commands that were executed before the chunk.
+        self._before: list[Floats] = []  # The last two commands before the chunk, as its decoding began from them.
+        self._earlier: list[Floats] = []  # The last MAX_DELAY of those, as they were executed.
+        self._pressing = np.zeros(len(limits.steps))  # For each cell, the direction in which the arm is blocked, or 0.
         self._commands: list[Floats] = []  # Those of the chunk, as far as they have been asked for.
         self._observed_at = 0  # How many of those came before the latest observation.
         self._home: Floats | None = None  # The state that the episode began in, until the robot has left it.
@@ -64,9 +66,19 @@ class Controller:
         """Whether the robot should have left its start pose by now, and has not."""
         return self._home is not None and not self.is_stale and self._earlier_frames + self.executed in _WAITING_FRAMES
 
+    def strayed(self, reading: Reading) -> str:
+        """Names the columns in which a new pose lies beyond the last one, and beyond every command since then."""
+        if self.chunk is None or reading.pose is None or self._pose is None:
+            return ""
+        sent = np.array([self._command_at(self._observed_at - 1), *self._commands[self._observed_at :]])
+        vectors = self._robot.geometry.between(reading.pose, np.concatenate([self._pose, self._robot.points(sent)]))
+        return self._names(
+            np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self._limits.straying)
+        )
+
     def observe(self, reading: Reading) -> None:
         self._seen += 1
-        strayed = self._names(self._strayed(reading.pose)) if self.chunk and reading.pose is not None else ""
+        strayed = self.strayed(reading)
         self._is_blind = not reading.is_plausible or bool(strayed and reading.is_remote)
         if self._is_blind:
             intervene(self._counts, "implausible_state", str(reading.unfamiliar))
@@ -99,6 +111,7 @@ class Controller:
             last = self._command_at(self.executed - 1)
             return history, [robot.holding(robot.with_pose(last, history[-1]))] * 2
         executed = self._estimate_executed() if self.is_guess else self.executed
+        self.executed, self.is_guess = executed, False
         # States from before the last chunk are history only if every frame since then was observed.
         history = history if self._seen == executed else history[-self._seen :]
         return history, [self._near_pose(self._command_at(frame)) for frame in (executed - 2, executed - 1)]
@@ -106,6 +119,11 @@ class Controller:
     def begin(self, chunk: Chunk, before: list[Floats]) -> None:
         """Go on with a chunk that was sampled from `next_start`."""
         self._earlier_frames += self.executed
+        goes_on = self.chunk is not None and not self.is_stale
+        earlier = self._earlier + self._commands[: self.executed] if goes_on else before[-1:] * MAX_DELAY
+        self._earlier = earlier[-MAX_DELAY:]
+        if self._pose is not None and not self._is_blind:
+            self._pressing = self._limits.pressing(self._planned_pose if goes_on else None, self._pose, before[-1])
         self._is_at_rest = self.is_stale or (self.chunk is None and self.command is None)
         self.chunk, self._before, self._commands, self._planned_pose = chunk, before, [], self._pose
         self.chunk_count, self.executed, self._seen, self._observed_at = self.chunk_count + 1, 0, 0, 0
@@ -115,11 +133,14 @@ class Controller:
         """The chunk's next command. Past the chunk's end, that holds the robot still."""
         assert self.chunk
         while (frame := len(self._commands)) <= self.executed:
-            if self._is_blind or frame >= self.chunk.horizon:
-                wanted = self._robot.holding(self._command_at(frame - 1))
+            if frame >= self.chunk.horizon:
+                command = self._robot.holding(self._commands[-1])
+            elif self._is_blind:
+                command = self._limited(self._robot.holding(self._command_at(frame - 1)), frame)
             else:
                 wanted = self._smooth(self.chunk, frame) if smooth else self.chunk.frames(frame + 1)[-1]
-            self._commands.append(self._limited(wanted, frame))
+                command = self._limited(wanted, frame)
+            self._commands.append(command)
         self.executed += 1
         return self._commands[self.executed - 1].clip(*self._robot.limits)
 
@@ -164,7 +185,9 @@ class Controller:
         point = self._counted("step", *limits.within(point, last, -steps, steps))
         if self._pose is not None and not self._is_blind:
             lead = limits.leads[min(frame - self._observed_at, len(limits.leads) - 1)]
-            point = self._counted("lead", *limits.within(point, self._pose, -lead, lead))
+            # A chunk's later frames may lead further, as the arm will have moved on, unless it is seen to be blocked.
+            below, above = (np.where(self._pressing == sign, limits.leads[0], lead) for sign in (-1, 1))
+            point = self._counted("lead", *limits.within(point, self._pose, -below, above))
         return command if np.array_equal(point, wanted) else robot.command(point)
 
     def _near_pose(self, command: Floats) -> Floats:
@@ -175,19 +198,10 @@ class Controller:
         point, cells = self._limits.within(self._robot.points(command[None]), self._pose, -lead, lead)
         return self._robot.command(point) if len(cells) else command
 
-    def _strayed(self, pose: Floats) -> Integers:
-        """The cells in which a new pose lies beyond the last one, and beyond every command since then."""
-        assert self._pose is not None
-        sent = self._robot.points(
-            np.array([self._command_at(self._observed_at - 1), *self._commands[self._observed_at :]])
-        )
-        vectors = self._robot.geometry.between(pose, np.concatenate([self._pose, sent]))
-        return np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self._limits.straying)
-
     def _estimate_executed(self) -> int:
         if self._is_blind or self._pose is None or self._planned_pose is None:
             return self.executed
-        commands = self._robot.points(np.array(self._commands))
+        commands = self._robot.points(np.array(self._earlier + self._commands))
         executed = self._progress.executed(self._planned_pose, commands, self._pose, self.executed)
         if executed != self.executed:
             intervene(self._counts, "executed", f"{executed} frames, not {self.executed},")

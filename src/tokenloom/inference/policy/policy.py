@@ -60,6 +60,11 @@ class Policy:
         """The names of the robots (embodiments) that the policy was trained on."""
         return [robot.name for robot in self._processor.robots]
 
+    @property
+    def limits(self) -> dict[str, dict[str, Any]]:
+        """For each robot: the names of its `actions` and `states`, and `low`, `high`, `max_step` and `max_lead`."""
+        return {limits.robot.name: limits.describe() for limits in self._sampler.limits}
+
     def reset(
         self,
         *,
@@ -207,6 +212,11 @@ class Policy:
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
             if limits.enabled and reading.unfamiliar:
                 self._flag(robot, "unfamiliar_state", reading.unfamiliar)
+            if limits.robot.settings.unfamiliar == "stop" and (strayed := episode.strayed(reading)):
+                raise InputError(
+                    f"The arm is not where it was sent ({strayed}): it was moved, or the reading has failed. "
+                    "robot.unfamiliar is stop, so no action is given. If it was moved, reset the policy."
+                )
             is_new = episode.chunk is None or text != episode.task
             if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
                 self._flag(robot, "unseen_task", f"{text!r:.200}")

@@ -1,7 +1,7 @@
 """Estimating how many frames of a chunk a client has executed, from where the arm has got to.
 
 openpi's clients execute as many frames as they like, and do not say. To go on from the wrong frame would make the arm
-jump. So each count of frames is tried with each of a few lags, in a first-order model of the arm. One chunk often fits
+jump. So each count of frames is tried with a few models of the arm, each a lag and a delay. One chunk often fits
 several of those pairs, but a client and its arm stay as they are, so the evidence adds up over the chunks.
 """
 
@@ -10,33 +10,44 @@ import numpy as np
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.robot.safety import Limits
 
+MAX_DELAY = 8
 _LAGS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 9, 12])
 _MEMORY = 0.9  # The weight of one chunk's evidence against that of the next.
 _NOISE = 1e-5  # The squared misfit, as a share of the squared lead, that counts as none.
-_TRUST = 2.0  # The evidence that it takes to believe in another count than the expected one.
+_TRUST = 3.0  # The evidence that it takes to believe in another count than the expected one.
 _LAG_TRUST = 6.0  # The evidence that it takes to believe in a lag that is e times the demonstrated one.
 
 
 class ProgressEstimator:
     def __init__(self, limits: Limits) -> None:
         self._limits, envelope, cells = limits, limits.envelope, limits.robot.measured_cells
-        self._lags = np.union1d(_LAGS, [envelope.lag])
-        self._prior = _LAG_TRUST * np.abs(np.log((1 + self._lags) / (1 + envelope.lag)))
+        # A model has a lag for each cell, part of which may be a dead time. It is near the demonstrated one, or else
+        # the same for all cells, as in a simulator.
+        shown, usual = np.array(envelope.lags), np.median(np.array(envelope.lags)[cells]) if cells.any() else 0
+        models = [(factor * shown, share, factor) for factor in (0.75, 1, 1.33) for share in (0, 0.4, 0.8)]
+        models += [(np.full(len(shown), lag), 0, (1 + lag) / (1 + usual)) for lag in _LAGS]
+        totals, shares, slowness = (np.array(each) for each in zip(*models, strict=True))
+        self._delays = np.rint(totals * shares[:, None]).astype(int).clip(0, MAX_DELAY)
+        self._lags, self._prior = totals - self._delays, _LAG_TRUST * np.abs(np.log(slowness))
         self._gains = cells / (np.array(envelope.leads[0]) + limits.robot.geometry.grid)
-        self._evidence = np.zeros((0, len(self._lags)))  # For each count of frames and each lag. Less is better.
+        self._evidence = np.zeros((0, len(self._lags)))  # For each count of frames and each model. Less is better.
 
     def executed(self, before: Floats, commands: Floats, now: Floats, expected: int) -> int:
-        """How many of the `commands` (N, P) took the arm from the pose `before` (1, P) to the pose `now`."""
-        geometry = self._limits.robot.geometry
+        """How many commands of a chunk took the arm from the pose `before` (1, P) to the pose `now`.
+
+        `commands` (MAX_DELAY + N, P) are those that were executed before the chunk, and then the chunk's.
+        """
+        geometry, count = self._limits.robot.geometry, len(commands) - MAX_DELAY
         targets, reached = geometry.between(before, commands), geometry.between(before, now)
         # A real arm sags as it did in the demonstrations, and a simulated one does not: both are tried.
         sag = np.array([self._limits.envelope.offsets, np.zeros(len(geometry.grid))])[:, None]
-        poses = np.zeros((len(commands) + 1, 2, len(self._lags), len(geometry.grid)))
-        for frame, target in enumerate(targets):
-            poses[frame + 1] = poses[frame] + (target - sag - poses[frame]) / (1 + self._lags[:, None])
+        poses = np.zeros((count + 1, 2, len(self._lags), len(geometry.grid)))
+        for frame in range(count):
+            target = np.take_along_axis(targets, MAX_DELAY + frame - self._delays, axis=0) - sag
+            poses[frame + 1] = poses[frame] + (target - poses[frame]) / (1 + self._lags)
         # Friction may also have kept a joint from moving at all. The joints that were sent furthest say the most.
         misfits = np.square(np.minimum(np.abs(poses - reached).min(axis=1), np.abs(reached)) * self._gains)
-        weights = np.square(np.ptp(targets, axis=0) * self._gains)
+        weights = np.square(np.ptp(targets[MAX_DELAY:], axis=0) * self._gains)
         evidence = np.log(misfits @ weights / (weights.sum() + 1e-3) + _NOISE)
         if self._evidence.shape == evidence.shape:
             evidence += _MEMORY * self._evidence

@@ -18,7 +18,7 @@ class TaskVocabulary:
     texts: tuple[str, ...] | None
     """None for a policy that was stored without them."""
     untold: str | None = None
-    """The task of a policy that knew no other before it was fine-tuned. Its prompt stays empty."""
+    """The task that was last learned without its text, before or by fine-tuning. Its prompt stays empty."""
 
     @classmethod
     def fit(cls, tasks: Set[str]) -> "TaskVocabulary":
@@ -29,9 +29,10 @@ class TaskVocabulary:
         """The vocabulary after fine-tuning on `tasks`. A tokenizer is kept, since it can spell any text in bytes."""
         if self.tokenizer:
             return replace(self, texts=self.texts and tuple(sorted({*self.texts, *tasks})))
-        if len(tasks) == 1 or not self.texts:
-            return self.fit(tasks)
-        return TaskVocabulary(self.fit(tasks).tokenizer, tuple(sorted({*self.texts, *tasks})), self.texts[0])
+        texts = tuple(sorted({*(self.texts or ()), *tasks}))
+        if len(tasks) == 1:
+            return TaskVocabulary(None, texts, min(tasks))
+        return TaskVocabulary(self.fit(tasks).tokenizer, texts, self.untold or (self.texts[0] if self.texts else None))
 
     @property
     def size(self) -> int:

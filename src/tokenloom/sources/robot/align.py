@@ -50,6 +50,10 @@ class Pool:
         self._names: dict[str, dict[Names, str]] = {"action": {}, "state": {}}
         self._rates: dict[float, str] = {}
 
+    def lead_with(self, episode: Episode) -> None:
+        """Take the order of the columns from an episode that may come later."""
+        self._names = {"action": {episode.action_names: episode.name}, "state": {episode.state_names: episode.name}}
+
     def add(self, episode: Episode) -> Episode:
         """Return the episode with its columns in the order of the earlier ones."""
         self._check_rate(episode)
@@ -65,9 +69,9 @@ class Pool:
         first = next(iter(seen))
         is_reordered = _permutation(names, known) is not None
         if is_reordered:
-            self._notes.remark(
+            self._notes.warn(
                 f"episode(s) store the {kind} columns in the order {_listed(names)}. "
-                f"They are aligned by name to {_listed(known)}."
+                f"They are aligned by name to {_listed(known)}, which is the order of the policy's columns."
             )
         if _normalized(known if is_reordered else names) != _normalized(first):
             self._notes.warn(

@@ -70,12 +70,14 @@ def read_joined_episodes(
         taken = {source.path.resolve() for group in groups for source in group}
         sources = [source for source in list_sources(path, encoding, notes) if source.path.resolve() not in taken]
         require(sources, f"Every file of {path} is in the validation data, so nothing is left to train on.")
+        first = sources[0]  # The first by name of the first path decides the order of the columns.
         if by_content and len(sources) > 1:
             sources.sort(key=lambda source: _content_key(source, actions, encoding))
         groups.insert(0, sources)
     named = _named_splits(groups[0], notes) if split_files else {}
     validation = {source for group in groups[1:] for source in group}
-    episodes = _read_sources([source for group in groups for source in group], actions, states, encoding, notes)
+    sources = [source for group in groups for source in group]
+    episodes = _read_sources(sources, actions, states, encoding, notes, None if first is sources[0] else first)
     return (replace(each, split=_split_of(each, source, named, validation)) for source, each in episodes)
 
 
@@ -109,13 +111,21 @@ def _content_key(source: Source, actions: Sequence[str], encoding: str | None) -
 
 
 def _read_sources(
-    sources: Sequence[Source], actions: Sequence[str], states: Sequence[str] | None, encoding: str | None, notes: Notes
+    sources: Sequence[Source],
+    actions: Sequence[str],
+    states: Sequence[str] | None,
+    encoding: str | None,
+    notes: Notes,
+    leader: Source | None = None,
 ) -> Iterator[tuple[Source, Episode]]:
+    """Named columns are aligned to those of the `leader`, and by default to those of the first source."""
     # If any file has an action key, a table without one is unrelated, and its columns are not assumed to be actions.
     assume_actions = len(sources) == 1 or not any(probe(each, has_action_key, 1, encoding) for each in sources)
     first: tuple[str, Selection] | None = None
     width: int | None = None  # The stored width of the first episode's action array.
     pool = Pool(notes)
+    if leader and (led := probe(leader, lambda each: _default_episode(each, actions, states), None, encoding, actions)):
+        pool.lead_with(led)
     skipped: dict[Path, InputError] = {}
     for source in sources:
         with blame_file(source.path):
@@ -145,6 +155,12 @@ def _read_sources(
         raise next(iter(skipped.values()))
     names = ", ".join(map(str, list(skipped)[:5]))
     notes.warn(f"file(s) without actions are skipped, such as {names}.", len(skipped))
+
+
+def _default_episode(recording: Recording, actions: Sequence[str], states: Sequence[str] | None) -> Episode | None:
+    """The episode of a recording whose columns are named in one array each. Separate keys are aligned otherwise."""
+    chosen = keys.choose_columns(recording, actions, states, assume_actions=False)
+    return load_episode(recording, *chosen, Notes()) if all(len(dict(each)) <= 1 for each in chosen) else None
 
 
 def _log_selection(recording: Recording, actions: list[Column], states: list[Column], named: bool) -> None:

@@ -170,6 +170,14 @@ def test_a_policy_that_would_mostly_wait_is_prompted_to_start(tmp_path):
         assert (poses[:, 0] > 0.1).sum() == 10 * policy.prompt_start
 
 
+def test_a_policy_can_be_kept_from_stopping(tmp_path):
+    store_of(tmp_path, write_episodes(tmp_path / "a.jsonl", ramps(idle=50)), LEARNING | {"data.trim_idle": False})
+    policy = load(tmp_path / "run")
+    for policy.keep_moving in (False, True):
+        policy.reset(seed=0)
+        assert (drive(policy, Arm([0, 0]), 60)[1][-1, 0] > 0.1) == policy.keep_moving
+
+
 def test_an_episode_that_ends_where_another_begins_is_trimmed_there(tmp_path):
     out = np.concatenate([np.linspace(0, 1, 20), np.ones(15)])
     paths = out, 1 - out, 3 * out

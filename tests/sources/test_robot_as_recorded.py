@@ -61,10 +61,18 @@ def lerobot(root, names=None, listed=({"episode_index": 0},), info=None, **colum
 def test_columns_in_another_order_are_aligned_by_name(actions, tmp_path):
     lerobot(tmp_path / "a", ["x", "y", "z"], state=-VALUES)
     lerobot(tmp_path / "b", ["z", "x", "y"], action=VALUES[:, [2, 0, 1]], state=-VALUES[:, [2, 0, 1]])
-    (a, b), warnings, remarks = read(tmp_path, actions=actions)
+    (a, b), warnings, _ = read(tmp_path, actions=actions)
     assert_array_equal([b.actions, b.states], [VALUES, -VALUES])
-    assert (b.action_names, a.is_corrected, b.is_corrected, warnings) == (("x", "y", "z"), False, True, "")
-    assert "1 episode(s) store the action columns in the order (z, x, y)" in remarks
+    assert (b.action_names, a.is_corrected, b.is_corrected) == (("x", "y", "z"), False, True)
+    assert "1 episode(s) store the action columns in the order (z, x, y)" in warnings
+
+
+@pytest.mark.parametrize("shift", [1, -1, 2, -2])
+def test_the_first_set_by_name_decides_the_order_whatever_the_order_of_their_content(shift, tmp_path):
+    lerobot(tmp_path / "a", ["x", "y", "z"])
+    lerobot(tmp_path / "b", ["z", "x", "y"], action=VALUES + shift)
+    episodes = read_joined_episodes([str(tmp_path)], (), (), None, Notes(), by_content=True, split_files=False)
+    assert {episode.action_names for episode in episodes} == {("x", "y", "z")}
 
 
 def test_other_names_are_reported_and_aligned_among_themselves(tmp_path):

@@ -92,6 +92,9 @@ class PolicyConfig:
     prompt_start: bool | None = free(None, automatic=True)
     """Until the robot has left its start pose, follow each chunk with the one of several samples that goes furthest.
     Turn it off if the robot must wait for a cue. Default: as data.trim_idle."""
+    keep_moving: bool | None = free(None, automatic=True)
+    """Whenever the robot has nearly stopped, follow with the one of several samples that goes furthest. It suits a task
+    that is ended from outside on success, and whose demonstrations may stop just short of that. Default: false."""
     samples: int | None = free(None, automatic=True)
     """Consensus decoding: sample this many chunks, and act on the mean of the half that agree best. It suits a
     temperature of 1. Default: 1."""

@@ -19,6 +19,7 @@ class PolicySettings:
     temperature: float
     # An older policy was stored without these, and acts as it did.
     prompt_start: bool = False
+    keep_moving: bool = False
     samples: int = 1
     smooth: bool = False
 

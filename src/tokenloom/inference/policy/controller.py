@@ -13,6 +13,7 @@ from tokenloom.inference.policy.interventions import intervene
 from tokenloom.inference.policy.progress import MAX_DELAY, ProgressEstimator
 from tokenloom.robot.safety import Limits, Reading
 
+_STOPPED = 2.5  # A robot has nearly stopped if its last commands span fewer grid units than this.
 _WAITING_FRAMES = range(8, 150)  # Before these a robot may still be gathering speed. After them it means to stay.
 
 
@@ -65,6 +66,18 @@ class Controller:
     def is_waiting(self) -> bool:
         """Whether the robot should have left its start pose by now, and has not."""
         return self._home is not None and not self.is_stale and self._earlier_frames + self.executed in _WAITING_FRAMES
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the last few commands before the next chunk have gone nearly nowhere."""
+        if self.chunk is None or self.is_stale:
+            return False
+        geometry, recent = (
+            self._robot.geometry,
+            np.array((self._earlier + self._commands[: self.executed])[-MAX_DELAY:]),
+        )
+        path = geometry.path(recent, offsets_of([len(recent)]), geometry.origin[None])
+        return bool((np.ptp(geometry.between(path[:1], path), axis=0) < _STOPPED * geometry.grid).all())
 
     def strayed(self, reading: Reading) -> str:
         """Names the columns in which a new pose lies beyond the last one, and beyond every command since then."""

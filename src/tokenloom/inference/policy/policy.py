@@ -24,7 +24,7 @@ from tokenloom.robot.observation import Observation, read_observation
 log = logging.getLogger(__name__)
 
 MAX_FRAMES = 1000
-_START_SAMPLES = 8
+_PROMPTING_SAMPLES = 8
 
 
 class Policy:
@@ -44,6 +44,8 @@ class Policy:
         """The sampling temperature of action tokens. 0 is greedy decoding."""
         self.prompt_start: bool = self._processor.settings.prompt_start
         """Whether a robot that is still at its start pose after a chunk gets the sample that goes furthest."""
+        self.keep_moving: bool = self._processor.settings.keep_moving
+        """Whether a robot that has nearly stopped anywhere gets that sample too."""
         self.samples: int = self._processor.settings.samples
         """The chunks that are sampled for each one that is executed, in consensus decoding."""
         self.smooth: bool = self._processor.settings.smooth
@@ -173,14 +175,18 @@ class Policy:
             )
             for row, e in enumerate(episodes)
         ]
-        # Greedy decoding has only one chunk to offer.
-        waiting = [bool(self.prompt_start and self.temperature and e.is_waiting) for e in episodes]
+        waiting = list(map(self._needs_prompting, episodes))
         usual = iter(self._sample(robot, [query for query, waits in zip(queries, waiting, strict=True) if not waits]))
         for e, before, query, waits in zip(episodes, commands, queries, waiting, strict=True):
-            e.begin(self._sample_start(robot, query) if waits else next(usual), before)
+            e.begin(self._sample_furthest(robot, query) if waits else next(usual), before)
 
-    def _sample_start(self, robot: Robot, query: ChunkQuery) -> Chunk:
-        chunks = self._sampler.sample(_copies([query], _START_SAMPLES), max(1.0, self.temperature))
+    def _needs_prompting(self, episode: Controller) -> bool:
+        if not self.temperature:  # Greedy decoding has only one chunk to offer.
+            return False
+        return (self.prompt_start and episode.is_waiting) or (self.keep_moving and episode.has_stopped)
+
+    def _sample_furthest(self, robot: Robot, query: ChunkQuery) -> Chunk:
+        chunks = self._sampler.sample(_copies([query], _PROMPTING_SAMPLES), max(1.0, self.temperature))
         return furthest(robot.geometry, chunks, query.start.points, self.execute)
 
     def _sample(self, robot: Robot, queries: list[ChunkQuery]) -> Sequence[Chunk]:

@@ -31,6 +31,7 @@ class ProgressEstimator:
         self._lags, self._prior = totals - self._delays, _LAG_TRUST * np.abs(np.log(slowness))
         self._gains = cells / (np.array(envelope.leads[0]) + limits.robot.geometry.grid)
         self._evidence = np.zeros((0, len(self._lags)))  # For each count of frames and each model. Less is better.
+        self._believed = -1  # The last estimate.
 
     def executed(self, before: Floats, commands: Floats, now: Floats, expected: int) -> int:
         """How many commands of a chunk took the arm from the pose `before` (1, P) to the pose `now`.
@@ -54,4 +55,7 @@ class ProgressEstimator:
         self._evidence = evidence
         costs = (evidence + self._prior).min(axis=1)
         costs[expected] -= _TRUST
-        return int(costs.argmin())
+        if self._believed != expected and 0 <= self._believed < len(costs):
+            costs[self._believed] -= _TRUST  # Without new evidence, a client goes on as it has.
+        self._believed = int(costs.argmin())
+        return self._believed

@@ -5,15 +5,19 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import flags
+from helpers import flags, public_data
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from robots import ENV, LEARNING, Arm, drive, lagging, ramps, tiny_policy, write_episodes
 from scipy.spatial.transform import Rotation
 
 from tokenloom import InputError, export, load, train
-from tokenloom.actions import ActionSpace, Component
-from tokenloom.robot.envelope import robust_max
+from tokenloom.actions import ActionSpace, Component, read_episodes
+from tokenloom.inference.policy.progress import MAX_DELAY, ProgressEstimator
+from tokenloom.robot.config import RobotConfig
+from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.envelope import fit_envelope, robust_max
+from tokenloom.robot.safety import Limits
 
 LEARN = LEARNING | {"policy": {"horizon": 16, "execute": 8}}
 UNTRAINED = {"train.steps": 2, "schedule.warmup_steps": 0, "policy.horizon": 8, "policy.execute": 4}
@@ -354,3 +358,16 @@ def test_text_data_takes_no_episode_settings(corpus, tmp_path, command):
     assert (
         "data.only_successes are for robot data" in command(*flags(tmp_path, corpus, {"data.only_successes": True}))[2]
     )
+
+
+@pytest.mark.parametrize(("executed", "least"), [(8, 0.9), (5, 0.8)])
+def test_the_executed_frames_of_a_real_arm_are_found_to_within_one(executed, least):
+    episodes = list(read_episodes(public_data("robot/g1-lerobot-v21")))[::10]
+    robot = Robot(RobotConfig("g1"), RobotConfig(), ActionSpace.vector(26, tolerance=0.002), 26, tuple(range(26)))
+    limits, found = Limits(robot, fit_envelope(robot, episodes, 16)), []
+    for episode in episodes:
+        estimator, commands, poses = ProgressEstimator(limits), episode.actions, episode.states[:, None]
+        for frame in range(MAX_DELAY, len(commands) - 16, executed):
+            chunk = commands[frame - MAX_DELAY : frame + 16]
+            found.append(estimator.executed(poses[frame], chunk, poses[frame + executed], expected=8))
+    assert (np.abs(np.array(found) - executed) <= 1).mean() > least

@@ -121,7 +121,8 @@ class Baseline:
 
 def run(variant, steps, out):
     changes = {"data.path": public_data("robot/pusht.zarr"), "train.steps": steps, "validation.every": 0, "workers": 1}
-    changes["policy.history"] = 2
+    # All variants are sampled plainly, as the baselines have no consensus decoding and no smoothing.
+    changes["policy"] = {"history": 2, "temperature": 0.2, "samples": 1, "keep_moving": False, "smooth": False}
     config = TrainConfig.from_toml(ROOT / "examples/pusht.toml").override(changes | {"out": out / "codec"})
     if variant in OURS:
         tokens = train(config.override(OURS[variant])).metrics["tokens"]

@@ -55,8 +55,11 @@ def test_each_connection_has_its_own_episode(run, serve, dial):
             "prompt": "go",
             "seed": 5,
         }
-        assert np.array_equal(first(observation), policy.plan(STATE, frames=metadata["answer_frames"]))
+        assert np.array_equal(first(observation), policy.plan(STATE, frames=metadata["action_horizon"]))
     assert metadata["action_horizon"] == policy.execute
+    _, third = dial(address)
+    for _ in range(2):  # A client that says how many frames it takes may take more than are expected.
+        assert len(third({"state": STATE, "seed": 5, "executed": 25})) == metadata["answer_frames"] == 50
 
 
 def test_a_stepwise_rollout_scores_as_in_process(run, serve, dial):

@@ -68,7 +68,7 @@ class Connection:
     """One client's episode. The network is shared with the other connections."""
 
     def __init__(self, policy: Policy, config: ServeConfig, frames: int, expected: int) -> None:
-        """Each answer has `frames` actions, of which the client is `expected` to execute some."""
+        """An answer has up to `frames` actions, of which the client is `expected` to execute some."""
         self._policy, self._config, self._frames, self._expected = copy.copy(policy), config, frames, expected
         self._policy.interventions, self._begun = Counter(), False
         self._policy.reset()
@@ -100,6 +100,8 @@ class Connection:
         )
         require(count <= most, f"The message has {count:,} states, and the limit is {most:,}. --max-states raises it.")
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
+        if (options or reset is not None) and "executed" not in observation:
+            self._frames = self._expected  # This client knows our protocol, and may execute all that it gets.
         if reset or (options and not self._begun):
             policy.reset(**options)
             self._begun = False

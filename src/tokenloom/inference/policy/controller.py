@@ -110,7 +110,9 @@ class Controller:
 
     def report_executed(self, executed: int, smooth: bool) -> None:
         """The client has said how many frames it executed."""
-        while self.chunk and self.executed < executed:
+        if self.chunk is None:
+            return
+        while self.executed < executed:
             self.take(smooth)
         self.executed, self.is_guess = executed, False
 

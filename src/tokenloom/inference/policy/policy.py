@@ -134,7 +134,7 @@ class Policy:
     def _begin_chunk(self, observation: Any, executed: int | None) -> bool:
         if executed is not None:
             require_integer("executed", executed, 0)
-            most = max([self.horizon, *(episode.given for episode in self._episodes)])
+            most = max((max(self.horizon, episode.given) for episode in self._episodes), default=MAX_FRAMES)
             require(executed <= most, f"executed cannot exceed the horizon, {most}.")
         batched = self._record(observation)
         if executed is not None:

@@ -78,7 +78,8 @@ def flags(cls, prefix="--"):
         flag = prefix + name.replace("_", "-")
         inner, *annotations = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else [hint]
         if dataclasses.is_dataclass(inner):
-            yield from flags(inner, f"{flag}.")
+            renamed = [prefix + each.name for each in annotations if getattr(each, "name", None)]
+            yield from flags(inner, f"{renamed[0] if renamed else flag}.")
         elif tyro.conf.Positional not in annotations:
             yield flag
             for annotation in annotations:

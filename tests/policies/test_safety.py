@@ -78,7 +78,8 @@ def test_a_client_may_execute_any_part_of_a_chunk(slow, chunk):
 def test_the_pose_of_a_lagging_arm_tells_how_much_was_executed(wild_policy, lag, chunk):
     """Untrained weights move as fast as they may, so to go on from a wrong frame would be a jump."""
     wild_policy.reset(seed=0)
-    commands = drive(wild_policy, Arm(POSES[0, 30], lag), 60, chunk)[1][2 * chunk :]
+    # It takes three chunks of evidence to overturn both the expected count and the demonstrated lag.
+    commands = drive(wild_policy, Arm(POSES[0, 30], lag), 60, chunk)[1][3 * chunk :]
     assert (np.abs(np.diff(commands, axis=0)) <= 1.05 * largest(np.diff(COMMANDS, axis=1)) + 2 * TOLERANCE).all()
 
 

@@ -9,6 +9,7 @@ from robots import reaching, tiny_policy
 
 from tokenloom import InputError, TextModel, load, train
 from tokenloom.inference.text.decoders import CachedDecoder
+from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.policy import Connection
 from tokenloom.text.fit import byte_tokenizer
 
@@ -37,7 +38,7 @@ def run(tmp_path_factory):
 def test_a_command_may_follow_the_refusal_that_asks_for_it(run):
     policy = load(run)
     object.__setattr__(policy._processor.robots[0], "matching", (-1, -1))
-    answer = Connection(policy, stepwise=False).answer
+    answer = Connection(policy, ServeConfig(), policy.execute, policy.execute).answer
     assert "command" in answer(msgpack.packb({"state": STATE}))
     assert isinstance(answer(msgpack.packb({"state": STATE, "command": [0, 0]})), bytes)
     assert "true or false" in answer(msgpack.packb({"state": STATE, "reset": [True]}))

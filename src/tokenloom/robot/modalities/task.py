@@ -27,6 +27,8 @@ class TaskVocabulary:
 
     def widened(self, tasks: Set[str]) -> "TaskVocabulary":
         """The vocabulary after fine-tuning on `tasks`. A tokenizer is kept, since it can spell any text in bytes."""
+        if set(self.texts or ()) == tasks:
+            return self
         if self.tokenizer:
             return replace(self, texts=self.texts and tuple(sorted({*self.texts, *tasks})))
         texts = tuple(sorted({*(self.texts or ()), *tasks}))

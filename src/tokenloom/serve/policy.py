@@ -94,10 +94,8 @@ class Connection:
     def _act(self, observation: dict[str, Any]) -> np.ndarray:
         policy, reset = self._policy, observation.get("reset")
         require(reset is None or isinstance(reset, int), "reset must be true or false.")
-        count, most = (
-            max(math.prod(array.shape[:-1]) for array in read_observation(observation)[0]),
-            self._config.max_states,
-        )
+        arrays, _ = read_observation(observation)
+        count, most = max(math.prod(array.shape[:-1]) for array in arrays), self._config.max_states
         require(count <= most, f"The message has {count:,} states, and the limit is {most:,}. --max-states raises it.")
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
         if (options or reset is not None) and "executed" not in observation:

@@ -154,9 +154,8 @@ class Imitation(Task):
                     "If one does, in the same units, name it in robot.anchor."
                 )
             own = {name: getattr(robot.settings, name) for name in changeable(RobotConfig)}
-            if limits := ", ".join(
-                f"{name} {to_dict(value)}" for name, value in own.items() if value not in (None, ())
-            ):
+            limits = ", ".join(f"{name} {to_dict(value)}" for name, value in own.items() if value not in (None, ()))
+            if limits:
                 yield f"         its limits, beside the demonstrated ones: {limits}"
         store.log_notes(self.config.data.source_names)
         for diagnosis in stored_diagnoses(store):

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -14,19 +14,30 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.core.errors import import_extra, require
+from tokenloom.core.errors import InputError, import_extra, require
 from tokenloom.sources.io.fields import walk_fields
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.split_names import SplitName
-from tokenloom.sources.io.streams import UNCHECKED_BYTES, check_decompressed_size
-from tokenloom.sources.robot.keys import ACTIONS, match_layout, natural_key
+from tokenloom.sources.io.streams import UNCHECKED_BYTES, blame_file, check_decompressed_size
+from tokenloom.sources.robot.cameras.array_frames import (
+    ArrayFrames,
+    StoredArray,
+    has_pickle_codec,
+    read_npy_header,
+    zarr_store,
+)
+from tokenloom.sources.robot.cameras.pixels import is_encoded
+from tokenloom.sources.robot.keys import ACTIONS, is_camera, match_layout, natural_key
 from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Recordings, Series, leaf_name
 from tokenloom.sources.robot.time_axis import libero_late_keys
 
 UNNAMED_KEY = "array"  # The key of an array that is stored without a name.
 _PICKLED = "holds pickled objects. Save plain numbers instead."
+_SMALLEST_IMAGE_BYTES = 64
 _MASKS: dict[str, SplitName] = {"train": "train", "valid": "validation"}
 _ROLE_IN_NAME = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
+
+Locate = Callable[[Any], StoredArray]  # It tells where an open array is stored, so that it can be opened again.
 
 
 def read_hdf5(path: Path, notes: Notes) -> Recordings:
@@ -38,13 +49,16 @@ def read_hdf5(path: Path, notes: Notes) -> Recordings:
         group.visit(keys.append)
         return {key: group[key] for key in keys if isinstance(group[key], h5py.Dataset)}
 
+    def locate(dataset: Any) -> StoredArray:
+        return StoredArray("hdf5", path.absolute(), dataset.name[1:])
+
     with h5py.File(path, "r") as file:
         root = file["data"] if isinstance(file.get("data"), h5py.Group) else file
         metadata = _read_attributes(file.attrs) | _read_attributes(root.attrs)
         groups = [root[key] for key in sorted(root, key=natural_key) if key[-1].isdigit()]
         groups = [group for group in groups if isinstance(group, h5py.Group)]
         if not groups or "action" in root or "actions" in root:
-            yield from _split_episodes(str(path), datasets(file), metadata, notes)
+            yield from _split_episodes(str(path), datasets(file), locate, metadata, notes)
             return
         masks = datasets(file["mask"]) if isinstance(file.get("mask"), h5py.Group) else {}
         members = _read_masks(str(path), masks, notes)
@@ -54,7 +68,7 @@ def read_hdf5(path: Path, notes: Notes) -> Recordings:
                 notes.unused_key(item[1:], "HDF5 file")
         for group in groups:
             attributes = metadata | _read_attributes(group.attrs)
-            recording = _to_recording(f"{path}, {group.name[1:]}", datasets(group), attributes)
+            recording = _to_recording(f"{path}, {group.name[1:]}", datasets(group), locate, attributes)
             split = _masked_split(group.name.rpartition("/")[2], members, notes)
             yield replace(recording, split=split, late_keys=libero_late_keys(recording))
 
@@ -83,12 +97,16 @@ def _masked_split(episode: str, members: dict[SplitName, set[str]], notes: Notes
 def read_zarr(path: Path, notes: Notes) -> Recordings:
     """Yield the episodes of a zarr folder or a `.zarr.zip` file."""
     zarr = import_extra("zarr", "robot", f"Reading {path}")
-    store = zarr.storage.LocalStore(path, read_only=True) if path.is_dir() else zarr.storage.ZipStore(path, mode="r")
+    store = zarr_store(zarr, path)
     root = zarr.open(store, mode="r")
+
+    def locate(array: Any) -> StoredArray:
+        return StoredArray("zarr", path.absolute(), array.path)
+
     with closing(store):
         members = [(UNNAMED_KEY, root)] if isinstance(root, zarr.Array) else root.members(max_depth=None)
         arrays = {key: member for key, member in members if isinstance(member, zarr.Array)}
-        yield from _split_episodes(str(path), dict(sorted(arrays.items())), _read_attributes(root.attrs), notes)
+        yield from _split_episodes(str(path), dict(sorted(arrays.items())), locate, _read_attributes(root.attrs), notes)
 
 
 def read_npy(path: Path, notes: Notes) -> Recordings:
@@ -99,16 +117,21 @@ def read_npy(path: Path, notes: Notes) -> Recordings:
     files = {file.stem: file for file in sorted(path.glob("[!.]*.npy"))} if path.is_dir() else {key: path}
     for file in files.values():
         with file.open("rb") as stream:
-            require(not _read_npy_header(stream)[1].hasobject, f"{file} {_PICKLED}")
+            require(not read_npy_header(stream)[2].hasobject, f"{file} {_PICKLED}")
     arrays = {key: np.load(file, mmap_mode="r") for key, file in files.items()}
-    yield from _split_episodes(str(path), arrays, {}, notes)
+    yield from _split_episodes(str(path), arrays, lambda array: StoredArray("npy", Path(array.filename), ""), {}, notes)
 
 
 def read_npz(path: Path, notes: Notes) -> Recordings:
     """Yield the episodes of an `.npz` archive. An array is decompressed only if it is read, and never unpickled."""
+
+    def locate(array: _NpzArray) -> StoredArray:
+        return StoredArray("npz", path.absolute(), array.name)
+
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
-        yield from _split_episodes(str(path), {name[:-4]: _NpzArray(archive, name) for name in names}, {}, notes)
+        arrays = {name[:-4]: _NpzArray(archive, name) for name in names}
+        yield from _split_episodes(str(path), arrays, locate, {}, notes)
 
 
 class _NpzArray:
@@ -117,10 +140,15 @@ class _NpzArray:
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
         self.archive, self.name, self.load = archive, name, cache(self._load)
         with archive.open(name) as stream:
-            self.shape, self.dtype = _read_npy_header(stream)
+            self.shape, _, self.dtype = read_npy_header(stream)
 
     def __getitem__(self, index: Any) -> Any:
         return self.load()[index]
+
+    def first_bytes(self) -> bytes:
+        with self.archive.open(self.name) as stream:
+            read_npy_header(stream)
+            return stream.read(8)
 
     def nbytes_stored(self) -> int:
         return min(self.archive.getinfo(self.name).compress_size, Path(str(self.archive.filename)).stat().st_size)
@@ -131,19 +159,13 @@ class _NpzArray:
             return np.lib.format.read_array(stream)
 
 
-def _read_npy_header(stream: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Return the shape and the dtype from the header of an `.npy` file."""
-    npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read(stream)
-    return shape, dtype
-
-
-def _split_episodes(name: str, arrays: dict[str, Any], metadata: dict[str, Any], notes: Notes) -> Recordings:
+def _split_episodes(
+    name: str, arrays: dict[str, Any], locate: Locate, metadata: dict[str, Any], notes: Notes
+) -> Recordings:
     """Split flat arrays into episodes: at `episode_ends`, or along the first axis of (B, T, D), or not at all."""
     arrays = {key.removeprefix("data/").removeprefix("meta/"): array for key, array in arrays.items()}
     ends = arrays.pop("episode_ends", None)
-    whole = _to_recording(name, arrays, metadata)
+    whole = _to_recording(name, arrays, locate, metadata)
     action_keys = match_layout(whole, ACTIONS)
     shape: tuple[int, ...] = max((arrays[key].shape for key in action_keys or whole.series), key=len, default=())
     parts: Sequence[Any]
@@ -170,12 +192,47 @@ def _split_episodes(name: str, arrays: dict[str, Any], metadata: dict[str, Any],
             outcomes[key] = series.read()
         elif key not in divided:
             notes.unused_key(key, "file")
+    cameras = {key: locate(array) for key, array in divided.items() if key in whole.frames}
+    encoded = [key for key in cameras if _holds_encoded_images(name, divided[key])]
     for number, part in enumerate(parts):
         own = {**whole.metadata, **{key: flags[number] for key, flags in outcomes.items()}}
-        yield _to_recording(f"{name}, episode {number}", divided, own, part)
+        recording = _slice_arrays(f"{name}, episode {number}", divided, own, part)
+        outer, start = ((), part.start) if isinstance(part, slice) else ((part,), 0)
+        frames = {
+            key: ArrayFrames(array, outer, start, series.shape[0])
+            for key, array in cameras.items()
+            if (series := recording.series.get(key)) and (is_camera(key, series) or key in encoded)
+        }
+        yield replace(recording, frames=frames)
 
 
-def _to_recording(name: str, arrays: dict[str, Any], metadata: dict[str, Any], part: Any = ...) -> Recording:
+def _to_recording(name: str, arrays: dict[str, Any], locate: Locate, metadata: dict[str, Any]) -> Recording:
+    """Build a recording from whole arrays, and find its cameras."""
+    recording = _slice_arrays(name, arrays, metadata, ...)
+    frames = {
+        key: ArrayFrames(locate(arrays[key]), (), 0, series.shape[0])
+        for key, series in recording.series.items()
+        if is_camera(key, series) or _holds_encoded_images(name, arrays[key])
+    }
+    return replace(recording, frames=frames)
+
+
+def _holds_encoded_images(name: str, array: Any) -> bool:
+    """Whether an array begins with a JPEG or PNG file, in a padded row of bytes or in a cell of any length."""
+    is_padded = array.dtype == np.uint8 and len(array.shape) in (2, 3) and array.shape[-1] > _SMALLEST_IMAGE_BYTES
+    is_cell = array.dtype.kind == "O" or (array.dtype.kind in "SV" and array.dtype.itemsize > _SMALLEST_IMAGE_BYTES)
+    if not (is_padded or is_cell) or not all(array.shape):
+        return False
+    with suppress(InputError), blame_file(name):  # A damaged array matters only if it is chosen.
+        if isinstance(array, _NpzArray):
+            return is_encoded(array.first_bytes())
+        first = _load_checked(name, array, (slice(1),) * (len(array.shape) - is_padded))
+        cell = first if is_padded else first.flat[0]
+        return is_encoded(cell.tobytes() if isinstance(cell, np.ndarray | np.void) else cell)
+    return False
+
+
+def _slice_arrays(name: str, arrays: dict[str, Any], metadata: dict[str, Any], part: Any) -> Recording:
     """Build a recording from `array[part]` of every array. Scalars become metadata."""
     series, metadata = {}, dict(metadata)
     for key, array in arrays.items():
@@ -194,8 +251,7 @@ def _load_series(name: str, array: Any, part: Any) -> Any:
 
 def _load_checked(name: str, array: Any, part: Any) -> Any:
     """Load `array[part]`. A header can declare any shape, and zarr's any codec, so both are checked first."""
-    codecs = repr([getattr(array, kind, ()) for kind in ("filters", "compressors")])
-    require("pickle" not in codecs.lower(), f"{name} {_PICKLED}")
+    require(not has_pickle_codec(array), f"{name} {_PICKLED}")
     # An npz array is decompressed whole, and a chunked array at least one chunk at a time.
     shape = np.broadcast_to(0, array.shape or ())[... if isinstance(array, _NpzArray) else part].shape
     count = max(math.prod(shape), math.prod(getattr(array, "chunks", None) or ()))

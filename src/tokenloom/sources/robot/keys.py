@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import normalize_name
-from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, leaf_name, read_numbers
+from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Series, leaf_name, read_numbers
 
 Column = tuple[str, int]  # A column is the key of a series, and an index into each of its frames.
 Selection = tuple[list[Column], list[Column]]  # The action columns and the state columns.
@@ -75,11 +75,12 @@ def natural_key(name: object) -> list[str | int]:
 
 def camera_keys(recording: Recording) -> tuple[str, ...]:
     """Return the keys of images and videos, whether they hold raw pixels, compressed bytes or file paths."""
-    return recording.cameras + tuple(
-        key
-        for key, series in recording.series.items()
-        if len(series.shape) > 3 or (_CAMERA_KEY.search(key) and (series.width > 64 or not series.numeric))
-    )
+    return recording.cameras + tuple(key for key, series in recording.series.items() if is_camera(key, series))
+
+
+def is_camera(key: str, series: Series) -> bool:
+    """Whether its name and shape mark a series as a camera. Readers find further cameras by their content."""
+    return len(series.shape) > 3 or bool(_CAMERA_KEY.search(key) and (series.width > 64 or not series.numeric))
 
 
 def first_layout(keys: Sequence[str], layouts: Sequence[Sequence[str]]) -> list[str]:

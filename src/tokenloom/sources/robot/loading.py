@@ -1,15 +1,17 @@
 """Load the chosen columns of a recording as an episode, and validate their values."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.split_names import SplitName
 from tokenloom.sources.robot import keys
+from tokenloom.sources.robot.cameras.footage import Footage
 from tokenloom.sources.robot.keys import Column
 from tokenloom.sources.robot.recording import Recording, bad_value_error, read_numbers
 
@@ -25,12 +27,31 @@ class Episode:
     task: str  # The language instruction of the first frame, or "" if there is none.
     action_names: tuple[str, ...] | None
     state_names: tuple[str, ...] | None
-    cameras: tuple[str, ...]  # The keys of images and videos, which are never read.
+    cameras: tuple[str, ...]  # The keys of images and videos, which are read only on demand.
     success: bool | None = None  # None if the files do not say.
     split: SplitName | None = None  # The split that the files put it in, if any.
     frame_tasks: tuple[str, ...] | None = None  # The instruction of each frame, if it changes within the episode.
     is_corrected: bool = False  # Whether version 1 of the token store holds other arrays, tasks or names for it.
     unused: tuple[str, ...] = ()  # The numeric keys that are not read. A column of a key that is read is `KEY.N`.
+    footage: Mapping[str, Footage] = field(default_factory=dict, repr=False, compare=False)  # One for each camera.
+
+    def images(self, camera: str) -> NDArray[np.uint8]:
+        """Decode a camera's frames as (frames, height, width, 3): RGB at the stored size, one for each action."""
+        if camera not in self.footage:
+            advice = suggest(str(camera), self.footage) if self.footage else "It has no cameras."
+            raise InputError(f"{self.name} has no camera {camera!r}. {advice}")
+        footage = self.footage[camera]
+        try:
+            images = np.empty((len(self.actions), *footage.probe().size, 3), np.uint8)
+            for number, frame in enumerate(footage.frames()):
+                require(
+                    frame.shape == images.shape[1:],
+                    f"frame {number} has another size than the first. Stream them with episode.footage[camera].frames().",
+                )
+                images[number] = frame
+        except InputError as error:
+            raise type(error)(f"{self.name}, camera {camera!r}: {error}") from error
+        return images
 
 
 def load_episode(
@@ -39,6 +60,12 @@ def load_episode(
     actions = load_actions(recording, action_columns)
     frames = len(actions)
     frame_tasks = recording.frame_tasks(frames)
+    chosen = dict(action_columns + state_columns)
+    footage = {
+        key: Footage(stored, frames, is_late=key in recording.late_keys)
+        for key, stored in recording.frames.items()
+        if key not in chosen or key in keys.camera_keys(recording)
+    }
     episode = Episode(
         name=recording.name,
         actions=actions,
@@ -47,11 +74,12 @@ def load_episode(
         task=frame_tasks[0] if frame_tasks else recording.task,
         action_names=_column_names(recording, action_columns),
         state_names=_column_names(recording, state_columns),
-        cameras=keys.camera_keys(recording),
+        cameras=tuple(footage) or keys.camera_keys(recording),
         success=recording.success,
         split=recording.split,
         frame_tasks=frame_tasks,
         is_corrected=recording.is_corrected or frame_tasks is not None,
+        footage=footage,
     )
     is_late = [key in recording.late_keys for key, _ in state_columns]
     return _shift_late_states(episode, is_late, notes) if any(is_late) else episode
@@ -80,6 +108,7 @@ def _shift_late_states(episode: Episode, is_late: list[bool], notes: Notes) -> E
         task=tasks[0] if tasks else episode.task,
         frame_tasks=tasks if len(set(tasks)) > 1 else None,
         is_corrected=True,
+        footage={key: replace(footage, dropped=1) for key, footage in episode.footage.items()},
     )
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.fields import as_flag
 from tokenloom.sources.io.split_names import SplitName
+from tokenloom.sources.robot.cameras.footage import StoredFrames
 
 _NUMBER_LIKE = re.compile(r"\W*(\d|(nan|inf|infinity)$)", re.IGNORECASE)
 # The normalized names of metadata, in order of preference. "task" comes last, because beside an instruction it tends
@@ -51,6 +52,7 @@ class Recording:
     split: SplitName | None = None
     late_keys: tuple[str, ...] = ()  # The series that hold the observation after each action, instead of before it.
     is_corrected: bool = False  # As in `Episode`.
+    frames: Mapping[str, StoredFrames] = field(default_factory=dict)  # Where the frames of each camera are.
 
     @property
     def task(self) -> str:

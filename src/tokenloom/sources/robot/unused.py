@@ -22,7 +22,8 @@ def note_unused(
     If `states` is None the caller wants no states, so only what looks like an action earns a warning.
     """
     frames = recording.series[chosen[0][0][0]].shape[0]
-    read, cameras, signals = {*chosen[0], *chosen[1]}, keys.camera_keys(recording), keys.signals(recording)
+    read, signals = {*chosen[0], *chosen[1]}, keys.signals(recording)
+    cameras = {*keys.camera_keys(recording), *recording.frames}
     bookkeeping = [key.partition(".")[0] for key in recording.metadata if not is_description(key)]
     left: dict[str, list[int]] = {}  # The unread columns of each signal.
     for key, series in recording.series.items():

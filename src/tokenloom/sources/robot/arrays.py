@@ -50,7 +50,7 @@ def read_hdf5(path: Path, notes: Notes) -> Recordings:
         return {key: group[key] for key in keys if isinstance(group[key], h5py.Dataset)}
 
     def locate(dataset: Any) -> StoredArray:
-        return StoredArray("hdf5", path.absolute(), dataset.name[1:])
+        return StoredArray("hdf5", Path(dataset.file.filename).absolute(), dataset.name[1:])
 
     with h5py.File(path, "r") as file:
         root = file["data"] if isinstance(file.get("data"), h5py.Group) else file

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import require
+from tokenloom.sources.io.fields import normalize_name
 from tokenloom.sources.io.jsonfiles import read_json_values
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.parquet import check_parquet_size, read_parquet_records
 from tokenloom.sources.io.streams import blame_file
-from tokenloom.sources.robot.keys import natural_key
+from tokenloom.sources.robot.cameras.lerobot_cameras import LeRobotCameras, Rows, picture_columns, video_columns
+from tokenloom.sources.robot.keys import camera_keys, natural_key
 from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Recordings, Series, leaf_name, recording_name
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -28,17 +31,19 @@ def read_lerobot(root: Path, notes: Notes) -> Recordings:
         version in VERSIONS,
         f"{root} has the LeRobot version {version!r}. Convert it to one that is read: {', '.join(VERSIONS)}.",
     )
-    columns = ("episodeindex", "tasks", "length", *SUCCESS_KEYS)
+    cameras = tuple(key for key, feature in info["features"].items() if feature["dtype"] in ("image", "video"))
+    columns = ("episodeindex", "tasks", "length", *SUCCESS_KEYS, *map(normalize_name, video_columns(cameras)))
     listed = {row["episode_index"]: row for row in _meta_rows(root, "episodes", *columns)}
     # pandas saves the task text as the index, which has no name in some versions.
     tasks = {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in _meta_rows(root, "tasks")}
-    cameras = tuple(key for key, feature in info["features"].items() if feature["dtype"] in ("image", "video"))
+    finder = LeRobotCameras(root, info.get("fps"), cameras, listed)
     features = {key: feature for key, feature in info["features"].items() if key not in cameras}
     lengths: dict[int, list[int]] = {}  # The frames of each recording that has an episode index.
     # The files are searched for, because some published data sets have a wrong `data_path` in their info.json.
     for path in sorted(root.glob("data/**/[!.]*.parquet"), key=natural_key):
         numbers: Counter[int] = Counter()
-        for index, frames, series, is_corrected in _read_data_file(path, features, cameras, notes):
+        for rows, series, is_corrected in _read_data_file(path, features, cameras, notes):
+            index, frames = rows.episode, len(rows.numbers)
             lengths.setdefault(index, []).append(frames)
             numbers[index] += 1
             if listed and index not in listed:
@@ -50,7 +55,8 @@ def read_lerobot(root: Path, notes: Notes) -> Recordings:
             if texts:
                 series["task"] = Series((frames,), texts.copy, numeric=False)
             name = recording_name(path, index, numbers[index])
-            yield Recording(name, series, metadata, cameras, is_corrected=is_corrected)
+            recording = Recording(name, series, metadata, cameras, is_corrected=is_corrected)
+            yield replace(recording, frames={key: finder.frames(key, rows) for key in camera_keys(recording)})
     require(lengths, f"{root} has no episodes under data/. Download its Parquet files too.")
     _check_metadata(root, info, listed, lengths, notes)
 
@@ -73,8 +79,8 @@ def _meta_rows(root: Path, name: str, *columns: str) -> Iterator[dict[str, Any]]
 
 def _read_data_file(
     path: Path, features: dict[str, Any], cameras: tuple[str, ...], notes: Notes
-) -> Iterator[tuple[int, int, dict[str, Series], bool]]:
-    """Yield each recording of a data file: its index, length and lazy series, and whether it was split or sorted."""
+) -> Iterator[tuple[Rows, dict[str, Series], bool]]:
+    """Yield each recording of a data file: its rows, its lazy series, and whether it was split or sorted."""
     import pyarrow.parquet
 
     with blame_file(path), pyarrow.parquet.ParquetFile(path) as file:
@@ -99,11 +105,15 @@ def _read_data_file(
             if key not in features and key not in cameras:
                 notes.unused_key(key, "LeRobot data file")
         clock = next((key for key in ("frame_index", "timestamp") if key in file.schema_arrow.names), None)
+        absolute, pictures = path.absolute(), picture_columns(file.schema_arrow)
         for index, stored in episodes.items():
             parts = _split_recordings(stored, np.ravel(read(clock, stored)), clock, notes) if clock else [stored]
+            offset = 0
             for rows in parts:
                 series = {key: _lazy_series(features[key], len(rows), partial(read, key, rows)) for key in keys}
-                yield index, len(rows), series, not np.array_equal(rows, stored)
+                share = (offset, len(stored)) if len(parts) > 1 else None
+                yield Rows(absolute, index, rows, share, pictures), series, not np.array_equal(rows, stored)
+                offset += len(rows)
 
 
 def _split_recordings(rows: Any, times: Any, clock: str, notes: Notes) -> list[Any]:

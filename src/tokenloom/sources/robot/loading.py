@@ -44,10 +44,8 @@ class Episode:
         try:
             images = np.empty((len(self.actions), *footage.probe().size, 3), np.uint8)
             for number, frame in enumerate(footage.frames()):
-                require(
-                    frame.shape == images.shape[1:],
-                    f"frame {number} has another size than the first. Stream them with episode.footage[camera].frames().",
-                )
+                if frame.shape != images.shape[1:]:
+                    raise InputError(f"the size changes at frame {number}. Use episode.footage[camera].frames().")
                 images[number] = frame
         except InputError as error:
             raise type(error)(f"{self.name}, camera {camera!r}: {error}") from error
@@ -74,7 +72,7 @@ def load_episode(
         task=frame_tasks[0] if frame_tasks else recording.task,
         action_names=_column_names(recording, action_columns),
         state_names=_column_names(recording, state_columns),
-        cameras=tuple(footage) or keys.camera_keys(recording),
+        cameras=tuple(footage),
         success=recording.success,
         split=recording.split,
         frame_tasks=frame_tasks,

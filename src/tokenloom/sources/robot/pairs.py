@@ -82,12 +82,13 @@ def read_source(
         if not all(tables) or len({t.name.removeprefix(str(f)) for t, f in zip(tables, files, strict=True)}) > 1:
             raise InputError(f"{' and '.join(map(str, files))} do not hold the same episodes in the same order.")
         series = dict(own.series) if keys.match_layout(own, keys.ACTIONS) else _as_one_key(own, "action")
-        metadata = dict(own.metadata)
+        metadata, frames = dict(own.metadata), dict(own.frames)
         for file, table in zip(source.state_tables, others, strict=True):
             key = "state" if len(others) == 1 else f"state.{_state_name(file)}"
             series = _as_one_key(table, key) | series
             metadata = {**table.metadata, **metadata}
-        yield replace(own, series=series, metadata=metadata, is_corrected=True)
+            frames = {**table.frames, **frames}
+        yield replace(own, series=series, metadata=metadata, frames=frames, is_corrected=True)
 
 
 def _state_name(file: Path) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.parquet import read_parquet_records
 from tokenloom.sources.io.readers import format_suffix
 from tokenloom.sources.robot.arrays import UNNAMED_KEY
+from tokenloom.sources.robot.cameras.parquet_frames import ParquetColumn, ParquetFrames
+from tokenloom.sources.robot.cameras.record_cameras import with_cameras
 from tokenloom.sources.robot.keys import CLOCK_KEY, EPISODE_KEY, matching, normalize_key
 from tokenloom.sources.robot.recording import (
     Recording,
@@ -56,7 +59,7 @@ def read_csv_recordings(
     for name, group in _group_by_episode(str(path), frames, notes):
         decimal_comma = _has_decimal_commas([cell for frame in group for cell in frame.values()], delimiter)
         parsed = [{key: _parse_cell(cell, decimal_comma) for key, cell in frame.items()} for frame in group]
-        yield _from_frames(name, parsed, {})
+        yield with_cameras(_from_frames(name, parsed, {}), path)
 
 
 def read_json_recordings(
@@ -66,9 +69,10 @@ def read_json_recordings(
     values = (value for _, value in islice(read_json_values(path, encoding), limit))
     head = list(islice(values, 2))
     if len(head) == 1 and format_suffix(path) == ".json" and not starts_with_array(path, encoding):
-        yield from _read_object(str(path), head[0], {}, actions, notes)
+        recordings = _read_object(str(path), head[0], {}, actions, notes)
     else:
-        yield from _read_list(str(path), chain(head, values), {}, actions, notes)
+        recordings = _read_list(str(path), chain(head, values), {}, actions, notes)
+    yield from (with_cameras(recording, path) for recording in recordings)
 
 
 def read_parquet_recordings(
@@ -76,8 +80,20 @@ def read_parquet_recordings(
 ) -> Recordings:
     """Yield the episodes of a Parquet file outside a LeRobot data set. Its rows are frames, or whole episodes."""
     rows = (row for _, row in islice(read_parquet_records(path, encoding, (), notes), limit))
-    for recording in _read_list(str(path), rows, {}, actions, notes):
-        yield replace(recording, is_corrected=True)
+    head = list(islice(rows, 1))
+    has_episode_rows = any(_is_episode(row, actions) for row in head)
+    column = cache(lambda key: ParquetColumn(path.absolute(), key, has_episode_rows))
+
+    def embedded(rows: range, key: str, count: int) -> ParquetFrames:
+        return ParquetFrames(column(key), np.array(rows), count)
+
+    own = range(0)
+    for recording in _read_list(str(path), chain(head, rows), {}, actions, notes):
+        lengths = (series.shape[0] for series in recording.series.values())
+        own = range(own.stop, own.stop + (1 if has_episode_rows else next(lengths, 0)))
+        # Frames cannot be found again in a gzipped file, or in a list of steps inside a row.
+        is_direct = path.suffix.lower() != ".gz" and recording.is_table != has_episode_rows
+        yield replace(with_cameras(recording, path, partial(embedded, own) if is_direct else None), is_corrected=True)
 
 
 def _read_list(name: str, items: Iterator[Any], metadata: Frame, actions: Sequence[str], notes: Notes) -> Recordings:

@@ -23,11 +23,10 @@ def note_unused(
     """
     frames = recording.series[chosen[0][0][0]].shape[0]
     read, signals = {*chosen[0], *chosen[1]}, keys.signals(recording)
-    cameras = {*keys.camera_keys(recording), *recording.frames}
     bookkeeping = [key.partition(".")[0] for key in recording.metadata if not is_description(key)]
     left: dict[str, list[int]] = {}  # The unread columns of each signal.
     for key, series in recording.series.items():
-        if key in cameras or (is_description(key) and series.width == 1):
+        if _is_camera(key, recording) or (is_description(key) and series.width == 1):
             continue
         columns = [index for index in range(series.width) if (key, index) not in read]
         if series.width and not columns:
@@ -54,6 +53,13 @@ def note_unused(
     for key, columns in left.items():
         unused += [key] if len(columns) == recording.series[key].width else [f"{key}.{index}" for index in columns]
     return tuple(unused)
+
+
+def _is_camera(key: str, recording: Recording) -> bool:
+    """Whether a key is a camera, a part of one such as `image.bytes`, or a list of them such as `videos`."""
+    return any(
+        key in (camera, camera.rpartition(".")[0], f"{camera}.bytes", f"{camera}.path") for camera in recording.frames
+    )
 
 
 def _is_action(key: str, chosen: Selection) -> bool:

@@ -1,11 +1,15 @@
 """Read frames from an array in HDF5, zarr, npy or npz: raw pixels, or an encoded image in each row."""
 
 import math
+import mmap
+import shutil
+import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, groupby
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +30,7 @@ from tokenloom.sources.robot.cameras.pixels import decode_image, float_scale, ra
 
 _BLOCK_BYTES = 1 << 23
 _MAX_BLOCK_BYTES = 1 << 28
+_UNPACK_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,11 @@ class StoredArray:
             leading = array.shape[:-3]
             count = math.prod(leading)
             numbers = chain(range(0, count, max(1, count // 4)), range(count))
-            return float_scale(array[tuple(map(int, np.unravel_index(number, leading)))] for number in numbers)
+            return float_scale(self, (array[tuple(map(int, np.unravel_index(number, leading)))] for number in numbers))
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self, is_far: bool = False) -> Iterator[Any]:
+        """Yield the array, which loads what it is indexed with. `is_far` tells that reading starts past its start."""
         if not self.path.exists():
             raise NoFootage(f"{self.path} is absent. Put it back, or read the episodes again.")
         with blame_file(self), ExitStack() as stack:
@@ -67,11 +73,27 @@ class StoredArray:
                 array = zarr.open_array(store, path=self.key, mode="r")
                 require(not has_pickle_codec(array), f"{self} holds pickled objects. Save plain numbers instead.")
                 yield array
+            elif self.kind == "npz" and is_far:
+                with _UNPACK_LOCK:
+                    unpacked = _unpack(self, stamp_files([self.path]))
+                # Each map of the file has its own position, so threads can share the file.
+                yield _NpyStream(self, stack.enter_context(mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ)))
             elif self.kind == "npz":
                 archive = stack.enter_context(zipfile.ZipFile(self.path))
                 yield _NpyStream(self, stack.enter_context(archive.open(self.key)))
             else:
                 yield np.load(self.path, mmap_mode="r")
+
+
+@lru_cache(maxsize=8)
+def _unpack(array: StoredArray, stamp: str) -> IO[bytes]:
+    """Copy an array out of an archive, which can be read only from its start, once for all of its episodes."""
+    unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+    with zipfile.ZipFile(array.path) as archive, archive.open(array.key) as stream:
+        check_decompressed_size(array, archive.getinfo(array.key).file_size, array.path.stat().st_size)
+        shutil.copyfileobj(stream, unpacked)
+    unpacked.flush()
+    return unpacked
 
 
 @dataclass(frozen=True)
@@ -89,7 +111,7 @@ class ArrayFrames:
     def size(self) -> tuple[int, int]:
         with self.array.open() as array:
             if not self._is_encoded(array):
-                return raw_size(self.array, array.shape[len(self.outer) + 1 :], array.dtype)
+                return self._layout(array)[0]
         (first,) = self.read(np.arange(1))
         return first.shape[0], first.shape[1]
 
@@ -97,11 +119,9 @@ class ArrayFrames:
         return pair_by_number(self.array, self.count, rows)
 
     def read(self, indices: Indices) -> Pictures:
-        with self.array.open() as array:
+        with self.array.open(is_far=any((*self.outer, self.start))) as array:
             is_encoded = self._is_encoded(array)
-            if not is_encoded:
-                raw_size(self.array, array.shape[len(self.outer) + 1 :], array.dtype)
-            scale = self.array.scale if array.dtype.kind == "f" else 1
+            scale = 1 if is_encoded else self._layout(array)[1]
             step = self._block_rows(array)
             for _, group in groupby((self.start + indices).tolist(), lambda row: row // step):
                 rows = list(group)
@@ -109,6 +129,12 @@ class ArrayFrames:
                 for row in rows:
                     name, cell = f"{self.array}, frame {row}", block[row - rows[0]]
                     yield _decode_cell(name, cell) if is_encoded else raw_to_rgb(name, cell, scale)
+
+    def _layout(self, array: Any) -> tuple[tuple[int, int], int]:
+        """Return the size of raw frames, and the factor that brings their values to 0..255."""
+        size = raw_size(self.array, array.shape[len(self.outer) + 1 :], array.dtype)
+        self._block_rows(array)  # It refuses absurd chunks, before any is read for the factor.
+        return size, self.array.scale if array.dtype.kind == "f" else 1
 
     def _is_encoded(self, array: Any) -> bool:
         rank = len(array.shape) - len(self.outer)
@@ -137,7 +163,7 @@ def _decode_cell(name: str, cell: Any) -> Any:
 class _NpyStream:
     """An array in an `.npz` archive. Unlike `numpy.load`, it holds only the rows that are asked for in memory."""
 
-    def __init__(self, name: object, stream: IO[bytes]) -> None:
+    def __init__(self, name: object, stream: Any) -> None:
         self.shape, is_fortran, self.dtype = read_npy_header(stream)
         require(not self.dtype.hasobject, f"{name} holds pickled objects. Save plain numbers instead.")
         require(not is_fortran, f"{name} is in Fortran order. Save numpy.ascontiguousarray of it instead.")

@@ -1,10 +1,10 @@
 """The frames of one camera in one episode, and the interface that each way of storing them implements."""
 
 import hashlib
-import os
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -113,14 +113,14 @@ def pair_by_number(name: object, count: int, rows: int) -> tuple[Indices, None]:
     return np.arange(rows), None
 
 
-def stamp_files(paths: Iterable[str | os.PathLike[str] | None]) -> str:
+def stamp_files(paths: Iterable[Path | None]) -> str:
     """Hash the sizes and modification times of files. A file may be absent."""
     digest = hashlib.sha256()
     for path in paths:
-        try:
-            status = os.stat(path or "")
-        except OSError:
-            digest.update(b"absent")
-        else:
-            digest.update(f"{status.st_size} {status.st_mtime_ns},".encode())
+        stamp = "absent"
+        with suppress(OSError):
+            if path is not None:
+                status = path.stat()
+                stamp = f"{status.st_size} {status.st_mtime_ns}"
+        digest.update(f"{stamp},".encode())
     return digest.hexdigest()

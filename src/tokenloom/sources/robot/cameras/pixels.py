@@ -31,20 +31,34 @@ def check_size(name: object, height: int, width: int) -> tuple[int, int]:
 
 def raw_size(name: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int]:
     """Return the height and width of a raw frame, which is (H, W), (H, W, C) or (C, H, W)."""
-    height, width, channels, *extra = (*shape, 1) if len(shape) == 2 else (*shape, 0, 0, 0)[: max(3, len(shape))]
-    if channels not in _CHANNELS:
-        channels, height, width = height, width, channels
-    is_depth = dtype.name in ("uint16", "int16") or (dtype.kind == "f" and channels == 1)
-    if len(shape) < 2 or extra or channels not in _CHANNELS or dtype.kind not in "uif" or is_depth:
-        raise NotPictures(f"{name} holds {dtype} of shape {shape} for each frame, not a colour or 8-bit grey picture.")
-    return check_size(name, height, width)
+    if len(shape) in (2, 3):
+        height, width, channels = _channels_last(np.broadcast_to(0, shape)).shape
+        is_depth = dtype.name in ("uint16", "int16") or (dtype.kind == "f" and channels == 1)
+        if channels in _CHANNELS and dtype.kind in "uif" and not is_depth:
+            return check_size(name, height, width)
+    raise NotPictures(f"{name} holds {dtype} of shape {shape} for each frame, not a colour or 8-bit grey picture.")
 
 
-def float_scale(samples: Iterable[NDArray[Any]]) -> int:
+def _channels_last(frame: NDArray[Any]) -> NDArray[Any]:
+    if frame.ndim == 2:
+        return frame[..., None]
+    return frame if frame.shape[2] in _CHANNELS else frame.transpose(1, 2, 0)
+
+
+def _check_range(name: object, frame: NDArray[Any], scale: int) -> None:
+    low, high = float(frame.min()), float(frame.max())
+    slack = 255 * (_OVERSHOOT - 1) if frame.dtype.kind == "f" else 0
+    if not -slack <= low * scale <= high * scale <= 255 + slack:
+        raise NotPictures(f"{name} holds values from {low:g} to {high:g}, not pixels in 0..{255 // scale}.")
+
+
+def float_scale(name: object, samples: Iterable[NDArray[Any]]) -> int:
     """Return 1 for floats in 0..255, and 255 for floats in 0..1. Samples are drawn until they tell which."""
     telling = 0
     for sample in samples:
-        if sample.max() > _OVERSHOOT:
+        scale = 1 if sample.max() > _OVERSHOOT else 255
+        _check_range(name, sample, scale)
+        if scale == 1:
             return 1
         telling += bool((sample != np.rint(sample)).any())  # Frames of only zeros and ones fit both ranges.
         if telling == 3:
@@ -54,18 +68,11 @@ def float_scale(samples: Iterable[NDArray[Any]]) -> int:
 
 def raw_to_rgb(name: object, frame: NDArray[Any], scale: int = 1) -> Picture:
     """Convert a frame whose shape `raw_size` accepts. The result shares no memory with it."""
-    if frame.ndim == 2:
-        frame = frame[..., None]
-    elif frame.shape[2] not in _CHANNELS:
-        frame = frame.transpose(1, 2, 0)
-    frame = frame[..., :3]
+    frame = _channels_last(frame)[..., :3]
     if frame.dtype != np.uint8:
-        low, high = float(frame.min()), float(frame.max())
-        slack = 255 * (_OVERSHOOT - 1) if frame.dtype.kind == "f" else 0
-        if not -slack <= low * scale <= high * scale <= 255 + slack:
-            raise NotPictures(f"{name} holds values from {low:g} to {high:g}, not pixels in 0..{255 // scale}.")
-        if frame.dtype.kind == "f":
-            frame = np.rint(frame * np.float32(scale)).clip(0, 255)
+        _check_range(name, frame, scale)
+    if frame.dtype.kind == "f":
+        frame = np.rint(frame * np.float32(scale)).clip(0, 255)
     return np.broadcast_to(frame, (*frame.shape[:2], 3)).astype(np.uint8, order="C")
 
 

@@ -136,6 +136,12 @@ def test_video_at_another_rate_is_paired_by_time(tmp_path, version, rate, phrase
     assert pairings == {f"have {phrase}, and are paired by time"}
 
 
+def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
+    write_lerobot(tmp_path, [15], "v2.1")
+    write_video(tmp_path / V2_VIDEO, painted(range(45)), muxing={"output_ts_offset": "-3"})
+    assert shown(tmp_path) == [list(range(30, 45))]
+
+
 def test_one_more_video_frame_is_left_out(tmp_path):
     write_lerobot(tmp_path, [20], "v2.1")
     write_video(tmp_path / V2_VIDEO, painted(range(21)))
@@ -237,7 +243,9 @@ def test_names_lead_only_to_local_video_files(tmp_path):
         playlist.probe()
 
 
-@pytest.mark.parametrize("evidence", [{"video_length": 5}, {"fps": 15}, {"joints": motion(5).tolist()}])
+@pytest.mark.parametrize(
+    "evidence", [{"video_length": 5}, {"video_length": "5.0"}, {"fps": 15}, {"joints": motion(5).tolist()}]
+)
 def test_json_episodes_name_their_videos(tmp_path, evidence):
     path = write_json_episode(tmp_path, cameras=2, **evidence)
     assert shown(path, "videos.1") == [[1000 + row // 3 for row in range(13)]]

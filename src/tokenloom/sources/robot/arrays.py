@@ -199,9 +199,9 @@ def _split_episodes(
         recording = _slice_arrays(f"{name}, episode {number}", divided, own, part)
         outer, start = ((), part.start) if isinstance(part, slice) else ((part,), 0)
         frames = {
-            key: ArrayFrames(array, outer, start, series.shape[0])
-            for key, array in cameras.items()
-            if (series := recording.series.get(key)) and (is_camera(key, series) or key in encoded)
+            key: ArrayFrames(cameras[key], outer, start, series.shape[0])
+            for key, series in recording.series.items()
+            if key in cameras and (is_camera(key, series) or key in encoded)
         }
         yield replace(recording, frames=frames)
 

@@ -70,7 +70,8 @@ def _stated_counts(recording: Recording) -> tuple[int, ...]:
     """The length of the videos as the episode states it, or else the lengths of its arrays of vectors."""
     stated = [value for key, value in recording.metadata.items() if leaf_name(key) in _VIDEO_LENGTH_KEYS]
     lengths = [series.shape[0] for series in recording.series.values() if series.numeric and len(series.shape) == 2]
-    return tuple(sorted({count for count in stated or lengths if isinstance(count, int)}))
+    counts = {str(count).strip().removesuffix(".0") for count in stated or lengths}
+    return tuple(sorted(int(count) for count in counts if count.isdecimal()))
 
 
 def _names(value: object, suffixes: tuple[str, ...]) -> bool:

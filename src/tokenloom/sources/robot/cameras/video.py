@@ -20,7 +20,7 @@ VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 # FFmpeg picks a format by content, and a playlist could lead it to other files or to URLs.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
 _DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
-_INDEX_LOCK = threading.Lock()
+_INDEX_LOCKS = [threading.Lock() for _ in range(64)]  # Threads wait only for the indexing of their own file.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class VideoIndex:
 
 def index_video(path: Path) -> VideoIndex:
     """Read the header and the packet list of a video. The episodes that share a file share the result."""
-    with _INDEX_LOCK:
+    with _INDEX_LOCKS[hash(path) % len(_INDEX_LOCKS)]:
         return _index_video(path, stamp_files([path]))
 
 
@@ -52,16 +52,19 @@ def _index_video(path: Path, stamp: str) -> VideoIndex:
             for packet in container.demux(stream)
             if packet.size and not packet.is_corrupt
         ]
-        require(
-            len(packets) >= stream.frames,
-            f"{path} is truncated: it has {len(packets)} of its {stream.frames} frames. Copy it again.",
-        )
         # A video that was cut without encoding it again begins with packets that are decoded but not shown.
         shown = [pts for pts, _, is_discarded in packets if not is_discarded]
-        require(shown, f"{path} has no frames. Copy or export it again.")
         period = 1 / float(stream.average_rate or stream.guessed_rate or 1)
+        # Such a cut may also hide whole packets, but then the declared duration is shorter too.
+        is_cut = stream.duration and stream.duration * stream.time_base < (len(shown) + 0.5) * period
+        require(
+            shown and (len(packets) >= stream.frames or is_cut),
+            f"{path} is truncated: it has {len(packets)} of its {stream.frames} frames. Copy it again.",
+        )
         if container.format.name == "avi" or None in shown or len(set(shown)) < len(shown):
-            return VideoIndex(size, np.arange(len(shown)) * period, period, None, np.zeros(0, np.int64))
+            return VideoIndex(
+                size, np.arange(len(shown), dtype=np.float64) * period, period, None, np.zeros(0, np.int64)
+            )
         pts = np.sort(shown)
         times = (pts - pts[0]) * float(stream.time_base)
         steps = np.diff(times)

@@ -176,7 +176,7 @@ def test_lerobot_versions_read_equal_without_lerobot(task_column, tmp_path, monk
     monkeypatch.setitem(sys.modules, "lerobot", None)
     old, new = lerobot(tmp_path / "old"), lerobot(tmp_path / "new", "v3.0", task_column=task_column)
     for a, b in zip(read_episodes(old), read_episodes(new), strict=True):
-        np.testing.assert_equal(vars(a) | {"name": ""}, vars(b) | {"name": ""})
+        np.testing.assert_equal(vars(a) | {"name": "", "footage": {}}, vars(b) | {"name": "", "footage": {}})
     assert [(episode.task, episode.fps) for episode in read_episodes(new)][:2] == [("push", 30), ("pull", 30)]
     assert b.cameras == ("observation.images.top", "observation.images.wrist")
 

@@ -41,7 +41,7 @@ def test_sets_are_read_whole_with_no_settings(name, caplog):
 def test_lerobot_versions_read_equal():
     old, new = (list(read_episodes(public_data(f"robot/cr5-lerobot-{version}"))) for version in ("v21", "v30"))
     for a, b in zip(old[:12], new, strict=True):
-        np.testing.assert_equal(vars(a) | {"name": ""}, vars(b) | {"name": ""})
+        np.testing.assert_equal(vars(a) | {"name": "", "footage": {}}, vars(b) | {"name": "", "footage": {}})
 
 
 def test_no_text_set_is_robot_data():

@@ -127,6 +127,49 @@ def robot():
         np.testing.assert_array_equal([episode.actions for episode in read_episodes(path)], actions)
 
 
+def write_frames():
+    """Episodes with raw frames, which take no extra to read."""
+    frames = np.random.default_rng(0).integers(0, 256, (8, 20, 32, 32, 3), np.uint8)
+    np.savez("frames.npz", state=walks()[:, :-1], action=walks()[:, 1:], image=frames)
+    return "frames.npz"
+
+
+def act_on_frame(run, camera):
+    from tokenloom import load
+
+    action = load(run).act({"state": np.zeros(2), "images": {camera: np.full((48, 48, 3), 99, np.uint8)}})
+    assert action.shape == (2,) and np.isfinite(action).all()
+
+
+def cameras():
+    """Train on a video that a JSON episode names, show its frames, and act on one."""
+    import av
+
+    Path("filmed").mkdir(exist_ok=True)
+    walk = walks()[0]
+    with av.open("filmed/top.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", rate=10, width=32, height=32)
+        for number in range(20):
+            video.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), 50 + 9 * number, np.uint8), "rgb24"))
+            )
+        video.mux(stream.encode())
+    episode = {"state": walk[:-1].tolist(), "action": walk[1:].tolist(), "videos": [{"video_path": "top.mp4"}]}
+    Path("filmed/episode.json").write_text(json.dumps(episode))
+    run = train("filmed", "camera-run", "--data.cameras", "all")
+    tokenloom("data", "show", run, "--html", "frames.html")
+    assert "data:image/png" in Path("frames.html").read_text(encoding="utf-8")
+    act_on_frame(run, "videos.0")
+
+
+def transformers():
+    """Tune a pretrained image encoder."""
+    from transformers import ResNetConfig, ResNetModel
+
+    ResNetModel(ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])).save_pretrained("resnet")
+    act_on_frame(train(write_frames(), "resnet-run", "--data.cameras", "all", "--vision.encoder", "resnet"), "image")
+
+
 def plot():
     """Draw true against decoded motion."""
     episodes = write_episodes()
@@ -203,7 +246,7 @@ def track():
     assert b"val_loss" in log.read_bytes()
 
 
-JOBS = {job.__name__: job for job in (text, policy, robot, plot, sim, serve, track)}
+JOBS = {job.__name__: job for job in (text, policy, robot, cameras, transformers, plot, sim, serve, track)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:

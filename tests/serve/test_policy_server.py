@@ -4,6 +4,7 @@ import shutil
 import msgpack
 import numpy as np
 import pytest
+from looking import seeing, view, write_views
 from robots import ENV, ramps, reaching, tiny_policy, write_episodes
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
@@ -141,3 +142,15 @@ def test_a_message_has_a_limit_on_its_states(run, serve, dial):
     _, ask = dial(serve(load(run)))
     assert "the limit is 64" in ask({"state": np.zeros((50_000, 4))})
     assert ask({"state": np.zeros((64, 4))}).shape == (50, 64, 2)
+
+
+def test_a_camera_policy_takes_images_and_names_a_missing_one(serve, dial, tmp_path):
+    train(seeing(tmp_path / "run", write_views(tmp_path / "views.npz"), {"policy.temperature": 1.0}))
+    policy, frame = load(tmp_path / "run"), view((0.5, 0.5))
+    metadata, ask = dial(serve(load(tmp_path / "run", cameras={"top": "observation/image_2"}), max_body_bytes=1000))
+    assert metadata["cameras"]["images/top"]["recorded"] == [48, 64]
+    assert "needs the camera 'images/top'" in ask({"observation/state": STATE[:2]})
+    policy.reset(seed=5)
+    expected = policy.plan({"state": STATE[:2], "pixels": frame}, frames=metadata["action_horizon"])
+    floats = frame.transpose(2, 0, 1).astype(np.float32) / 255
+    assert np.array_equal(ask({"observation/state": STATE[:2], "observation/image_2": floats, "seed": 5}), expected)

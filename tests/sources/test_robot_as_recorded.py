@@ -303,8 +303,8 @@ def test_openpi_droid_states_are_found_in_data_and_from_a_client(tmp_path):
     (episode,), warnings, _ = read(tmp_path)
     assert_array_equal(episode.states, np.column_stack([-VALUES, [9] * 4]))
     assert episode.is_corrected and not warnings
-    arrays, _ = read_observation({"observation/gripper_position": [9], "observation/joint_position": -VALUES[0]})
-    assert_array_equal(np.concatenate(arrays), episode.states[0])
+    sent = {"observation/gripper_position": [9], "observation/joint_position": -VALUES[0]}
+    assert_array_equal(read_observation(sent, sees=False).states, episode.states[0])
 
 
 def test_a_log_of_joint_positions_alone_holds_actions(tmp_path):

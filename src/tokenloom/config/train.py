@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from tokenloom.core.toml import parse_toml
 from tokenloom.data.config import DataConfig, LoaderConfig
 from tokenloom.models.config import LoraConfig, ModelConfig
 from tokenloom.robot.config import PolicyConfig, RobotConfig
+from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.schedules.curves import ScheduleConfig
 from tokenloom.text.config import TokenizerConfig
 
@@ -194,6 +195,12 @@ class RolloutConfig:
     """The name of the robot to drive, for a policy that was trained on several."""
     command: tuple[float, ...] = free(())
     """The action in force before the first step, for a policy with absolute actions and no matching state columns."""
+    cameras: tuple[str, ...] | None = free(None)
+    """Where the environment's observation has each camera of the policy, as CAMERA=KEY. Default: matched by name."""
+
+    @property
+    def camera_keys(self) -> dict[str, str]:
+        return settings.assignments("rollout.cameras", self.cameras or (), "wrist=pixels.hand")
 
     def __post_init__(self) -> None:
         _require_counts("rollout.", self, 1, "episodes", "max_steps")
@@ -226,6 +233,7 @@ class TrainConfig:
     tokenizer: TokenizerConfig = TokenizerConfig()
     robot: RobotConfig = RobotConfig()
     policy: PolicyConfig = PolicyConfig()
+    vision: VisionConfig = field(default=VisionConfig(), kw_only=True)
     model: ModelConfig = ModelConfig()
     lora: LoraConfig = LoraConfig()
     train: LoopConfig = LoopConfig()

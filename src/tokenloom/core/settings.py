@@ -24,6 +24,7 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # The lengths are bounded, so that 1e999999999 is refused instead of computed.
 _COUNT = re.compile(r"(?P<number>[-+]?\d(_?\d){0,99}(?P<decimals>(\.\d{1,99})?(e[-+]?\d\d?)?))(?P<suffix>[kmb]?)")
 _PATH_KEYS = ("path", "out", "init", "space", "resume_from", "search", "validation_path", "chat_template")
+_ONE_OR_SEVERAL = re.compile(r"vision\..*|.*cameras")  # Lists that may be given as their only item.
 BACKSLASHES = "In double quotes, a backslash begins an escape. Write a Windows path with /, or in 'single quotes'."
 
 
@@ -112,9 +113,11 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         word = str(value).strip().lower()
         spellings = (word, _ABBREVIATIONS.get(word))
         value = next((option for option in options if str(option).lower() in spellings), value)
-        require(value in options, f"{key} cannot be {value!r}. {suggest(str(value), options)}")
+        require(value in options, f"{key} cannot be {value!r}. {suggest(str(value), map(str, options))}")
         return value
     if origin is tuple:
+        if isinstance(value, str | int) and _ONE_OR_SEVERAL.fullmatch(key):
+            value = [value]
         require(isinstance(value, list | tuple), f"{key} must be a list, not {value!r}.")
         return tuple(convert(options[0], item, key) for item in value)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):

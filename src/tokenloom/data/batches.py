@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tokenloom.core.errors import InputError
 from tokenloom.data.examples import ExampleGroup, Examples, as_example
+from tokenloom.data.store import StoreDataset
 from tokenloom.models.losses import IGNORE_INDEX
 
 
@@ -40,8 +41,8 @@ class Batch:
 def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None = None) -> Batch:
     """Right-pad the examples, and shift their ids by one to make the targets. A group gives a row for each member."""
     chosen, owners = [], []
-    for index in indices:
-        item = examples[index]
+    items = examples.take(indices) if isinstance(examples, StoreDataset) else map(examples.__getitem__, indices)
+    for index, item in zip(indices, items, strict=True):
         group = item if isinstance(item, ExampleGroup) else [as_example(item)]
         chosen += group
         owners += [index] * len(group)

@@ -38,6 +38,8 @@ class SourceConfig:
     """The column or field that holds this source's answers. Default: data.answer_column."""
     rejected_column: str | None = None
     """The column or field that holds this source's rejected answers. Default: data.rejected_column."""
+    cameras: tuple[str, ...] | None = None
+    """The keys of this source's cameras, in the order of the first source's. Default: data.cameras."""
 
     def __post_init__(self) -> None:
         require(self.weight > 0, f"The weight of {self.path} in data.mix must be above 0.")
@@ -105,6 +107,8 @@ class DataConfig:
     trim_idle: bool | None = fixed(None, automatic=True)
     """Leave out the frames in which a robot waits at its start pose, from which a policy would learn never to start.
     Default: true."""
+    cameras: tuple[str, ...] | None = by_content(None, automatic=True)
+    """The cameras that a robot policy sees: all, or their keys. Default: none, or those of the policy of --init."""
 
     def __post_init__(self) -> None:
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
@@ -126,7 +130,8 @@ class DataConfig:
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
         """Each with the settings of this section that it lacks. The first has `validation_path`, if that is set."""
-        names = "column", "encoding", "actions", "states", "prompt_column", "answer_column", "rejected_column"
+        names = ["column", "encoding", "actions", "states", "cameras"]
+        names += ["prompt_column", "answer_column", "rejected_column"]
         sources = [
             replace(source, **{name: getattr(source, name) or getattr(self, name) for name in names})
             for source in ((SourceConfig(self.path),) if self.path else self.mix)

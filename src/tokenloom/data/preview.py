@@ -35,6 +35,17 @@ class JointPlot:
 
 
 @dataclass(frozen=True)
+class FilmStrip:
+    """Some frames of one camera in one episode."""
+
+    episode: str
+    camera: str
+    frames: list[int]
+    pixels: NDArray[np.uint8]
+    """(frames, height, width, 3)"""
+
+
+@dataclass(frozen=True)
 class Preview:
     lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     """The tokens in each document or sequence of the split."""
@@ -45,6 +56,7 @@ class Preview:
     details: Mapping[str, Any] = field(default_factory=dict)
     """Further keys of the JSON result, such as a robot's episodes and columns."""
     plots: Sequence[JointPlot] = ()
+    strips: Iterable[FilmStrip] = ()
 
 
 def in_turns(sources: Iterable[Iterator[T]]) -> Iterator[T]:

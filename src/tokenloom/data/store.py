@@ -128,6 +128,13 @@ class StoreDataset(ABC):
     def __len__(self) -> int:
         return sum(self.counts)
 
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any: ...
+
+    def take(self, indices: Sequence[int]) -> list[Any]:
+        """The examples of a micro-batch. A subclass may make them faster together than one by one."""
+        return [self[index] for index in indices]
+
     def locate(self, index: int) -> tuple[int, int]:
         """The source of an example, and its index within that source."""
         for source, count in enumerate(self.counts):

@@ -13,6 +13,7 @@ from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import get_family, resolve_model
 from tokenloom.models.network import Network
 from tokenloom.models.policy import PolicyNetwork
+from tokenloom.models.vision import Vision
 
 OwnNetwork = nn.Module | Callable[[int], nn.Module]
 """A user's module, or a model factory: a function from the vocabulary size to a module."""
@@ -53,12 +54,17 @@ def changed_class(model: nn.Module) -> str | None:
 
 
 def build_policy(
-    config: ModelConfig, seed: int, meanings: np.ndarray, motion: bool, widths: tuple[int, int]
+    config: ModelConfig,
+    seed: int,
+    meanings: np.ndarray,
+    motion: bool,
+    widths: tuple[int, int],
+    vision: Vision | None,
 ) -> PolicyNetwork:
     """A network of any family as the trunk of a `PolicyNetwork`, which describes the other arguments."""
     trunk = build_model(config, seed)
     with _seeded(seed + 1):
-        return PolicyNetwork(trunk, meanings, motion, widths)
+        return PolicyNetwork(trunk, meanings, motion, widths, vision)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Presents the result of `tokenloom data show`, in a terminal or as an offline HTML page."""
 
+import base64
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tokenloom.core.errors import import_extra
 from tokenloom.core.printable import printable
-from tokenloom.data.preview import JointPlot
+from tokenloom.data.preview import FilmStrip, JointPlot
 from tokenloom.report.episode_summary import common_folder, print_diagnoses, print_tables, tables
 from tokenloom.report.joints import joint_figure
 from tokenloom.report.render import html_file, render
@@ -55,7 +58,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         console.print(text, soft_wrap=True)
 
 
-def write_page(summary: dict[str, Any], plots: Sequence[JointPlot], out: str) -> None:
+def write_page(summary: dict[str, Any], plots: Sequence[JointPlot], strips: Sequence[FilmStrip], out: str) -> None:
     target = html_file(out, "--html")
     folder = common_folder(summary)
     plots = [replace(plot, episodes=[name.removeprefix(folder) for name in plot.episodes]) for plot in plots]
@@ -66,6 +69,7 @@ def write_page(summary: dict[str, Any], plots: Sequence[JointPlot], out: str) ->
         diagnoses=summary.get("diagnoses", []),
         plotted=dict.fromkeys(pair for plot in plots for pair in zip(plot.episodes, COLORS, strict=False)),
         plots=[(plot.title, joint_figure(plot)) for plot in plots],
+        strips=[(f"{each.camera}, in {each.episode.removeprefix(folder)}", _pictures(each)) for each in strips],
         title=_title(summary),
         counts=summary["counts"],
         lengths=summary["lengths"] and _describe_lengths(summary),
@@ -80,6 +84,15 @@ def write_page(summary: dict[str, Any], plots: Sequence[JointPlot], out: str) ->
         ],
     )
     write_text(target, page)
+
+
+def _pictures(strip: FilmStrip) -> list[tuple[int, str]]:
+    """The number of each frame, and its pixels as a PNG file in base64."""
+    pillow, pictures = import_extra("PIL.Image", "cameras", "A page with camera frames"), []
+    for frame, pixels in zip(strip.frames, strip.pixels, strict=True):
+        pillow.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+        pictures.append((frame, base64.b64encode(png.getvalue()).decode()))
+    return pictures
 
 
 def _title(summary: dict[str, Any]) -> str:

@@ -70,6 +70,21 @@ def tables(summary: dict[str, Any]) -> Iterator[TextTable]:
         ]
         cameras = f"; cameras: {', '.join(summary['cameras'])}" if summary["cameras"] else ""
         yield TextTable(f"Columns, in stored units{cameras}", rows, _TERMINAL_COLUMNS)
+    if used := summary.get("used_cameras"):
+        yield TextTable("Cameras that the policy sees", list(map(_camera_row, used)), _TERMINAL_COLUMNS)
+
+
+def _camera_row(camera: dict[str, Any]) -> dict[str, str]:
+    height, width = camera["recorded"]
+    box = [round(share * side) for share, side in zip(camera["crop"], (width, height) * 2, strict=True)]
+    return {
+        "Camera": camera["name"],
+        "Rotated": f"{camera['rotate']}°" if camera["rotate"] else "",
+        "Flipped": "" if camera["flip"] == "none" else camera["flip"],
+        "Frames of": f"{height}x{width} {camera['channels']}",
+        "Cropped to": "" if box == [0, 0, width, height] else ",".join(map(str, box)),
+        "Resized to": "{}x{}".format(*camera["size"]),
+    }
 
 
 def common_folder(summary: dict[str, Any]) -> str:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.actions.inputs import as_array
-from tokenloom.core.errors import InputError
+from tokenloom.actions.inputs import as_array, depth
+from tokenloom.core.errors import InputError, require
+from tokenloom.robot.vision.client import find_images
 from tokenloom.sources.robot.keys import STATES, first_layout
 
 # Our own key, LeRobot's and openpi's. They are looked up directly, because a control loop does so at every frame.
 _EXACT_KEYS = ("state", "observation.state", "observation/state")
-# Gymnasium's goal environments, and then every layout in which the state of a recording is found.
-_LAYOUTS = (("observation", "desired_goal"), *STATES)
+# Gymnasium's goal environments, every layout in which the state of a recording is found, and LeRobot's environments.
+_LAYOUTS = (("observation", "desired_goal"), *STATES, ("agent_pos",))
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,40 @@ class Observation:
     states: np.ndarray
     """(frames, S): the history of the proprioceptive state, oldest first, with at most `policy.history` frames."""
     task: str | None
+    images: tuple[np.ndarray, ...] = ()
+    """For each camera, its history (frames, h, w, 3) of prepared frames, oldest first."""
 
 
-def read_observation(observation: Any) -> tuple[list[np.ndarray], Any]:
-    """The arrays that make up a client's state, in order, and the task if any. Anything but a dict is the state."""
-    fields = observation if isinstance(observation, Mapping) else {"state": observation}
-    exact = [key for key in _EXACT_KEYS if key in fields]
-    arrays = [as_array(fields[key], "The observation") for key in exact[:1] or state_keys(fields)]
-    return arrays, fields.get("task", fields.get("prompt"))
+@dataclass(frozen=True)
+class Received:
+    """An observation as a client gave it, or a batch of them."""
+
+    states: np.ndarray
+    """(S,) or (batch, S)."""
+    task: Any
+    images: dict[str, Any]
+    """By key. They have not been checked."""
+
+    @property
+    def batch(self) -> int | None:
+        return len(self.states) if self.states.ndim == 2 else None
+
+
+def read_observation(observation: Any, sees: bool) -> Received:
+    """Anything but a dict is the state. If the policy `sees`, it may also be an image, and the state may be absent."""
+    images = find_images(observation) if sees else {}
+    if isinstance(observation, Mapping):
+        fields = {key: value for key, value in observation.items() if key not in images}
+    else:
+        fields = {} if images else {"state": observation}
+    task, keys = fields.get("task", fields.get("prompt")), [key for key in _EXACT_KEYS if key in fields][:1]
+    if images and not keys and not first_layout([key for key in fields if isinstance(key, str)], _LAYOUTS):
+        image = next(iter(images.values()))
+        return Received(np.empty((len(image), 0) if depth(image) > 3 else 0), task, images)
+    arrays = [as_array(fields[key], "The observation") for key in keys or state_keys(fields)]
+    alike = all(array.ndim and array.shape[:-1] == arrays[0].shape[:-1] for array in arrays)
+    require(alike, "The observation's state must be a vector, or a batch of them, under each of its keys.")
+    return Received(np.concatenate(arrays, axis=-1, dtype=np.float64), task, images)
 
 
 def state_keys(observation: Mapping[Any, Any]) -> list[str]:

@@ -9,6 +9,7 @@ A sequence is a prompt, made of the task's text and a placeholder for each frame
 
 The two rows of continuous features are embedded and added to the token embeddings. Cursor ci describes the chunk
 before its token ai. The vocabulary holds the codec's ids, then a placeholder for each robot, then the text's ids.
+The frames of each camera are a feature of the whole sequence.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,11 +31,13 @@ from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.envelope import Envelope
 from tokenloom.robot.modalities.cursor import CursorEncoder
+from tokenloom.robot.modalities.images import ImageEncoder
 from tokenloom.robot.modalities.state import StateEncoder
 from tokenloom.robot.modalities.task import TaskVocabulary
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.record import PolicySettings
 from tokenloom.robot.statistics import Statistics, estimated_envelope
+from tokenloom.robot.vision.record import Vision
 from tokenloom.storage.records import parse_record
 from tokenloom.text.files import TokenizerRecord, read_tokenizer, write_tokenizer
 
@@ -50,13 +53,18 @@ class Processor:
     robots: tuple[Robot, ...]
     statistics: tuple[Statistics, ...]
     tasks: TaskVocabulary
+    vision: Vision | None = None
 
-    def encode(self, observations: Sequence[Observation], start: CodecState) -> "Prompt":
+    def encode(self, observations: Sequence[Observation], start: CodecState, hides_state: bool = False) -> "Prompt":
         """The network's inputs for a batch of observations, whose action chunks begin at the rows of `start`.
 
-        The observations must be of one robot, with equally long histories and prompts.
+        The observations must be of one robot, with equally long histories and prompts. `hides_state` is state dropout.
         """
-        return Prompt(self, observations, start)
+        return Prompt(self, observations, start, hides_state)
+
+    def encode_images(self, observations: Sequence[Observation], shifted: bool = False) -> dict[str, np.ndarray]:
+        """The network's inputs from the cameras, if the policy has any. `shifted` is for data augmentation."""
+        return self._image_encoder([each.images for each in observations], shifted) if self._image_encoder else {}
 
     def with_settings(self, policy: PolicyConfig, robots: Mapping[int, RobotConfig]) -> "Processor":
         """This processor with those of the given settings that may change. `robots` has them by each robot's index."""
@@ -91,6 +99,10 @@ class Processor:
         return list(map(CursorEncoder, self.robots, (each.points for each in self.statistics), self.coders))
 
     @cached_property
+    def _image_encoder(self) -> ImageEncoder | None:
+        return ImageEncoder(self.vision) if self.vision else None
+
+    @cached_property
     def columns(self) -> dict[str, list[int]]:
         """For each kind of feature: the first column of each robot, which has columns of its own, and then the width.
 
@@ -105,10 +117,10 @@ class Processor:
         return self.codec.vocabulary.size + len(self.robots) + self.tasks.size
 
     @property
-    def shape(self) -> tuple[np.ndarray, bool, tuple[int, int]]:
-        """What a `PolicyNetwork` is built from: the token features, whether it embeds them, and the inputs' widths."""
+    def shape(self) -> tuple[np.ndarray, bool, tuple[int, int], Vision | None]:
+        """What a `PolicyNetwork` is built from: token features, whether it embeds them, input widths, and cameras."""
         widths = self.columns["observations"][-1], self.columns["cursors"][-1]
-        return self.codec.vocabulary.features(), self.settings.motion_embeddings, widths
+        return self.codec.vocabulary.features(), self.settings.motion_embeddings, widths, self.vision
 
     @property
     def acting(self) -> dict[str, Any]:
@@ -120,6 +132,7 @@ class Processor:
         write_codec(folder, self.codec)
         content = self.acting | {"statistics": to_dict(self.statistics)}
         content |= {"task_texts": to_dict(self.tasks.texts), "untold_task": self.tasks.untold}
+        content |= {"vision": to_dict(self.vision)} if self.vision else {}
         return content | {"codec": self.codec.fingerprint, "tasks": write_tokenizer(folder, self.tasks.tokenizer)}
 
     @classmethod
@@ -139,7 +152,7 @@ class Processor:
             f"The codec in {folder} is not the one that this policy was trained with: its ids would mean other motion.",
         )
         tasks = TaskVocabulary(read_tokenizer(folder, record.tasks), record.task_texts, record.untold_task)
-        processor = cls(record.settings, spec, record.robots, record.statistics, tasks)
+        processor = cls(record.settings, spec, record.robots, record.statistics, tasks, record.vision)
         if not (
             0 < len(record.robots) == len(record.statistics)
             and record.settings.horizon == spec.horizon <= MAX_CHUNK_CELLS
@@ -153,10 +166,15 @@ class Processor:
 class Prompt:
     """The network's inputs for a batch of observations. `Processor.encode` makes it."""
 
-    def __init__(self, processor: Processor, observations: Sequence[Observation], start: CodecState) -> None:
+    def __init__(
+        self, processor: Processor, observations: Sequence[Observation], start: CodecState, hides_state: bool
+    ) -> None:
         self._processor, self._robot, self._starts = processor, observations[0].robot, start.points
         self._states = np.array([each.states for each in observations])
-        self._observed = processor.state_encoders[self._robot](self._states)
+        self._observed, self._hides_state = (
+            processor.state_encoders[self._robot](self._states, hides_state),
+            hides_state,
+        )
         self.ids = np.array([processor.prompt_ids(each.robot, each.task, len(each.states)) for each in observations])
         """(batch, P): the ids before the action tokens."""
 
@@ -181,7 +199,7 @@ class Prompt:
 
     def _cursor_parts(self, cursors: Integers) -> list[Floats]:
         encoder = self._processor.cursor_encoders[self._robot]
-        return [self._observed[:, -1:], encoder(self._states[:, -1], self._starts, cursors)]
+        return [self._observed[:, -1:], encoder(self._states[:, -1], self._starts, cursors, self._hides_state)]
 
     def _lay_out(self, name: str, length: int, first: int, parts: list[Floats]) -> np.ndarray:
         """Zeros for `length` positions, with the parts side by side in this robot's columns, from position `first`."""
@@ -206,6 +224,7 @@ class _PolicyRecord:
     tasks: TokenizerRecord | None
     task_texts: tuple[str, ...] | None = None
     untold_task: str | None = None
+    vision: Vision | None = None
 
 
 def _is_consistent(robot: Robot, statistics: Statistics, coder: Coder) -> bool:

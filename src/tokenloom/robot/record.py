@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from tokenloom.robot.config import PolicyConfig, RobotConfig
+from tokenloom.robot.vision.record import Vision
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,4 @@ class PolicySummary:
     robots: tuple[RobotSummary, ...]
     codec: str
     """The codec's fingerprint."""
+    vision: Vision | None = None

@@ -45,7 +45,7 @@ def widen_processor(processor: Processor, training: Mapping[str, Sequence[Episod
             before = replace(statistics[number], envelope=envelope)
             statistics[number] = fit_statistics(robot, episodes, codec, before)
     tasks = processor.tasks.widened({task for episodes in training.values() for task in tasks_of(episodes)})
-    return Processor(processor.settings, codec, tuple(robots), tuple(statistics), tasks)
+    return Processor(processor.settings, codec, tuple(robots), tuple(statistics), tasks, processor.vision)
 
 
 def _space(processor: Processor, number: int, episodes: Sequence[Episode]) -> ActionSpace:

@@ -17,7 +17,7 @@ class ServeConfig:
     api_key: str | None = None
     """The API key that clients must send. Default: $TOKENLOOM_API_KEY, which unlike a flag other users cannot see."""
     max_body_bytes: int = 8_000_000
-    """The size limit of an HTTP request body or a WebSocket message, in bytes."""
+    """The size limit of an HTTP request body or a WebSocket message, in bytes, apart from a policy's images."""
     max_prompt_tokens: int = 4096
     """The most tokens that a request's prompt may have."""
     max_new_tokens: int = 1024

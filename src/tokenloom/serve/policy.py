@@ -42,7 +42,7 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
         log.warning(f"The policy plans {policy.horizon} frames, so the rest of each answer holds the robot still.")
     warm_up(policy)
     metadata = {"model": name, "robots": policy.robots, "action_horizon": expected, "answer_frames": frames}
-    metadata["limits"] = policy.limits
+    metadata |= {"limits": policy.limits, "cameras": policy.cameras}
 
     @router.websocket("/")
     async def serve_client(socket: WebSocket) -> None:
@@ -62,6 +62,11 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
             connection.log_interventions()
 
     return router
+
+
+def most_image_bytes(policy: Policy) -> int:
+    """The room that a message gets for images: for each camera, a frame of floats at the recorded size."""
+    return sum(3 * 4 * math.prod(camera["recorded"]) for camera in policy.cameras.values())
 
 
 class Connection:
@@ -94,8 +99,8 @@ class Connection:
     def _act(self, observation: dict[str, Any]) -> np.ndarray:
         policy, reset = self._policy, observation.get("reset")
         require(reset is None or isinstance(reset, int), "reset must be true or false.")
-        arrays, _ = read_observation(observation)
-        count, most = max(math.prod(array.shape[:-1]) for array in arrays), self._config.max_states
+        states = read_observation(observation, sees=bool(policy.cameras)).states
+        count, most = math.prod(states.shape[:-1]), self._config.max_states
         require(count <= most, f"The message has {count:,} states, and the limit is {most:,}. --max-states raises it.")
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
         if (options or reset is not None) and "executed" not in observation:

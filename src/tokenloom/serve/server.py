@@ -37,15 +37,17 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
     async def health() -> Response:
         return JSONResponse({"status": "ok"} | ({"texts": engine.load} if engine else {}))
 
+    image_bytes = 0
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     if engine and isinstance(model, TextModel):
         # Warm up, so that no client waits for compilation. The least likely token is rarely EOS, so a step is decoded.
         model.generate(max_tokens=2, sampler=lambda logits, _: int(logits.argmin()))
         app.include_router(text_routes(generator_of(model), name, engine, config))
     else:
-        from tokenloom.serve.policy import policy_routes  # It imports the action codec, which is slow to load.
+        from tokenloom.serve.policy import most_image_bytes, policy_routes  # The action codec is slow to load.
 
         app.include_router(policy_routes(model, name, config))  # type: ignore[arg-type]
+        image_bytes = most_image_bytes(model)  # type: ignore[arg-type]
     for path in HEALTH:
         app.get(path)(health)
     for kind in (Refusal, InputError, HTTPException, Exception):
@@ -53,7 +55,7 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
     settings = uvicorn.Config(
         Guard(app, config),
         log_level="warning",
-        ws_max_size=config.max_body_bytes,
+        ws_max_size=config.max_body_bytes + image_bytes,
         ws_per_message_deflate=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )

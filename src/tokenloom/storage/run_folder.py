@@ -5,6 +5,7 @@ config.toml       every setting, resolved
 metrics.jsonl     a line for each step
 launches.jsonl    a line for each launch that trained
 data/             the token store
+frames/           the frame cache of a policy that has cameras
 checkpoints/      step-00000040/ and so on
 superseded/       what a rewind moved aside, each a run folder of its own
 """
@@ -27,6 +28,7 @@ RUN_RECORD = "run.json"
 CONFIG = "config.toml"
 CHECKPOINTS = "checkpoints"
 STORE = "data"
+FRAMES = "frames"
 
 _LOCK = ".lock"
 _SMALL_STORE_BYTES = 10_000_000
@@ -42,6 +44,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.launches = path / "launches.jsonl"
         self.store = path / STORE
+        self.frames = path / FRAMES
         self.checkpoints = path / CHECKPOINTS
 
     def check(self) -> None:
@@ -78,9 +81,9 @@ class RunFolder:
             try:
                 yield
             finally:
-                # A new run that was refused leaves nothing, except a store that took long to write.
-                stored = sum(file.stat().st_size for file in self.store.glob("*"))
-                if created and _names(path) <= {_LOCK, RUN_RECORD, self.store.name} and stored < _SMALL_STORE_BYTES:
+                # A new run that was refused leaves nothing, except a store or frames that took long to write.
+                stored = sum(file.stat().st_size for file in (*self.store.glob("*"), *self.frames.glob("*")))
+                if created and _names(path) <= {_LOCK, RUN_RECORD, STORE, FRAMES} and stored < _SMALL_STORE_BYTES:
                     shutil.rmtree(path, ignore_errors=True)
 
     def open_metrics(self, step: int) -> BinaryIO:

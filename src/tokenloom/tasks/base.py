@@ -141,6 +141,8 @@ class Task(ABC):
     folder: Path
     """Where its token store is, or will be."""
     tokenizer: Tokenizer | None = None
+    dry: bool = False
+    """Whether the store is only for a look or for an estimate, so that costly work may be done on a sample."""
 
     sections: ClassVar[tuple[str, ...]] = ()
     """The sections of the settings that only this task reads. The other tasks refuse them."""

@@ -7,11 +7,11 @@ the robot code only in the methods that use it.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Located, Origin, locate
@@ -20,12 +20,14 @@ from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
-from tokenloom.data.store import STORE_RECORD, Split, StoreWriter
+from tokenloom.data.store import STORE_RECORD, Split, Store, StoreWriter, prepare_store
 from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, may_change, source_robots
 from tokenloom.robot.record import PolicySummary
+from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.storage.records import parse_record
-from tokenloom.tasks.base import Defaults, Evaluation, ExampleLengths, Replica, Task, perplexity
+from tokenloom.storage.run_folder import FRAMES
+from tokenloom.tasks.base import Defaults, Evaluation, ExampleLengths, Replica, Task, Training, perplexity
 from tokenloom.text.config import TokenizerConfig
 
 if TYPE_CHECKING:
@@ -49,18 +51,18 @@ class Imitation(Task):
     trains: bool = True
     """False if the store is only written to be scored, and so must not change the policy's processor."""
 
-    sections = ("robot", "policy", "rollout")
-    data_settings = ("episodes", "exclude_episodes", "validation_episodes", "only_successes", "clip_spikes")
+    sections = ("robot", "policy", "vision", "rollout")
+    data_settings = ("episodes", "exclude_episodes", "validation_episodes", "only_successes", "clip_spikes", "cameras")
     asset = "policy"
-    load_options = ("limits", "robot", "temperature", "execute", "samples", "smooth")
+    load_options = ("limits", "robot", "temperature", "execute", "samples", "smooth", "cameras", "corrected_images")
     defaults = Defaults(min_tokens=3_000_000, max_epochs=40, fine_tunes=False)  # Policies improve over many epochs.
     scores = ("rollout_score",)
 
     @classmethod
     def recognizes(cls, config: TrainConfig) -> bool:
         sources = config.data.sources
-        described = (config.robot, config.policy) != (RobotConfig(), PolicyConfig())
-        if described or any(source.actions or source.states or source.robot for source in sources):
+        described = (config.robot, config.policy, config.vision) != (RobotConfig(), PolicyConfig(), VisionConfig())
+        if described or any(source.actions or source.states or source.robot or source.cameras for source in sources):
             return True
         return not any(source.column for source in sources) and is_robot_data(sources[0].path)
 
@@ -79,17 +81,27 @@ class Imitation(Task):
 
     def store_writer(self, origin: Origin | None) -> StoreWriter:
         from tokenloom.data.robot.writer import EpisodeWriter
+        from tokenloom.tasks.policy_vision import camera_writer
 
         config = self.config
         policy = fill(config.policy, prompt_start=config.data.trim_idle)
         processor = self._inherited_processor(origin) if origin else policy
         keeps_behaviour = origin and self.continues and _is_older(origin)
-        return EpisodeWriter(config.data, config.robot, processor, widens=self.trains and not keeps_behaviour)
+        cameras = camera_writer(config, origin, dry=self.dry, continues=self.continues)
+        return EpisodeWriter(config.data, config.robot, processor, self.trains and not keeps_behaviour, cameras)
+
+    def write_store(self, origin: Origin | None, accept: Callable[[Store], object] | None = None) -> None:
+        from tokenloom.data.robot.cameras.cache import prune_cache
+
+        store = prepare_store(self.folder, self.store_writer(origin), accept)
+        prune_cache(self.folder.with_name(FRAMES), {name for own in store.record.get("pixels", ()) for name in own})
 
     def with_store_choices(self) -> Self:
-        config = super().with_store_choices().config
-        stored = parse_record(self.store.record.get("policy"), PolicySummary, self.folder).settings
-        model = config.model
+        from tokenloom.tasks.policy_vision import with_vision_choices
+
+        summary = parse_record(self.store.record.get("policy"), PolicySummary, self.folder)
+        config = with_vision_choices(super().with_store_choices().config, summary.vision)
+        model, stored = config.model, summary.settings
         if model.vocab_size and model.vocab_size < self.store.vocab_size:  # New tasks have added tokens.
             model = replace(model, vocab_size=self.store.vocab_size)
         if self.continues and model.context:
@@ -130,8 +142,16 @@ class Imitation(Task):
 
         return build_policy(self.config.model, seed, *self.processor.shape)
 
+    def start(self, replica: Replica, datasets: Datasets, checkpoint: Checkpoint | None, dry: bool) -> Training:
+        from tokenloom.tasks.policy_vision import start_vision
+
+        is_new = checkpoint is None and not self.config.init
+        start_vision(cast("PolicyNetwork", replica.model), self.config.vision, loads_pretrained=is_new and not dry)
+        return super().start(replica, datasets, checkpoint, dry)
+
     def describe(self, datasets: Datasets) -> Iterator[str]:
         from tokenloom.data.robot.summary import stored_diagnoses
+        from tokenloom.tasks.policy_vision import describe_cameras
 
         store, policy = self.store, self.processor.settings
         frames = store.count("train", "frames")
@@ -157,11 +177,10 @@ class Imitation(Task):
             limits = ", ".join(f"{name} {to_dict(value)}" for name, value in own.items() if value not in (None, ()))
             if limits:
                 yield f"         its limits, beside the demonstrated ones: {limits}"
+        yield from describe_cameras(self._datasets.train)
         store.log_notes(self.config.data.source_names)
         for diagnosis in stored_diagnoses(store):
             log.warning("%s", diagnosis)
-        if cameras := parse_record(store.record.get("cameras"), list[str], self.folder):
-            log.warning(f"The cameras ({', '.join(cameras)}) are not used: a policy sees state and text only.")
 
     def check_validation(self, replica: Replica) -> None:
         from tokenloom.tasks.policy_eval import rollout_metrics
@@ -196,7 +215,10 @@ class Imitation(Task):
         processor = with_limits(current_processor(found.folder), options.get("limits") or {}, options.get("robot"))
         acting = {name: options.get(name) for name in ("temperature", "execute", "samples", "smooth")}
         processor = processor.with_settings(from_dict(PolicyConfig, acting, "policy."), {})
-        return Policy(ActionSampler.load(found, device, processor), options.get("robot"))
+        if options.get("corrected_images"):
+            require(processor.vision, "This policy was trained without cameras, so it takes no corrected images.")
+            processor = replace(processor, vision=processor.vision and processor.vision.for_corrected_images())
+        return Policy(ActionSampler.load(found, device, processor), options.get("robot"), options.get("cameras"))
 
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.data.robot.dataset import RobotDataset
@@ -231,13 +253,16 @@ class Imitation(Task):
     def summarize_assets(cls, model: Origin) -> dict[str, Any]:
         policy = parse_record(model.assets["policy"], PolicySummary, model.path)
         robots = [robot.settings.name for robot in policy.robots]
-        return {"policy": to_dict(policy.settings), "robots": robots, "codec": policy.codec}
+        cameras = (
+            {"cameras": list(policy.vision.names), "image_encoder": policy.vision.encoder} if policy.vision else {}
+        )
+        return {"policy": to_dict(policy.settings), "robots": robots, "codec": policy.codec} | cameras
 
     @cached_property
     def _datasets(self) -> Datasets[RobotDataset]:
         from tokenloom.data.robot.dataset import RobotDataset
 
-        train = RobotDataset(self.store, "train", self.config.policy.noise)
+        train = RobotDataset(self.store, "train", self.config.policy.noise, self.config.vision.state_dropout)
         return Datasets(train, RobotDataset(self.store, "validation"))
 
     @cached_property

@@ -135,7 +135,7 @@ def rollout_metrics(replica: Replica, processor: Processor, config: RolloutConfi
     collectives, options, outcomes = replica.collectives, json.loads(config.options), []
     reset: dict[str, Any] = {"task": config.task, "robot": config.robot, "command": config.command or None}
     with evaluating(replica.model), unlogged():
-        policy = Policy(ActionSampler(cast(PolicyNetwork, replica.model), processor))
+        policy = Policy(ActionSampler(cast(PolicyNetwork, replica.model), processor), cameras=config.camera_keys)
         for seeds in groups(config.seed, config.episodes)[collectives.rank :: collectives.world_size]:
             outcomes += run_group(policy, config.env, seeds, options, config.max_steps, **reset)
     result = summarize(outcome for each in collectives.all_gather(outcomes) for outcome in each)

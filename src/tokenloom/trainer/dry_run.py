@@ -41,7 +41,7 @@ def dry_run(config: TrainConfig) -> str:
             _link_files(RunFolder(out), twin)
             rule = rule.replace(str(out), scratch)  # It may be a checkpoint's path.
         try:
-            run = resolve_run(config.override({"checkpoint.resume": rule}), twin, Overrides())
+            run = resolve_run(config.override({"checkpoint.resume": rule}), twin, Overrides(), dry=True)
         except InputError as error:
             raise InputError(str(error).replace(scratch, str(out or "the run"))) from None
         device = worker_device(config.device, 0)

@@ -6,7 +6,7 @@ It is not a `torch.optim.Optimizer`, because building one imports the compiler, 
 import math
 from collections import defaultdict
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from tokenloom.config.resolved import ResolvedOptimizer
 from tokenloom.core.errors import require
 from tokenloom.models.layers import matmul
 from tokenloom.models.network import Network, find_hidden_matrices
+from tokenloom.models.policy import PolicyNetwork
 
 _STACK = 4  # Matrices of one shape are orthogonalized this many at a time.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -34,9 +35,13 @@ class MuonAdamW:
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
         self._lr_factors = _lr_factors(model, config.multipliers)
+        if isinstance(model, PolicyNetwork):
+            own = model.lr_factors()
+            self._lr_factors = {p: factor * own.get(p, 1.0) for p, factor in self._lr_factors.items()}
         hidden: set[Tensor] = set()
         if config.kind == "muon":
-            hidden = model.hidden_matrices() if isinstance(model, Network) else find_hidden_matrices(model, vocab_size)
+            is_ours = isinstance(model, Network | PolicyNetwork)
+            hidden = cast(Network, model).hidden_matrices() if is_ours else find_hidden_matrices(model, vocab_size)
         groups = {
             "muon": [p for p in trained if p in hidden],
             "adamw": [p for p in trained if p not in hidden and p.ndim >= 2],
@@ -79,10 +84,11 @@ class MuonAdamW:
             momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - beta)
             directions.append(p.grad.lerp(momentum, beta))  # This is Nesterov momentum.
         # An orthogonal update's entries have an RMS of 1 / sqrt(longer side), and AdamW's about 0.2.
-        scale = 0.2 * math.sqrt(max(stack[0].shape))
-        for p, update in zip(stack, orthogonalize(torch.stack(directions)), strict=True):
+        matrices = torch.stack(directions).flatten(2)  # A convolution's kernel has a row for each output channel.
+        scale = 0.2 * math.sqrt(max(matrices.shape[1:]))
+        for p, update in zip(stack, orthogonalize(matrices), strict=True):
             own_lr = lr * self._lr_factors[p]
-            p.mul_(1 - own_lr * self.config.weight_decay).add_(update, alpha=-own_lr * scale)
+            p.mul_(1 - own_lr * self.config.weight_decay).add_(update.reshape(p.shape), alpha=-own_lr * scale)
 
     def _adamw(self, params: list[Any], lr: float, weight_decay: float) -> None:
         for p in params:

@@ -1,6 +1,6 @@
 """`tokenloom data show`: what a run trains on, from its token store or from files, as JSON values.
 
-Only "plots", which the HTML page draws, is no JSON value.
+Only "plots" and "strips", which the HTML page draws, are no JSON values.
 """
 
 import tempfile
@@ -51,8 +51,9 @@ def show_files(config: TrainConfig, split: Split, count: int) -> dict[str, Any]:
     """Write the store that a new run with these settings would have, in a temporary folder, and describe it."""
     with tempfile.TemporaryDirectory(prefix="tokenloom-show-") as scratch:
         start = find_start(config, RunFolder(Path(scratch)), Overrides())
-        start.task.write_store(start.origin)
-        task, problems = start.task.with_store_choices(), []
+        task = replace(start.task, dry=True)
+        task.write_store(start.origin)
+        task, problems = task.with_store_choices(), []
         try:
             task = replace(task, config=choose_defaults(task, start.initial_context))
         except InputError as error:  # The data is worth seeing all the more.
@@ -87,6 +88,7 @@ def _describe(task: Task, split: Split, count: int, problems: Sequence[Note]) ->
         ],
         **preview.details,
         "plots": preview.plots,
+        "strips": list(preview.strips),
     }
 
 

@@ -39,6 +39,10 @@ class CodecState:
     def copy(self) -> "CodecState":
         return CodecState(self.points.copy(), self.steps.copy())
 
+    @classmethod
+    def joined(cls, states: Sequence["CodecState"]) -> "CodecState":
+        return cls(np.concatenate([each.points for each in states]), np.concatenate([each.steps for each in states]))
+
     def row(self, row: int) -> "CodecState":
         return CodecState(self.points[row : row + 1], self.steps[row : row + 1])
 

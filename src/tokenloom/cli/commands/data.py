@@ -42,7 +42,7 @@ class Arguments(OutputFlags, settings_as_flags(TrainConfig)):  # type: ignore[mi
     count: int = 3
     """The number of examples to show."""
     html: str | None = None
-    """Also write all of it to this HTML file, as one offline page, with a plot of each joint of a robot."""
+    """Also write all of it to this HTML file, as one offline page, with a robot's joints and camera frames."""
 
 
 def preprocess(words: Sequence[str]) -> list[str]:
@@ -60,9 +60,9 @@ def run(arguments: Arguments) -> None:
         summary = show_stored(folder, arguments.split, arguments.count)
     else:
         summary = show_files(read_config(arguments.source, changes), arguments.split, arguments.count)
-    plots = summary.pop("plots")
+    plots, strips = summary.pop("plots"), summary.pop("strips")
     if arguments.html:
-        write_page(summary, plots, arguments.html)
+        write_page(summary, plots, strips, arguments.html)
     if arguments.json:
         print(json.dumps(summary))
     else:

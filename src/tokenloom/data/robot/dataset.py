@@ -1,7 +1,9 @@
 """The data set of imitation learning: for each frame of a store, its observation and the action chunk from there."""
 
 import json
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,10 +15,13 @@ from tokenloom.actions.kernels import parse
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.core.errors import DamagedError
 from tokenloom.data.examples import Example
+from tokenloom.data.robot.cameras.cache import map_pixels
 from tokenloom.data.store import StoreDataset, mapped
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
+from tokenloom.robot.vision.resize import Pixels
 from tokenloom.storage.records import parse_record
+from tokenloom.storage.run_folder import FRAMES
 
 T = TypeVar("T")
 
@@ -57,11 +62,12 @@ class SourceFiles:
 class RobotDataset(StoreDataset):
     """An example for each frame: a prompt and then an action chunk. The loss mask covers only the action tokens.
 
-    With `noise`, examples are augmented by state noise and history dropout. Both draw from numpy's global
-    generator, which the trainer seeds for each micro-batch.
+    With `noise`, examples are augmented by state noise, history dropout, random shifts and `state_dropout`. All
+    draw from numpy's global generator, which the trainer seeds for each micro-batch.
     """
 
     noise: float | None = None
+    state_dropout: float | None = None
 
     @cached_property
     def processor(self) -> Processor:
@@ -89,8 +95,9 @@ class RobotDataset(StoreDataset):
         robot, settings, start = self.processor.robots[source.robot], self.processor.settings, source.starts[index]
         width, points = robot.space.width, len(robot.geometry.origin)
         states = source.frames[max(episode, frame + 1 - settings.history) : frame + 1, width:]
+        seen = slice(max(episode, frame + 1 - vision.history), frame + 1) if (vision := self.processor.vision) else None
         return Sample(
-            Observation(source.robot, states, source.tasks[task]),
+            Observation(source.robot, states, source.tasks[task], tuple(each[seen] for each in self.pixels[number])),
             CodecState(start[None, :points].copy(), start[None, points:].astype(np.int64)),
             source.tokens[first:stop].astype(np.int64),
             source.frames[frame : min(end, frame + settings.horizon), :width],
@@ -98,17 +105,67 @@ class RobotDataset(StoreDataset):
         )
 
     def __getitem__(self, index: int) -> Example:
-        sample = self.sample(index)
-        observation, coder = sample.observation, self.processor.coders[sample.observation.robot]
-        if self.noise is not None:
-            states = observation.states[-1:] if np.random.random() < _HISTORY_DROPOUT else observation.states
-            sigma = self.noise * self.processor.state_encoders[observation.robot].half_ranges
-            observation = replace(observation, states=states + sigma * np.random.standard_normal(states.shape))
-        prompt = self.processor.encode([observation], sample.start)
-        cursors = parse.trace(coder.rules, coder.arms, coder.cursors(sample.start)[0], sample.tokens, coder.horizon)
-        features = {name: batch[0] for name, batch in prompt.features(cursors[None]).items()}
-        ids = np.concatenate([prompt.ids[0], sample.tokens])
-        return Example(ids, np.arange(len(ids)) >= prompt.ids.shape[1], features)
+        return self.take([index])[0]
+
+    def take(self, indices: Sequence[int]) -> list[Example]:
+        """Samples whose prompts have one shape are encoded together, which is several times as fast."""
+        groups: dict[tuple[int, str | None, int, bool], dict[int, Sample]] = defaultdict(dict)
+        for place, index in enumerate(indices):
+            sample, hides_state = self._augmented(self.sample(index))
+            observation = sample.observation
+            groups[observation.robot, observation.task, len(observation.states), hides_state][place] = sample
+        examples: dict[int, Example] = {}
+        for (*_, hides_state), samples in groups.items():
+            examples |= zip(samples, self._encode(list(samples.values()), hides_state), strict=True)
+        return [examples[place] for place in range(len(indices))]
+
+    def _augmented(self, sample: Sample) -> tuple[Sample, bool]:
+        """The sample with its noise and history dropout, and whether its state is hidden."""
+        if self.noise is None:
+            return sample, False
+        observation = sample.observation
+        recent = slice(-1 if np.random.random() < _HISTORY_DROPOUT else 0, None)
+        states, images = observation.states[recent], tuple(frames[recent] for frames in observation.images)
+        sigma = self.noise * self.processor.state_encoders[observation.robot].half_ranges
+        states = states + sigma * np.random.standard_normal(states.shape)
+        hides_state = bool(self.state_dropout and np.random.random() < self.state_dropout)
+        observation = Observation(observation.robot, states, observation.task, images)
+        return Sample(observation, sample.start, sample.tokens, sample.actions, sample.previous), hides_state
+
+    def _encode(self, samples: list[Sample], hides_state: bool) -> Iterator[Example]:
+        observations = [sample.observation for sample in samples]
+        start, coder = CodecState.joined([each.start for each in samples]), self.processor.coders[observations[0].robot]
+        prompt = self.processor.encode(observations, start, hides_state)
+        # A shorter chunk is padded with its first cursor, and the features of that are cut off again.
+        cursors = coder.cursors(start)[:, None].repeat(max(len(sample.tokens) for sample in samples), axis=1)
+        for own, sample in zip(cursors, samples, strict=True):
+            own[: len(sample.tokens)] = parse.trace(
+                coder.rules, coder.arms, own[0].copy(), sample.tokens, coder.horizon
+            )
+        features, images = prompt.features(cursors), self.processor.encode_images(observations, self.noise is not None)
+        for row, sample in enumerate(samples):
+            ids = np.concatenate([prompt.ids[row], sample.tokens])
+            own_features = {name: values[row, : len(ids) - 1] for name, values in features.items()}
+            own_features |= {name: frames[row] for name, frames in images.items()}
+            yield Example(ids, np.arange(len(ids)) >= prompt.ids.shape[1], own_features)
+
+    @cached_property
+    def pixel_names(self) -> list[list[str]]:
+        """For each source and camera, the name of its pixels in the frame cache."""
+        stored = self.store.record.get("pixels", [[] for _ in self.store.sources])
+        return parse_record(stored, list[list[str]], self.store.folder)
+
+    @cached_property
+    def pixels(self) -> list[list[Pixels]]:
+        """For each source and camera, a prepared frame for each row of `SourceFiles.frames`."""
+        folder, vision = self.store.folder.with_name(FRAMES), self.processor.vision
+        cameras = vision.cameras if vision else ()
+        if list(map(len, self.pixel_names)) != [len(cameras)] * len(self.sources):
+            raise DamagedError(f"{self.store.folder} is damaged: its cameras disagree with its policy's. Delete it.")
+        return [
+            [map_pixels(folder, name, camera, len(source.frames)) for name, camera in zip(names, cameras, strict=True)]
+            for source, names in zip(self.sources, self.pixel_names, strict=True)
+        ]
 
     @cached_property
     def sources(self) -> list[SourceFiles]:

@@ -45,9 +45,9 @@ def diagnosis(robot: Robot, names: list[str], sources: list[list[Episode]]) -> d
     return {"robot": robot.name, "findings": found.findings, "space": found.space and short_toml(found.space)}
 
 
-def note_robot(source: Source, episode: Episode, robot: Robot) -> None:
+def note_robot(source: Source, episode: Episode, robot: Robot, sees: bool) -> None:
     """Warn where a source, of which this is an episode, disagrees with its robot."""
-    if not robot.state_width:
+    if not robot.state_width and not sees:
         source.notes.warn("source has no states, so the policy acts blindly. Name them with --data.states.")
     if episode.fps and robot.settings.fps and abs(episode.fps / robot.settings.fps - 1) > 0.05:
         rates = f"{episode.fps:g} frames a second, but {robot.name!r} acts at {robot.settings.fps:g}"

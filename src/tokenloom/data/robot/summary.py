@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.printable import printable
+from tokenloom.core.settings import to_dict
 from tokenloom.data.preview import Curve, JointPlot, Preview
+from tokenloom.data.robot.cameras.stills import film_strips
 from tokenloom.data.robot.dataset import RobotDataset, SourceFiles
 from tokenloom.data.robot.table import EpisodeRow, episode_rows
 from tokenloom.data.store import Store
@@ -54,6 +56,7 @@ def preview_episodes(dataset: RobotDataset) -> Preview:
         "actions": list(map(first.column_name, range(first.space.width))),
         "states": list(map(first.state_name, range(first.state_width))),
         "cameras": parse_record(store.record.get("cameras"), list[str], store.folder),
+        "used_cameras": to_dict(vision.cameras) if (vision := dataset.processor.vision) else [],
         "columns": columns,
         "left_out": [
             {"name": row.name, "frames": row.frames, "reason": row.left_out}
@@ -65,7 +68,7 @@ def preview_episodes(dataset: RobotDataset) -> Preview:
         "suggested_space": next((each.space for each in diagnoses if each.robot == first.name), None),
         "diagnoses": list(map(asdict, diagnoses)),
     }
-    return Preview(details=details, plots=plots)
+    return Preview(details=details, plots=plots, strips=film_strips(dataset))
 
 
 def _episode(row: EpisodeRow, robot: Robot) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig
+from tokenloom.data.robot.cameras.choice import camera_keys
+from tokenloom.data.robot.cameras.writer import CameraWriter
 from tokenloom.data.robot.findings import diagnosis, note_episodes, note_robot
 from tokenloom.data.robot.sources import Source, SourceReader, copy_frames, digest, with_splits
 from tokenloom.data.robot.table import EpisodeRow, write_episode_rows
@@ -49,14 +51,20 @@ class _Prepared:
 class EpisodeWriter(StoreWriter):
     """Writes a robot store, with a processor that it fits on the training split from settings, or with a given one.
 
-    With `widens`, a given processor is first widened to the training split.
+    With `widens`, a given processor is first widened to the training split. With `cameras`, the policy has some.
     """
 
     kind = "robot"
 
     def __init__(
-        self, data: DataConfig, robot: RobotConfig, processor: Processor | PolicyConfig, widens: bool = True
+        self,
+        data: DataConfig,
+        robot: RobotConfig,
+        processor: Processor | PolicyConfig,
+        widens: bool = True,
+        cameras: CameraWriter | None = None,
     ) -> None:
+        self._cameras = cameras
         self._data, self._robot, self._processor, self._widens = data.with_defaults(), robot, processor, widens
         self._known = processor.robots if isinstance(processor, Processor) else ()
         has_own = data.validation_path or all(source.validation_path for source in data.sources)
@@ -74,8 +82,12 @@ class EpisodeWriter(StoreWriter):
         if not same_settings or self._cleaning != store.record.get("cleaning", []):
             return False
         reader = SourceReader(self._data, self._robot, self._known)
-        if store.record.get("inputs") == [digest(episodes) for _, episodes in reader]:
-            return True
+        if bool(self._cameras) != ("pixels" in store.record):
+            return False
+        recorded: list[list[Episode]] = [[] for _ in reader.sources]
+        inputs = [digest(_outlined(episodes, own)) for (_, episodes), own in zip(reader, recorded, strict=True)]
+        if store.record.get("inputs") == inputs:
+            return self._cameras is None or self._cameras.is_current(store, reader.sources, recorded)
         if store.notes is None and any(source.is_corrected for source in reader.sources):
             log.warning(
                 "An earlier tokenloom read these files wrongly. This run goes on with the episodes that it stored. To "
@@ -91,19 +103,22 @@ class EpisodeWriter(StoreWriter):
         sources, inputs = reader.sources, list(map(digest, recorded))
         recorded = [with_splits(source, own, self._share) for source, own in zip(sources, recorded, strict=True)]
         names = _robot_names([source.robot for source in sources], recorded)
+        vision, tracks = self._cameras.choose(sources, recorded) if self._cameras else (None, [])
         prepared = [
             self._prepare(folder / f"{n}.frames", source, recorded[n], self._known_robot(names[n]))
             for n, source in enumerate(sources)
         ]
-        processor = self._fit(names, sources, prepared)
+        processor = replace(self._fit(names, sources, prepared), vision=vision)
         counts, numbers = [], {robot.name: number for number, robot in enumerate(processor.robots)}
         for n, (name, source, own) in enumerate(zip(names, sources, prepared, strict=True)):
             counts.append(_encode(folder, n, processor, numbers[name], own))
             rows = [each.row for each in own] + [_row(e, left_out=reason) for e, reason in source.left_out]
             write_episode_rows(folder, n, rows)
             note_episodes(source, rows, self._data)
-            note_robot(source, recorded[n][0], processor.robots[numbers[name]])
-        return {
+            note_robot(source, recorded[n][0], processor.robots[numbers[name]], sees=bool(vision))
+        # Decoding takes longest, so it comes after everything that may refuse the data.
+        pixels = self._cameras.write(folder, sources, tracks) if self._cameras else {}
+        return pixels | {
             "kind": self.kind,
             "asked": self._asked,
             "validation": self._share,
@@ -111,7 +126,7 @@ class EpisodeWriter(StoreWriter):
             "sources": counts,
             "inputs": inputs,
             "translator": _binding(processor),
-            "cameras": sorted({camera for episodes in recorded for camera in episodes[0].cameras}),
+            "cameras": camera_keys([episode for episodes in recorded for episode in episodes]),
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
             "diagnoses": [diagnosis(robot, names, recorded) for robot in processor.robots if robot.name in names],
@@ -175,6 +190,13 @@ def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     if isinstance(given, RobotConfig) and given.space and Path(given.space).is_file():
         values["space"] = Path(given.space).read_bytes().hex()  # What the file says, and not its name.
     return values
+
+
+def _outlined(episodes: Iterable[Episode], outlines: list[Episode]) -> Iterator[Episode]:
+    """Pass the episodes on, and keep each in `outlines` without its columns."""
+    for episode in episodes:
+        outlines.append(replace(episode, actions=np.empty((len(episode.actions), 0)), states=None))
+        yield episode
 
 
 def _robot_names(settings: Sequence[RobotConfig], sources: Sequence[Sequence[Episode]]) -> list[str]:

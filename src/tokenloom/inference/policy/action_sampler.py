@@ -53,18 +53,32 @@ class ActionSampler:
         """
         assert found.folder
         processor = processor or current_processor(found.folder)
-        settings, (features, motion, widths) = resolve_model(found.folder.settings), processor.shape
+        settings, (features, motion, widths, vision) = resolve_model(found.folder.settings), processor.shape
         width = get_family(settings.kind).embedding_width(settings)
         encoders = width * (width + sum(widths) + motion * features.shape[1])  # A lower bound on their parameters.
+        encoders += width * len(vision.cameras) * vision.history * vision.keypoints if vision else 0
         fits = processor.vocab_size <= Shape.of(settings).vocab_size and encoders <= found.stored_parameters
         require(fits, f"{found.weights} does not fit the policy that is described beside it.")
         found.check_size(settings)
         # Positions have no weights, so there may be as many as a longer task text or faster motion needs.
         if get_family(settings.kind).has_position_limit:
             settings = replace(settings, max_context=max(settings.positions, _POSITIONS))
-        network = build_policy(settings, 0, features, motion, widths)
+        network = build_policy(settings, 0, features, motion, widths, vision)
         load_weights(network, found.weights)
         return cls(network.to(device).eval(), processor)
+
+    @torch.no_grad()
+    def see(self, observations: Sequence[Observation]) -> torch.Tensor | None:
+        """What the cameras add for each observation. One that several samples share is encoded only once."""
+        if self.processor.vision is None:
+            return None
+        unique = {id(observation): observation for observation in observations}
+        rows = {key: row for row, key in enumerate(unique)}
+        images = self.processor.encode_images(list(unique.values()))
+        seen = self.network.see(
+            {name: torch.from_numpy(each).to(self.tables[0].device) for name, each in images.items()}
+        )
+        return None if seen is None else seen[[rows[id(observation)] for observation in observations]]
 
     def sample(self, queries: Sequence[ChunkQuery], temperature: float) -> list["LazyChunk"]:
         """A chunk for each query. Those whose prompts have the same shape are decoded together, without padding."""
@@ -104,7 +118,7 @@ class _DecodingBatch:
         self._sampler, self._queries, self._temperature = sampler, queries, temperature
         processor, trunk, robot = sampler.processor, sampler.network.trunk, queries[0].observation.robot
         coder, budget = processor.coders[robot], processor.statistics[robot].max_tokens
-        start = CodecState(np.vstack([q.start.points for q in queries]), np.vstack([q.start.steps for q in queries]))
+        start = CodecState.joined([query.start for query in queries])
         self._prompt = processor.encode([query.observation for query in queries], start)
         needed = self._prompt.ids.shape[1] + budget - 1
         require(needed <= (trunk.max_positions or needed), "The task's text is too long for this policy's context.")
@@ -113,6 +127,7 @@ class _DecodingBatch:
         self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
         self._decoders = [StreamDecoder(coder, query.start, None) for query in queries]
         self.horizon = coder.horizon
+        self._seen = sampler.see([query.observation for query in queries])
         self._tokens: Integers | None = None  # Each row's latest token, or None before the prefill.
         self.frames: list[list[Floats]] = [[] for _ in queries]
 
@@ -137,7 +152,9 @@ class _DecodingBatch:
             ids, features = self._tokens[:, None], self._prompt.step_features(self._cursors[:, None])
         network, tables, device = self._sampler.network, self._sampler.tables, self._sampler.tables[0].device
         tensors = {name: torch.from_numpy(values).to(device) for name, values in features.items()}
-        logits, self._cache = network(torch.from_numpy(ids).to(device), self._cache, tables=tables, **tensors)
+        logits, self._cache = network(
+            torch.from_numpy(ids).to(device), self._cache, tables=tables, seen=self._seen, **tensors
+        )
         scores = logits[:, -1].float().cpu().numpy()
         require(np.isfinite(scores).all(), "The policy's logits are not numbers. Use an earlier checkpoint.")
         return scores

@@ -11,7 +11,9 @@ from tokenloom.actions.smoothing import LOOK_AHEAD, smoothed_point
 from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.interventions import intervene
 from tokenloom.inference.policy.progress import MAX_DELAY, ProgressEstimator
+from tokenloom.robot.observation import Observation
 from tokenloom.robot.safety import Limits, Reading
+from tokenloom.robot.vision.resize import Pixels
 
 _STOPPED = 2.5  # A robot has nearly stopped if its last commands span fewer grid units than this.
 _WAITING_FRAMES = range(8, 150)  # Before these a robot may still be gathering speed. After them it means to stay.
@@ -21,8 +23,15 @@ class Controller:
     """It trusts the measured pose over its own memory, since a client may stop, skip or reset without saying so."""
 
     def __init__(
-        self, limits: Limits, history: int, counts: Counter[str], seed: int, task: str | None, command: Floats | None
+        self,
+        limits: Limits,
+        history: tuple[int, int],
+        counts: Counter[str],
+        seed: int,
+        task: str | None,
+        command: Floats | None,
     ) -> None:
+        """`history` is how many states the policy sees, and how many frames of each camera."""
         self._limits, self._robot, self._counts = limits, limits.robot, counts
         self.seed, self.task = seed, task
         self.command = command
@@ -36,7 +45,8 @@ class Controller:
         """Whether that count is only what is expected, because the client was given more frames at once."""
         self.is_stale = False
         """Whether the arm has strayed from the chunk."""
-        self._states: deque[Floats] = deque(maxlen=history)
+        self._states: deque[Floats] = deque(maxlen=history[0])
+        self._images: deque[tuple[Pixels, ...]] = deque(maxlen=history[1])
         self._seen = 0  # The observations since the chunk was planned.
         self._is_blind = False  # Whether the latest observation was a failed reading.
         self._before: list[Floats] = []  # The last two commands before the chunk, as its decoding began from them.
@@ -89,7 +99,7 @@ class Controller:
             np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self._limits.straying)
         )
 
-    def observe(self, reading: Reading) -> None:
+    def observe(self, reading: Reading, images: tuple[Pixels, ...]) -> None:
         self._seen += 1
         strayed = self.strayed(reading)
         self._is_blind = not reading.is_plausible or bool(strayed and reading.is_remote)
@@ -101,11 +111,13 @@ class Controller:
             intervene(self._counts, "restart", strayed)
             self.is_stale = True
             self._states.clear()
+            self._images.clear()
         if not self._states:
             self._home, self._earlier_frames = reading.state, -self.executed
         elif self._home is not None and self._limits.has_left(self._home, reading.state):
             self._home = None
         self._states.append(reading.state)
+        self._images.append(images)
         self._pose, self._observed_at = reading.pose, 0 if self.is_guess else self.given
 
     def report_executed(self, executed: int, smooth: bool) -> None:
@@ -116,20 +128,22 @@ class Controller:
             self.take(smooth)
         self.executed, self.is_guess = executed, False
 
-    def next_start(self) -> tuple[Floats, list[Floats]]:
-        """What the next chunk depends on: the history of states, and the last two commands that were executed."""
-        robot, history = self._robot, np.array(self._states)
+    def next_start(self, number: int) -> tuple[Observation, list[Floats]]:
+        """What the next chunk of the robot with this index depends on, and the last two executed commands."""
+        robot = self._robot
         if self.chunk is None:
-            rest = robot.at_rest(history[0], self.command)
-            return history, [rest if self.command is None else robot.with_levels(rest, self.command)] * 2
+            rest = robot.at_rest(self._states[0], self.command)
+            return self._observation(number), [
+                rest if self.command is None else robot.with_levels(rest, self.command)
+            ] * 2
         if self.is_stale:
             last = self._command_at(self.executed - 1)
-            return history, [robot.holding(robot.with_pose(last, history[-1]))] * 2
+            return self._observation(number), [robot.holding(robot.with_pose(last, self._states[-1]))] * 2
         executed = self._estimate_executed() if self.is_guess else self.executed
         self.executed, self.is_guess = executed, False
-        # States from before the last chunk are history only if every frame since then was observed.
-        history = history if self._seen == executed else history[-self._seen :]
-        return history, [self._near_pose(self._command_at(frame)) for frame in (executed - 2, executed - 1)]
+        # Observations from before the last chunk are history only if every frame since then was observed.
+        observation = self._observation(number, 0 if self._seen == executed else -self._seen)
+        return observation, [self._near_pose(self._command_at(frame)) for frame in (executed - 2, executed - 1)]
 
     def begin(self, chunk: Chunk, before: list[Floats]) -> None:
         """Go on with a chunk that was sampled from `next_start`."""
@@ -158,6 +172,10 @@ class Controller:
             self._commands.append(command)
         self.executed += 1
         return self._commands[self.executed - 1].clip(*self._robot.limits)
+
+    def _observation(self, number: int, first: int = 0) -> Observation:
+        images = tuple(np.array(frames[first:]) for frames in zip(*self._images, strict=True))
+        return Observation(number, np.array(self._states)[first:], self.task, images)
 
     def _command_at(self, frame: int) -> Floats:
         """The command of a frame of the chunk. Frames -2 and -1 are those before it."""

@@ -3,13 +3,13 @@
 import importlib.util
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenloom.core.errors import InputError, TokenloomError, import_extra, require, require_integer
-from tokenloom.robot.observation import state_keys
+from tokenloom.robot.observation import read_observation, state_keys
 
 
 def make_env(
@@ -67,6 +67,16 @@ def _register(env: str, registry: Mapping[str, Any]) -> str:
     return name
 
 
+def as_batch(observations: Sequence[Any], sees: bool) -> Any:
+    """Environments' observations as one batch: their states (N, S), or for a policy that `sees`, a dict."""
+    if not sees:
+        return np.stack([state_vector(observation) for observation in observations])
+    rows = [read_observation(observation, sees) for observation in observations]
+    require(rows[0].images, "The policy needs cameras, and the environment gives no images. Choose --options that do.")
+    images = {key: np.stack([row.images[key] for row in rows]) for key in rows[0].images}
+    return {"state": np.stack([row.states.ravel() for row in rows]), **images}
+
+
 def state_vector(observation: Any) -> np.ndarray:
     """An environment's observation as one flat state, (S,)."""
     parts = [observation[key] for key in state_keys(observation)] if isinstance(observation, Mapping) else [observation]
@@ -75,7 +85,7 @@ def state_vector(observation: Any) -> np.ndarray:
     except (TypeError, ValueError):
         raise InputError("The environment's state is not an array of numbers. Wrap it to give one.") from None
     if any(array.ndim > 2 for array in arrays):
-        raise InputError("The environment gives images, and policies see only state. Choose --options for a vector.")
+        raise InputError("The environment gives images, and this policy has no cameras. Choose --options for a vector.")
     return np.concatenate([array.ravel() for array in arrays])
 
 

@@ -16,6 +16,7 @@ _MESSAGES = {
     "executed": "The arm's pose says that {} of the last chunk were executed, so the next goes on from there.",
     "unfamiliar_state": "The state is far outside the training data: {}.",
     "implausible_state": "The state is taken for a failed reading, and the robot is held still: {}.",
+    "black_image": "The image of the camera {} is black. It may be covered, or disconnected.",
     "unseen_task": "The policy was not trained on the task {}.",
 }
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,16 @@ from tokenloom.actions.inputs import as_array
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
+from tokenloom.core.settings import to_dict
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
 from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk, furthest
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.robot.embodiment import Robot
-from tokenloom.robot.observation import Observation, read_observation
+from tokenloom.robot.modalities.images import is_black
+from tokenloom.robot.observation import Received, read_observation
+from tokenloom.robot.vision.client import CameraReader
+from tokenloom.robot.vision.resize import Pixels
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +32,20 @@ _PROMPTING_SAMPLES = 8
 
 
 class Policy:
-    """A robot policy, as `load` returns it. It maps the state and the task's text to actions in stored units.
+    """A robot policy, as `load` returns it. It maps the state, images and the task's text to actions in stored units.
 
-    An observation is a state (S,), a batch of states (N, S), or a dict with "state" and perhaps "task". Actions
-    have the same leading axis. A batch keeps its size until the next `reset`.
+    An observation is a state (S,), a batch of states (N, S), or a dict with "state" and perhaps "task". A policy that
+    has cameras also needs "images", a dict with a frame or a batch of frames for each. Actions have the same leading
+    axis. A batch keeps its size until the next `reset`.
     """
 
-    def __init__(self, sampler: ActionSampler, robot: str | None = None) -> None:
+    def __init__(
+        self, sampler: ActionSampler, robot: str | None = None, cameras: Mapping[str, str] | None = None
+    ) -> None:
         self._sampler, self._processor, self._default_robot = sampler, sampler.processor, robot
+        vision = self._processor.vision
+        require(vision or not cameras, "This policy was trained without cameras, so it takes no keys for them.")
+        self._camera_reader = CameraReader(vision, cameras or {}) if vision else None
         self.horizon: int = self._processor.codec.horizon
         """The action horizon: the number of frames in an action chunk."""
         self.execute: int = self._processor.settings.execute
@@ -61,6 +71,12 @@ class Policy:
     def robots(self) -> list[str]:
         """The names of the robots (embodiments) that the policy was trained on."""
         return [robot.name for robot in self._processor.robots]
+
+    @property
+    def cameras(self) -> dict[str, dict[str, Any]]:
+        """For each camera that an observation needs: the `recorded` height and width, and how frames are prepared."""
+        cameras = self._processor.vision.cameras if self._processor.vision else ()
+        return {each.name: {key: value for key, value in to_dict(each).items() if key != "name"} for each in cameras}
 
     @property
     def limits(self) -> dict[str, dict[str, Any]]:
@@ -163,16 +179,12 @@ class Policy:
         require_integer("samples", self.samples)
         number = self._robot or 0
         robot = self._processor.robots[number]
-        histories, commands = zip(*(e.next_start() for e in episodes), strict=True)
-        boundary = robot.boundary(np.array(commands), np.array([history[-1] for history in histories]))
+        observations, commands = zip(*(e.next_start(number) for e in episodes), strict=True)
+        boundary = robot.boundary(np.array(commands), np.array([each.states[-1] for each in observations]))
         names = [(f"Environment {row}", 0) for row in range(len(episodes))]
         start = robot.geometry.initial_state(len(episodes), boundary, names)
         queries = [
-            ChunkQuery(
-                Observation(number, histories[row], e.task),
-                start.row(row),
-                np.random.default_rng(derive_seed(e.seed, e.chunk_count)),
-            )
+            ChunkQuery(observations[row], start.row(row), np.random.default_rng(derive_seed(e.seed, e.chunk_count)))
             for row, e in enumerate(episodes)
         ]
         waiting = list(map(self._needs_prompting, episodes))
@@ -201,10 +213,8 @@ class Policy:
     def _record(self, observation: Any) -> bool:
         """Validate an observation and add it to the history. Returns whether it is a batch."""
         require(1 <= self.execute <= self.horizon, f"execute must be between 1 and {self.horizon}.")
-        arrays, task = read_observation(observation)
-        alike = all(array.ndim and array.shape[:-1] == arrays[0].shape[:-1] for array in arrays)
-        require(alike, "The observation's state must be a vector, or a batch of them, under each of its keys.")
-        states = np.concatenate(arrays, axis=-1, dtype=np.float64)
+        received = read_observation(observation, sees=bool(self._camera_reader))
+        states, task = received.states, received.task
         robot = self._find_robot(states)
         if not np.isfinite(states).all():
             place = np.argwhere(~np.isfinite(states))[0].tolist()
@@ -214,7 +224,7 @@ class Policy:
         if len(rows) != len(episodes):
             raise InputError(f"The batch had {len(episodes)} rows, and now {len(rows)}. Call reset() first.")
         tasks = [e.task if text is None else text for e, text in zip(episodes, _texts(task, len(rows)), strict=True)]
-        readings = [limits.read(row) for row in rows]
+        readings, images = [limits.read(row) for row in rows], self._read_images(robot, received)
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
             if limits.enabled and reading.unfamiliar:
                 self._flag(robot, "unfamiliar_state", reading.unfamiliar)
@@ -227,11 +237,21 @@ class Policy:
             if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
                 self._flag(robot, "unseen_task", f"{text!r:.200}")
         # Nothing above has changed the episodes, so an observation that is refused leaves no trace in them.
-        for episode, reading, text in zip(episodes, readings, tasks, strict=True):
-            episode.observe(reading)
+        for episode, reading, frames, text in zip(episodes, readings, images, tasks, strict=True):
+            episode.observe(reading, frames)
             episode.task = text
         self._episodes, self._robot = episodes, robot
         return states.ndim == 2
+
+    def _read_images(self, robot: int, received: Received) -> list[tuple[Pixels, ...]]:
+        """For each environment, the prepared frame of each camera."""
+        if self._camera_reader is None or self._processor.vision is None:
+            return [()] * (received.batch or 1)
+        images = self._camera_reader.read(received.images, received.batch)
+        for name, *frames in zip(self._processor.vision.names, *images, strict=True):
+            if self._sampler.limits[robot].enabled and any(map(is_black, frames)):
+                self._flag(robot, "black_image", repr(name))
+        return images
 
     def _flag(self, robot: int, kind: str, detail: str) -> None:
         intervene(self.interventions, kind, detail)
@@ -245,6 +265,7 @@ class Policy:
         fitting = [n for n in allowed if states.ndim in (1, 2) and states.shape[-1] == robots[n].state_width]
         if not fitting or states.shape[:-1] == (0,):
             widths = " or ".join(dict.fromkeys(f"({robots[n].state_width},)" for n in allowed))
+            require(states.shape[-1], f'The observation has no state. Give one of the shape {widths}, as "state".')
             raise InputError(f"The observation has the shape {states.shape}, and must be {widths} or a batch of those.")
         require(len(fitting) == 1, f"Several robots have such states. Name one with reset(robot=...): {self.robots}.")
         return fitting[0]
@@ -259,18 +280,20 @@ class Policy:
             require(valid, f"command must be an action of {width} finite numbers, or one for each environment.")
             commands = np.broadcast_to(commands.astype(np.float64), (count, width))
         limits, rows = self._sampler.limits[robot], zip(seeds, _texts(task, count), commands, strict=True)
-        return [Controller(limits, self._processor.settings.history, self.interventions, *row) for row in rows]
+        history = self._processor.settings.history, self._processor.vision.history if self._processor.vision else 1
+        return [Controller(limits, history, self.interventions, *row) for row in rows]
 
 
 def warm_up(policy: Policy) -> None:
     """Load the compiled kernels now, so that the first real action does not wait for them. This resets the policy."""
-    processor = policy._processor  # noqa: SLF001 (As a method, this would be public.)
+    processor, reader = policy._processor, policy._camera_reader  # noqa: SLF001 (As a method, this would be public.)
     task = processor.tasks.texts[0] if processor.tasks.texts else ""
     for robot, envelope in zip(processor.robots, processor.envelopes, strict=True):
         policy.reset(robot=robot.name, task=task, command=np.nan_to_num(robot.geometry.zero_action), seed=0)
         # The middle of each column's range may be no valid state, as when some columns are a quaternion.
+        state = np.add(envelope.state_low, envelope.state_high) / 2
         with unlogged(), contextlib.suppress(InputError):
-            policy.act(np.add(envelope.state_low, envelope.state_high) / 2)
+            policy.act({"state": state, "images": reader.grey_images() if reader else {}})
     policy.interventions.clear()
     policy.reset()
 

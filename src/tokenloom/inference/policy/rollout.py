@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tokenloom.core.errors import require, require_integer
-from tokenloom.inference.policy.environments import env_action, make_env, state_vector
+from tokenloom.inference.policy.environments import as_batch, env_action, make_env
 from tokenloom.inference.policy.video import record_video
 
 GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
@@ -26,8 +26,8 @@ class Actor(Protocol):
     def reset(self) -> Callable[..., object]:
         """Called as `reset(seed=[one for each row], **reset_options)` before each batch of episodes."""
 
-    def act(self, states: np.ndarray, /) -> Any:
-        """(N, S) states to (N, D) actions."""
+    def act(self, states: Any, /) -> Any:
+        """(N, S) states to (N, D) actions. An actor that has `cameras` gets a dict of "state" and the images."""
 
 
 @dataclass(frozen=True)
@@ -99,20 +99,21 @@ def run_group(
             stack.enter_context(make_env(env, seed, options, max_steps, render=row < recorded))
             for row, seed in enumerate(seeds)
         ]
-        states = [state_vector(each.reset(seed=seed)[0]) for each, seed in zip(envs, seeds, strict=True)]
+        observations = [each.reset(seed=seed)[0] for each, seed in zip(envs, seeds, strict=True)]
+        sees = bool(getattr(policy, "cameras", None))
         record_step = None if video is None else stack.enter_context(record_video(Path(video), envs[:recorded]))
         policy.reset(seed=list(seeds), **reset_options)
         scores = [-math.inf] * len(envs)
         successes: list[bool | None] = [None] * len(envs)
         lengths: dict[int, int] = {}  # The steps of each row that has finished.
         for step in count(1):
-            actions = np.asarray(policy.act(np.stack(states)))
+            actions = np.asarray(policy.act(as_batch(observations, sees)))
             for row, each in enumerate(envs):
                 if row in lengths:
                     continue
                 action = env_action(actions[row], each.action_space)
-                observation, reward, terminated, truncated, info = each.step(action)
-                states[row], scores[row] = state_vector(observation), max(scores[row], float(reward))
+                observations[row], reward, terminated, truncated, info = each.step(action)
+                scores[row] = max(scores[row], float(reward))
                 if reports := [info[key] for key in ("is_success", "success") if key in info]:
                     successes[row] = bool(successes[row]) or any(reports)
                 if terminated or truncated:

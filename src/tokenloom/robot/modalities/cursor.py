@@ -44,20 +44,24 @@ class CursorEncoder:
         self._gap_scales, self._gap_grid = np.array([each[3] for each in gaps]), geometry.grid[cells]
         self.width = 2 * len(geometry.grid) + len(geometry.origin) + len(gaps) + arms * (dims + 3)
 
-    def __call__(self, states: Floats, starts: Floats, cursors: Integers) -> Floats:
+    def __call__(self, states: Floats, starts: Floats, cursors: Integers, hides_state: bool = False) -> Floats:
         """(batch, time, width) features, for cursors (batch, time, arms, columns).
 
         `states` (batch, S) are the present states, and `starts` (batch, P) the points that the chunks start from.
+        With `hides_state`, the features that would give the pose away are zeros.
         """
         flat = cursors.reshape(*cursors.shape[:2], -1)
         totals = flat.take(self._totals, axis=-1)
         reached = starts[:, None] + np.zeros((flat.shape[1], 1))
         reached[..., self._points] += totals[..., self._cells] * self._coder.geometry.grid[self._cells]
         gaps = (states[:, None, self._sources] * self._gap_scales - reached[..., self._targets]) / self._gap_grid
+        points = self._normalize_points(reached)
+        if hides_state:
+            gaps, points = np.zeros_like(gaps), np.zeros_like(points)
         moves = np.concatenate([flat.take(self._steps, axis=-1), totals, gaps, cursors[..., PENDING]], axis=-1)
         frames, dims = np.divmod(cursors[..., POSITION], self._coder.arms.dims)
         next_dim = self._one_hot[dims].reshape(*flat.shape[:2], -1)
         progress = 2 * frames / self._coder.horizon - 1, 0.5**frames  # The second tells the first frames apart.
         # The moves are in grid units. asinh keeps a single unit visible and compresses large values.
         moves = np.minimum(np.maximum(np.arcsinh(moves) / 2, -CLIP), CLIP)
-        return np.concatenate([moves, self._normalize_points(reached), next_dim, *progress], axis=-1)
+        return np.concatenate([moves, points, next_dim, *progress], axis=-1)

@@ -32,6 +32,8 @@ def load(
     execute: int | None = None,
     samples: int | None = None,
     smooth: bool | None = None,
+    cameras: Mapping[str, str] | None = None,
+    corrected_images: bool | None = None,
 ) -> "TextModel | Policy":
     """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
 
@@ -43,12 +45,14 @@ def load(
 
     The rest is for a policy, and replaces its run's settings. `limits` has those of the `robot` settings that are
     limits, as in {"high": [1.0], "max_lead": [0.2]}. `robot` names the robot to drive and to limit, if it has several.
+    `cameras` has the observation's key for each camera that goes by another name there. With `corrected_images`, the
+    images are upright and RGB already, so the policy does not rotate or flip them, or swap their channels.
     """
     found = locate(path, rule)
     task = get_task(kind_of_model(found.folder))
     options: dict[str, Any] = {"settings": settings, "tokenizer": tokenizer, "model": model, "base": base, "int8": int8}
     acting: dict[str, Any] = {"limits": limits, "robot": robot, "temperature": temperature, "execute": execute}
-    acting |= {"samples": samples, "smooth": smooth}
+    acting |= {"samples": samples, "smooth": smooth, "cameras": cameras, "corrected_images": corrected_images}
     given = {name: value for name, value in acting.items() if value is not None}
     foreign = ", ".join(name for name in given if name not in task.load_options)
     require(not foreign, f"{path} is not a robot policy, and so takes no {foreign}.")

@@ -3,19 +3,17 @@
 import contextlib
 import datetime
 import logging
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenloom.core.printable import printable
+from tokenloom.core.progress import progress_bar
 from tokenloom.models.family import describe_architecture
 from tokenloom.trainer.state import WorkerState
 
 log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 10
 
 
 def announce(state: WorkerState) -> None:
@@ -50,7 +48,7 @@ def show_progress(state: WorkerState) -> Iterator[Callable[[dict[str, Any]], Non
     """Gives the function to call with each step's metrics."""
     steps, first = state.resolved.steps, state.context.step
     recent = deque([(time.monotonic(), first)], maxlen=200)
-    with _status_line(steps, first) as draw:
+    with progress_bar("step", steps, first) as draw:
 
         def show(metrics: dict[str, Any]) -> None:
             recent.append((time.monotonic(), metrics["step"]))
@@ -68,24 +66,3 @@ def show_progress(state: WorkerState) -> Iterator[Callable[[dict[str, Any]], Non
                 log.info("\n".join(f"  | {line}" for line in text.split("\n")))
 
         yield show
-
-
-@contextlib.contextmanager
-def _status_line(steps: int, start: int) -> Iterator[Callable[[int, str], None]]:
-    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        from rich import console, progress
-
-        columns = progress.MofNCompleteColumn(), progress.BarColumn(None), "{task.description}"
-        with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
-            task = bar.add_task("", total=steps, completed=start)
-            yield lambda step, text: bar.update(task, completed=step, description=text)
-        return
-    due = 0.0
-
-    def draw(step: int, text: str) -> None:
-        nonlocal due
-        if time.monotonic() >= due or step == steps:
-            due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            log.info(f"step {step:,}/{steps:,}  {text}")
-
-    yield draw

@@ -1,6 +1,5 @@
 """What this machine offers. It decides how many workers start, and never what they compute."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from tokenloom.config.resolved import resolve_batching
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
+from tokenloom.core.resources import count_cores, total_memory
 from tokenloom.models.family import activation_bytes, count_parameters
 
 _GPU_DRIVERS = ("nvidiactl", "dxg", "kfd")  # NVIDIA, WSL and ROCm.
@@ -28,7 +28,7 @@ def check_machine(config: TrainConfig) -> None:
             f"--workers {config.workers} needs a device for each, and there are {devices}. Or use --device cpu.",
         )
     else:
-        need, memory = worker_bytes(config), _memory()
+        need, memory = worker_bytes(config), total_memory()
         require(
             need <= memory,
             f"Training this model takes about {need / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
@@ -40,7 +40,9 @@ def choose_workers(config: TrainConfig) -> int:
     """As many as asked for, or as the cores or GPUs, the memory and the micro-batches allow."""
     assert config.threads
     micro_batches = resolve_batching(config).max_micro_batches
-    room = _count_accelerators(config.device) or min(_cores() // config.threads, 0.8 * _memory() / worker_bytes(config))
+    room = _count_accelerators(config.device) or min(
+        count_cores() // config.threads, 0.8 * total_memory() / worker_bytes(config)
+    )
     # Take the fewest workers that need as few accumulation steps: 3 finish 4 micro-batches no sooner than 2.
     accumulation_steps = ceil_div(micro_batches, max(1, int(room)))
     return config.workers or ceil_div(micro_batches, accumulation_steps)
@@ -69,22 +71,3 @@ def worker_bytes(config: TrainConfig) -> float:
     per_parameter = _BYTES_PER_FROZEN_PARAMETER if config.lora.rank else _BYTES_PER_PARAMETER
     activations = examples * activation_bytes(model, config.train.recompute)
     return _PROCESS_BYTES + per_parameter * count_parameters(model) + activations
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup("cpu.max")
-    return min(cores, ceil_div(*quota)) if len(quota) == 2 else cores
-
-
-def _memory() -> float:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
-    return min([total, *_cgroup("memory.max")])
-
-
-def _cgroup(name: str) -> list[int]:
-    """A container's limit. It is lower than what the machine itself reports."""
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # No such file, or "max" for no limit.
-        return []

@@ -103,9 +103,10 @@ def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> S
     return Start(task, origin, own, parent, lora, origin.settings.context if initial and origin else None)
 
 
-def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> PreparedRun:
+def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: bool = False) -> PreparedRun:
     check_extras(given.tracking)
     task, origin, own, parent, lora, initial_context = find_start(given, folder, overrides)
+    task = replace(task, dry=dry)
 
     def resolve_with(store_folder: Path) -> Task:
         stored = replace(task, folder=store_folder).with_store_choices()

@@ -1,0 +1,197 @@
+"""The frame cache: every frame of a camera, decoded once and prepared at the training size.
+
+    frames.json       the format's version
+    NAME.pixels       uint8 (rows, height, width, 3), with a row for each of the source's frames file
+    NAME.jsonl        a line for each episode that is decoded, with the checksum of its pixels
+
+NAME is a hash of the camera's settings and of its files' sizes and times. An episode whose pixels do not match its
+line is decoded again, which covers an interruption, a power cut and later damage alike.
+"""
+
+import contextlib
+import datetime
+import hashlib
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+
+from tokenloom.core.errors import DamagedError, InputError, require
+from tokenloom.core.fingerprints import fingerprint
+from tokenloom.core.progress import progress_bar
+from tokenloom.data.robot.cameras.clips import Clip, on_all_cores, refuse_broken
+from tokenloom.data.store import mapped
+from tokenloom.robot.modalities.images import is_black, prepare
+from tokenloom.robot.vision.record import Camera
+from tokenloom.robot.vision.resize import Pixels
+from tokenloom.storage.records import parse_record, read_record, write_record
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_RECORD = "frames.json"
+_SAMPLED_FRAMES = 2000
+_READ_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Track:
+    """One camera in all the episodes of one source."""
+
+    camera: Camera
+    clips: Sequence[Clip]
+
+    @cached_property
+    def name(self) -> str:
+        stamps = [(clip.count, clip.footage and clip.footage.stamp()) for clip in self.clips]
+        return fingerprint([asdict(replace(self.camera, name="")), self.clips[0].key, stamps])[:16]
+
+    @property
+    def frame_bytes(self) -> int:
+        return 3 * math.prod(self.camera.size)
+
+    @property
+    def size(self) -> int:
+        return self.frame_bytes * sum(clip.count for clip in self.clips)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A line of NAME.jsonl."""
+
+    first: int
+    """The row at which the episode begins."""
+    checksum: str
+    black: int
+    """How many of its frames are black."""
+
+
+def fill_cache(folder: Path, tracks: Sequence[Track], sampled: bool) -> list[list[Decoded | None]]:
+    """Decode what the cache lacks. Returns the line of each clip of each track.
+
+    If `sampled`, only a few episodes are decoded. The others have no line, and their pixels take no space on the disk.
+    """
+    _open_folder(folder)
+    lines = {track.name: _intact_lines(folder, track) for track in tracks}
+    wanted = {(t.name, c.first): (t, c) for t in tracks for c in (_sample(t.clips) if sampled else t.clips)}
+    if jobs := [job for (name, first), job in wanted.items() if first not in lines[name]]:
+        _make_room(folder, jobs)
+        for track, line in _decode_all(folder, jobs, sum(clip.count for _, clip in wanted.values())):
+            lines[track.name][line.first] = line
+            with (folder / f"{track.name}.jsonl").open("a", encoding="utf-8") as file:
+                file.write(f"\n{json.dumps(asdict(line))}")  # The break comes first, to end a line that a kill tore.
+    return [[lines[track.name].get(clip.first) for clip in track.clips] for track in tracks]
+
+
+def map_pixels(folder: Path, name: str, camera: Camera, rows: int) -> Pixels:
+    path, shape = folder / f"{name}.pixels", (rows, *camera.size, 3)
+    if not name.isalnum() or not path.is_file() or path.stat().st_size != math.prod(shape):
+        raise DamagedError(
+            f"{folder} lacks the frames of the camera {camera.name!r}. Give the run's `tokenloom train` command again, "
+            "which decodes them."
+        )
+    read_record(folder / _RECORD, "frames", VERSION)
+    return mapped(path, "u1", 1).reshape(shape)
+
+
+def read_lines(folder: Path, name: str) -> dict[int, Decoded]:
+    """The episodes that have been decoded, by their first rows."""
+    path, lines = folder / f"{name}.jsonl", {}
+    for text in path.read_bytes().splitlines() if path.is_file() else ():
+        with contextlib.suppress(ValueError):  # It is blank or torn.
+            line = parse_record(json.loads(text), Decoded, path)
+            lines[line.first] = line
+    return lines
+
+
+def prune_cache(folder: Path, names: Collection[str]) -> None:
+    """Delete the frames of other settings and of older files."""
+    for path in [*folder.glob("*.pixels"), *folder.glob("*.jsonl")]:
+        if path.stem not in names:
+            path.unlink()
+
+
+def _open_folder(folder: Path) -> None:
+    try:
+        read_record(folder / _RECORD, "frames", VERSION)
+    except DamagedError:
+        write_record(folder / _RECORD, "frames", VERSION, {})
+
+
+def _intact_lines(folder: Path, track: Track) -> dict[int, Decoded]:
+    path, lines = folder / f"{track.name}.pixels", read_lines(folder, track.name)
+
+    def checksum(clip: Clip) -> str:
+        hashed, size = hashlib.sha256(), clip.count * track.frame_bytes
+        with path.open("rb") as file:
+            file.seek(clip.first * track.frame_bytes)
+            for done in range(0, size, _READ_BYTES):
+                hashed.update(file.read(min(_READ_BYTES, size - done)))
+        return hashed.hexdigest()
+
+    clips = [clip for clip in track.clips if clip.first in lines and path.is_file()]
+    with on_all_cores(checksum, clips) as found:
+        return {c.first: lines[c.first] for c, own in zip(clips, found, strict=True) if own == lines[c.first].checksum}
+
+
+def _sample(clips: Sequence[Clip]) -> Sequence[Clip]:
+    """Evenly spread episodes, with about `_SAMPLED_FRAMES` in all."""
+    count = max(3, round(len(clips) * _SAMPLED_FRAMES / sum(clip.count for clip in clips)))
+    return [clips[n] for n in np.unique(np.linspace(0, len(clips) - 1, min(count, len(clips))).round().astype(int))]
+
+
+def _make_room(folder: Path, jobs: Sequence[tuple[Track, Clip]]) -> None:
+    needed, free = sum(track.frame_bytes * clip.count for track, clip in jobs), shutil.disk_usage(folder).free
+    require(
+        needed <= free,
+        f"The camera frames need {needed / 1e9:,.1f} GB in {folder}, and its disk has {free / 1e9:,.1f} GB free. "
+        "Give an --out on a larger disk, a smaller --vision.size, or fewer --data.cameras.",
+    )
+    for name, track in {track.name: track for track, _ in jobs}.items():
+        with (folder / f"{name}.pixels").open("ab") as file:
+            file.truncate(track.size)
+
+
+def _decode_all(folder: Path, jobs: Sequence[tuple[Track, Clip]], total: int) -> Iterator[tuple[Track, Decoded]]:
+    """Yield each clip's line once its pixels are written. Broken clips are refused after the others are done."""
+    done = before = total - sum(clip.count for _, clip in jobs)
+    log.info("Decoding camera frames." if not done else f"Decoding camera frames. {done:,} are in the cache already.")
+    results: list[Decoded | InputError] = []
+    began, stop = time.monotonic(), Event()
+    with contextlib.ExitStack() as stack:
+        draw = stack.enter_context(progress_bar("frame", total, done))
+        outcomes = stack.enter_context(on_all_cores(lambda job: _decode(folder, *job, stop), jobs))
+        stack.callback(stop.set)  # After Ctrl-C, the threads leave their episodes unfinished.
+        for (track, clip), outcome in zip(jobs, outcomes, strict=True):
+            results.append(outcome)
+            if isinstance(outcome, Decoded):
+                yield track, outcome
+            done += clip.count
+            rate = (done - before) / max(time.monotonic() - began, 1e-3)
+            draw(done, f"{rate:,.0f} frames/s  {datetime.timedelta(seconds=round((total - done) / rate))} left")
+    refuse_broken([clip for _, clip in jobs], results)
+
+
+def _decode(folder: Path, track: Track, clip: Clip, stop: Event) -> Decoded:
+    """The file is written and not mapped, so that memory stays small, and a full disk is an error and no crash."""
+    if clip.footage is None:
+        raise InputError("The episode has no such camera.")
+    hashed, black, previous = hashlib.sha256(), 0, None
+    with (folder / f"{track.name}.pixels").open("r+b") as file:
+        file.seek(clip.first * track.frame_bytes)
+        for frame in clip.footage.frames():
+            require(not stop.is_set(), "The decoding was interrupted.")
+            if frame is not previous:  # A slow camera's frame serves several rows.
+                pixels, previous = prepare(track.camera, frame), frame
+            file.write(pixels.data)
+            hashed.update(pixels.data)
+            black += is_black(pixels)
+    return Decoded(clip.first, hashed.hexdigest(), black)

@@ -1,0 +1,83 @@
+"""What cameras add to imitation learning: their checks, their automatic settings, and the start of their encoder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tokenloom.checkpoint.locate import Origin
+from tokenloom.config.train import TrainConfig
+from tokenloom.core.errors import require
+from tokenloom.core.settings import fill
+from tokenloom.data.robot.cameras.writer import CameraWriter
+from tokenloom.data.robot.dataset import RobotDataset
+from tokenloom.robot.record import PolicySummary
+from tokenloom.robot.vision.config import VisionConfig
+from tokenloom.robot.vision.fit import disagreements, with_choices
+from tokenloom.robot.vision.record import Vision
+from tokenloom.storage.records import parse_record
+
+if TYPE_CHECKING:
+    from tokenloom.models.policy import PolicyNetwork
+
+log = logging.getLogger(__name__)
+
+_PRETRAINED_FRAMES = 16  # A pretrained encoder keeps about 100 MB of activations for each frame of a micro-batch.
+
+
+def camera_writer(config: TrainConfig, origin: Origin | None, dry: bool, continues: bool) -> CameraWriter | None:
+    """None for a policy that has no cameras. Settings that contradict the weights in `origin` are refused."""
+    asked = any(source.cameras for source in config.data.sources)
+    known = parse_record(origin.assets["policy"], PolicySummary, origin.path).vision if origin else None
+    if origin and known:
+        changes = "; ".join(disagreements(known, config.vision))
+        require(
+            not changes,
+            f"These settings do not fit the weights of {origin.path}: {changes}. Undo that, or start afresh in a new "
+            "--out.",
+        )
+    elif origin:
+        require(not asked, f"{origin.path} was trained without cameras. To use them, start afresh in a new --out.")
+    if not (asked or known):
+        require(config.vision == VisionConfig(), "The vision settings are for cameras. Give --data.cameras all.")
+        return None
+    return CameraWriter(config.vision, known, dry, continues)
+
+
+def with_vision_choices(config: TrainConfig, vision: Vision | None) -> TrainConfig:
+    if vision is None:
+        return config
+    loop = config.train
+    if vision.architecture:
+        loop = fill(loop, micro_batch_size=max(1, _PRETRAINED_FRAMES // (len(vision.cameras) * vision.history)))
+    return replace(config, train=loop, vision=with_choices(config.vision, vision))
+
+
+def start_vision(network: PolicyNetwork, config: VisionConfig, loads_pretrained: bool) -> None:
+    """Make the image encoder ready to train, if there is one."""
+    if network.vision is None:
+        return
+    assert config.encoder and config.encoder_lr is not None and config.jitter is not None
+    if network.vision.is_pretrained and loads_pretrained:
+        from tokenloom.models.pretrained_vision import load_pretrained
+
+        load_pretrained(network.vision.backbones[0], config.encoder)
+    network.vision.jitter, network.backbone_lr = config.jitter, config.encoder_lr
+    if not config.encoder_lr:
+        network.vision.backbones.requires_grad_(False)
+
+
+def describe_cameras(dataset: RobotDataset) -> Iterator[str]:
+    """The launch's lines on the cameras. A policy that has none, though its data has, gets a warning."""
+    store, vision = dataset.store, dataset.processor.vision
+    if vision is None:
+        if keys := parse_record(store.record.get("cameras"), list[str], store.folder):
+            log.warning(f"The cameras ({', '.join(keys)}) are not used. --data.cameras all trains on them.")
+        return
+    size = sum(pixels.nbytes for own in dataset.pixels for pixels in own)
+    space = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+    yield f"Cameras: {vision.encoder} encoder, history {vision.history}; the frame cache takes {space} of disk space"
+    for camera in vision.cameras:
+        yield "         {}: {}x{}, seen at {}x{}".format(camera.name, *camera.stored, *camera.size)

@@ -291,6 +291,9 @@ def test_lerobot_cells_may_hold_only_a_path(tmp_path):
     before = first_footage(tmp_path).stamp()
     os.utime(tmp_path / "1.png", ns=(1, 1))
     assert first_footage(tmp_path).stamp() != before
+    (tmp_path / "1.png").unlink()
+    with pytest.raises(NoFootage, match=r"file-000\.parquet names '1\.png', but no folder above it holds that file"):
+        next(read_episodes(tmp_path)).images(CAMERA)
 
 
 @pytest.mark.parametrize("kind", ["struct", "jpeg", "lists", "floats"])
@@ -323,6 +326,16 @@ def test_a_row_group_of_many_episodes_is_not_read_again_for_each(tmp_path, monke
         episodes = list(read_episodes(tmp_path))[::-1]
         assert list(pool.map(lambda episode: numbers_in(episode.images(CAMERA)), episodes)) == expected[::-1]
     assert sum(read) < 2 * 1200
+
+
+@pytest.mark.parametrize("kind", ["struct", "jpeg", "lists"])
+def test_the_copy_of_a_row_group_follows_its_file(tmp_path, kind):
+    expected = write_lerobot(tmp_path, [3, 10], kind=kind)
+    change_rows(tmp_path / V3_DATA, lambda rows: rows[2::-1] + rows[:2:-1])  # Unsorted rows are read from a copy.
+    assert shown(tmp_path) == expected
+    cell = image_cells(painted([77]), kind)[0]
+    change_rows(tmp_path / V3_DATA, lambda rows: [row | {CAMERA: cell} for row in rows])
+    assert shown(tmp_path) == [[77] * 3, [77] * 10]
 
 
 @pytest.mark.parametrize("key", [ALOHA, "observations/cam_high"])

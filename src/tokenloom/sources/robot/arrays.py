@@ -68,7 +68,8 @@ def read_hdf5(path: Path, notes: Notes) -> Recordings:
                 notes.unused_key(item[1:], "HDF5 file")
         for group in groups:
             attributes = metadata | _read_attributes(group.attrs)
-            recording = _to_recording(f"{path}, {group.name[1:]}", datasets(group), locate, attributes)
+            name, arrays = f"{path}, {group.name[1:]}", datasets(group)
+            recording = _CameraFinder(name, arrays, locate).add_to(_slice_arrays(name, arrays, attributes, ...))
             split = _masked_split(group.name.rpartition("/")[2], members, notes)
             yield replace(recording, split=split, late_keys=libero_late_keys(recording))
 
@@ -165,7 +166,8 @@ def _split_episodes(
     """Split flat arrays into episodes: at `episode_ends`, or along the first axis of (B, T, D), or not at all."""
     arrays = {key.removeprefix("data/").removeprefix("meta/"): array for key, array in arrays.items()}
     ends = arrays.pop("episode_ends", None)
-    whole = _to_recording(name, arrays, locate, metadata)
+    cameras = _CameraFinder(name, arrays, locate)
+    whole = cameras.add_to(_slice_arrays(name, arrays, metadata, ...))
     action_keys = match_layout(whole, ACTIONS)
     shape: tuple[int, ...] = max((arrays[key].shape for key in action_keys or whole.series), key=len, default=())
     parts: Sequence[Any]
@@ -192,29 +194,28 @@ def _split_episodes(
             outcomes[key] = series.read()
         elif key not in divided:
             notes.unused_key(key, "file")
-    cameras = {key: locate(array) for key, array in divided.items() if key in whole.frames}
-    encoded = [key for key in cameras if _holds_encoded_images(name, divided[key])]
     for number, part in enumerate(parts):
         own = {**whole.metadata, **{key: flags[number] for key, flags in outcomes.items()}}
         recording = _slice_arrays(f"{name}, episode {number}", divided, own, part)
         outer, start = ((), part.start) if isinstance(part, slice) else ((part,), 0)
+        yield cameras.add_to(recording, outer, start)
+
+
+class _CameraFinder:
+    """Finds the cameras among arrays. It looks into each array once, however many episodes share it."""
+
+    def __init__(self, name: str, arrays: dict[str, Any], locate: Locate) -> None:
+        self._locate = cache(lambda key: locate(arrays[key]))
+        self._is_encoded = cache(lambda key: _holds_encoded_images(name, arrays[key]))
+
+    def add_to(self, recording: Recording, outer: tuple[int, ...] = (), start: int = 0) -> Recording:
+        """Return the recording with its cameras. `outer` and `start` place it in the arrays, as in `ArrayFrames`."""
         frames = {
-            key: ArrayFrames(cameras[key], outer, start, series.shape[0])
+            key: ArrayFrames(self._locate(key), outer, start, series.shape[0])
             for key, series in recording.series.items()
-            if key in cameras and (is_camera(key, series) or key in encoded)
+            if is_camera(key, series) or self._is_encoded(key)
         }
-        yield replace(recording, frames=frames)
-
-
-def _to_recording(name: str, arrays: dict[str, Any], locate: Locate, metadata: dict[str, Any]) -> Recording:
-    """Build a recording from whole arrays, and find its cameras."""
-    recording = _slice_arrays(name, arrays, metadata, ...)
-    frames = {
-        key: ArrayFrames(locate(arrays[key]), (), 0, series.shape[0])
-        for key, series in recording.series.items()
-        if is_camera(key, series) or _holds_encoded_images(name, arrays[key])
-    }
-    return replace(recording, frames=frames)
+        return replace(recording, frames=frames)
 
 
 def _holds_encoded_images(name: str, array: Any) -> bool:

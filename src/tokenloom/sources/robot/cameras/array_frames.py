@@ -1,15 +1,12 @@
 """Read frames from an array in HDF5, zarr, npy or npz: raw pixels, or an encoded image in each row."""
 
 import math
-import mmap
 import shutil
-import tempfile
-import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
 from typing import IO, Any
@@ -23,14 +20,15 @@ from tokenloom.sources.robot.cameras.footage import (
     NoFootage,
     NotPictures,
     Pictures,
+    StoredFrames,
     pair_by_number,
     stamp_files,
 )
 from tokenloom.sources.robot.cameras.pixels import decode_image, float_scale, raw_size, raw_to_rgb
+from tokenloom.sources.robot.cameras.temporary_copies import map_copy
 
 _BLOCK_BYTES = 1 << 23
 _MAX_BLOCK_BYTES = 1 << 28
-_UNPACK_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,7 @@ class StoredArray:
                 require(not has_pickle_codec(array), f"{self} holds pickled objects. Save plain numbers instead.")
                 yield array
             elif self.kind == "npz" and is_far:
-                with _UNPACK_LOCK:
-                    unpacked = _unpack(self, stamp_files([self.path]))
-                # Each map of the file has its own position, so threads can share the file.
-                yield _NpyStream(self, stack.enter_context(mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ)))
+                yield _NpyStream(self, stack.enter_context(map_copy(self.path, _unpack, self)))
             elif self.kind == "npz":
                 archive = stack.enter_context(zipfile.ZipFile(self.path))
                 yield _NpyStream(self, stack.enter_context(archive.open(self.key)))
@@ -85,19 +80,15 @@ class StoredArray:
                 yield np.load(self.path, mmap_mode="r")
 
 
-@lru_cache(maxsize=8)
-def _unpack(array: StoredArray, stamp: str) -> IO[bytes]:
-    """Copy an array out of an archive, which can be read only from its start, once for all of its episodes."""
-    unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+def _unpack(array: StoredArray, copy: IO[bytes]) -> None:
+    """Copy an array out of an `.npz` archive, which can be read only from its start."""
     with zipfile.ZipFile(array.path) as archive, archive.open(array.key) as stream:
         check_decompressed_size(array, archive.getinfo(array.key).file_size, array.path.stat().st_size)
-        shutil.copyfileobj(stream, unpacked)
-    unpacked.flush()
-    return unpacked
+        shutil.copyfileobj(stream, copy)
 
 
 @dataclass(frozen=True)
-class ArrayFrames:
+class ArrayFrames(StoredFrames):
     """The frames of one episode: `array[(*outer, start + n)]` for each `n` below `count`."""
 
     array: StoredArray
@@ -112,8 +103,7 @@ class ArrayFrames:
         with self.array.open() as array:
             if not self._is_encoded(array):
                 return self._layout(array)[0]
-        (first,) = self.read(np.arange(1))
-        return first.shape[0], first.shape[1]
+        return super().size()
 
     def pair(self, rows: int) -> tuple[Indices, None]:
         return pair_by_number(self.array, self.count, rows)

@@ -42,7 +42,9 @@ class StoredFrames(Protocol):
         """Return a text without absolute paths that changes when the frames may have changed."""
 
     def size(self) -> tuple[int, int]:
-        """Return the height and width of the first frame."""
+        """Return the height and width of the first frame. Unless a header tells them, it is decoded."""
+        (first,) = self.read(np.arange(1))
+        return first.shape[0], first.shape[1]
 
     def pair(self, rows: int) -> tuple[Indices, str | None]:
         """Return the number of each row's frame, which never decreases, and the phrase for `Probe.pairing`."""
@@ -88,7 +90,7 @@ class Footage:
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class Unreadable(StoredFrames):
     """A camera whose frames are known to be unreadable. That is an error only if they are asked for."""
 
     problem: str
@@ -96,9 +98,6 @@ class Unreadable:
 
     def stamp(self) -> str:
         return "unreadable"
-
-    def size(self) -> tuple[int, int]:
-        raise self.error(self.problem)
 
     def pair(self, rows: int) -> tuple[Indices, str | None]:
         raise self.error(self.problem)

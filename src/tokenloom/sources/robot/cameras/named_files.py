@@ -5,10 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from tokenloom.sources.io.streams import blame_file
-from tokenloom.sources.robot.cameras.footage import Indices, NoFootage, Picture, Pictures, pair_by_number, stamp_files
+from tokenloom.sources.robot.cameras.footage import (
+    Indices,
+    NoFootage,
+    Picture,
+    Pictures,
+    StoredFrames,
+    pair_by_number,
+    stamp_files,
+)
 from tokenloom.sources.robot.cameras.pixels import decode_image
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
@@ -40,7 +46,7 @@ def _search(source: Path, name: object) -> Path | None:
 
 
 @dataclass(frozen=True)
-class ImageFiles:
+class ImageFiles(StoredFrames):
     """A column of a table or a JSON file that names an image file for each frame."""
 
     source: Path
@@ -52,8 +58,7 @@ class ImageFiles:
     def size(self) -> tuple[int, int]:
         for name in self.names:
             find_named(self.source, name)
-        (first,) = self.read(np.arange(1))
-        return first.shape[0], first.shape[1]
+        return super().size()
 
     def pair(self, rows: int) -> tuple[Indices, None]:
         return pair_by_number(f"The list of images in {self.source}", len(self.names), rows)

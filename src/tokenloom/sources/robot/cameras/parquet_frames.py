@@ -1,17 +1,13 @@
 """Read frames from a Parquet column: encoded images, paths of image files, or nested lists of pixels."""
 
 import hashlib
-import tempfile
-import threading
-import weakref
-from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import groupby
+from functools import cached_property
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,15 +19,15 @@ from tokenloom.sources.robot.cameras.footage import (
     NotPictures,
     Picture,
     Pictures,
+    StoredFrames,
     pair_by_number,
-    stamp_files,
 )
 from tokenloom.sources.robot.cameras.named_files import read_named, stamp_named
 from tokenloom.sources.robot.cameras.pixels import decode_image, float_scale, raw_size, raw_to_rgb
+from tokenloom.sources.robot.cameras.temporary_copies import map_copy
 
 _BATCH_ROWS = 8
 _SKIPPED_ROWS = 128
-_SPILL_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -75,9 +71,7 @@ class ParquetColumn:
                 if wanted == sorted(wanted) and wanted[-1] < 2 * len(wanted) + _SKIPPED_ROWS:
                     yield from self._stream(file, group, wanted)
                 else:
-                    with _SPILL_LOCK:
-                        spill = _spill(self, stamp_files([self.path]), group)
-                    yield from spill.cells(wanted)
+                    yield from self._read_copy(group, wanted)
 
     def _stream(self, file: Any, group: int, rows: list[int]) -> Iterator[Any]:
         batches = self.batches(file, group)
@@ -87,6 +81,12 @@ class ParquetColumn:
                 start += len(batch)
                 batch = next(batches)
             yield batch.slice(row - start, 1)
+
+    def _read_copy(self, group: int, rows: list[int]) -> Iterator[Any]:
+        import pyarrow.ipc
+
+        copy = pyarrow.ipc.open_file(pyarrow.py_buffer(map_copy(self.path, _copy_row_group, self, group)))
+        return (copy.get_batch(row).column(0) for row in rows)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -126,40 +126,20 @@ class ParquetColumn:
         )
 
 
-class _Spill:
-    """A row group's column in a temporary Arrow file, where each of its many episodes can be read directly."""
+def _copy_row_group(column: ParquetColumn, group: int, copy: IO[bytes]) -> None:
+    """Write a row group's column as an Arrow file with a batch for each row, so that any row can be read directly."""
+    import pyarrow.ipc
 
-    def __init__(self, column: ParquetColumn, group: int) -> None:
-        import pyarrow.ipc
-
-        self._lock, self._starts = threading.Lock(), [0]
-        temporary = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, temporary.close)
-        with column.open() as file:
-            writer = None
-            for cells in column.batches(file, group):
-                batch = pyarrow.record_batch({"cells": cells})
-                writer = writer or pyarrow.ipc.new_file(temporary, batch.schema)
-                writer.write_batch(batch)
-                self._starts.append(self._starts[-1] + len(batch))
-            assert writer is not None
-            writer.close()
-        self._reader = pyarrow.ipc.open_file(temporary)
-
-    def cells(self, rows: list[int]) -> Iterator[Any]:
-        for number, own in groupby(rows, lambda row: bisect_right(self._starts, row) - 1):
-            with self._lock:
-                batch = self._reader.get_batch(number).column(0)
-            yield from (batch.slice(row - self._starts[number], 1) for row in own)
-
-
-@lru_cache(maxsize=8)
-def _spill(column: ParquetColumn, stamp: str, group: int) -> _Spill:
-    return _Spill(column, group)
+    with column.open() as file:
+        tables = (pyarrow.table({"cells": cells}) for cells in column.batches(file, group))
+        first = next(tables)
+        with pyarrow.ipc.new_file(copy, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table, max_chunksize=1)
 
 
 @dataclass(frozen=True)
-class ParquetFrames:
+class ParquetFrames(StoredFrames):
     """The frames of one episode: a cell in each of `rows`, or the list in its only row."""
 
     column: ParquetColumn
@@ -168,10 +148,6 @@ class ParquetFrames:
 
     def stamp(self) -> str:
         return f"{self.column.stamp} {hashlib.sha256(self.rows.tobytes()).hexdigest()}"
-
-    def size(self) -> tuple[int, int]:
-        (first,) = self.read(np.arange(1))
-        return first.shape[0], first.shape[1]
 
     def pair(self, rows: int) -> tuple[Indices, None]:
         return pair_by_number(self.column, self.count, rows)

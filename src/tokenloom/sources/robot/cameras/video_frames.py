@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.sources.robot.cameras.footage import Indices, Pictures, stamp_files
+from tokenloom.sources.robot.cameras.footage import Indices, Pictures, StoredFrames, stamp_files
 from tokenloom.sources.robot.cameras.pairing import Seconds, pair_by_stride, pair_by_time
 from tokenloom.sources.robot.cameras.video import VideoIndex, decode_video, index_video
 
@@ -23,7 +23,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class VideoFrames:
+class VideoFrames(StoredFrames):
     """A video with what is known of the times of the episode's rows."""
 
     find: Callable[[], Path]  # It searches for the file, and raises `NoFootage` if there is none.

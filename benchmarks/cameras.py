@@ -75,20 +75,20 @@ def build_cache(root):
     from tokenloom.actions import read_episodes
     from tokenloom.data.robot.cameras.cache import Track, fill_cache
     from tokenloom.data.robot.cameras.choice import probe_cameras
-    from tokenloom.data.robot.cameras.clips import clips_of
+    from tokenloom.data.robot.cameras.clips import Outline, clips_of
     from tokenloom.robot.vision.config import VisionConfig
     from tokenloom.robot.vision.fit import fit_vision
     from tokenloom.robot.vision.resize import resize
     from tokenloom.sources.io.notes import Notes
 
-    episodes = list(read_episodes(root))
+    episodes = list(map(Outline.of, read_episodes(root)))
     resize(np.zeros((2, 2, 3), np.uint8), 1, 1)  # Starting numba is not timed, as a policy's launch does that anyway.
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
         (camera,) = fit_vision(VisionConfig(), probe_cameras(episodes, [CAMERA], False, Notes()), None).cameras
         fill_cache(Path(scratch), [Track(camera, clips_of(episodes, CAMERA))], sampled=False)
         seconds = time.perf_counter() - start
-    print(json.dumps({"frames": sum(len(episode.actions) for episode in episodes), "seconds": seconds}))
+    print(json.dumps({"frames": sum(episode.count for episode in episodes), "seconds": seconds}))
 
 
 def in_fresh_process(function, root):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from tokenloom import InputError, evaluate, load, train
 from tokenloom.core.toml import to_toml
+from tokenloom.data.robot.cameras.choice import choose_keys
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.models.vision import SpatialSoftmax
@@ -122,7 +123,7 @@ def test_a_text_model_is_no_encoder(views, tmp_path):
         train(seeing(tmp_path / "run", views, {"vision.encoder": str(tmp_path / "gpt2")}))
 
 
-def test_fine_tuning_inherits_the_cameras(skilled_run, tmp_path):
+def test_fine_tuning_inherits_the_cameras(skilled_run, tmp_path, caplog):
     new = {"init": str(skilled_run), "model": {"layers": 1, "width": 32, "heads": None}, "robot.tolerance": []}
     same, renamed = write_views(tmp_path / "same.npz", keys=("spare", "top_image")), tmp_path / "renamed.npz"
     train(tiny_policy(tmp_path / "a", same, new))
@@ -133,10 +134,30 @@ def test_fine_tuning_inherits_the_cameras(skilled_run, tmp_path):
     write_views(renamed, keys=("ceiling",))
     with pytest.raises(InputError, match=r"Name a key for each of the policy's, in its order, with --data\.cameras"):
         train(tiny_policy(tmp_path / "b", renamed, new))
-    train(tiny_policy(tmp_path / "b", renamed, new | {"data.cameras": "ceiling", "vision.rotate": 180}))
-    assert load(tmp_path / "b").cameras == {"ceiling": load(skilled_run).cameras["images/top"] | {"rotate": 180}}
+    train(tiny_policy(tmp_path / "b", renamed, new | {"data.cameras": "ceiling", "vision.rotate": 90}))
+    turned = {"rotate": 90, "recorded": [64, 48], "size": [32, 24]}
+    assert load(tmp_path / "b").cameras == {"ceiling": load(skilled_run).cameras["images/top"] | turned}
+    assert "'ceiling', is taken for the policy's 'images/top'" in caplog.text
+    assert evaluate(skilled_run, renamed, cameras="ceiling").loss == evaluate(skilled_run, same).loss
     with pytest.raises(InputError, match=r"vision\.keypoints: 8 -> 9"):
         train(tiny_policy(tmp_path / "c", same, new | {"vision.keypoints": 9}))
+
+
+def test_cameras_are_never_paired_against_their_names():
+    policy = ["top", "wrist"]
+    assert choose_keys("set", ["wrist_rgb", "zed"], ["zed", "wrist_rgb"], policy) == ["zed", "wrist_rgb"]
+    assert choose_keys("set", ["top", "wrist"], ["wrist", "top"], policy) == policy
+    for asked in (["*"], ["all"], ["wrist", "zed"]):
+        with pytest.raises(InputError, match="in its order"):
+            choose_keys("set", ["wrist_rgb", "zed"], asked, policy)
+
+
+def test_files_of_one_size_and_time_do_not_share_their_frames(tmp_path):
+    paths = [write_views(tmp_path / f"{seed}.npz", seed=seed) for seed in (0, 1)]
+    for path in paths:
+        os.utime(path, (1, 1))
+    train(seeing(tmp_path / "run", None, {"data.mix": [{"path": str(path)} for path in paths]}))
+    assert not np.array_equal(*RobotDataset(Store.open(tmp_path / "run/data"), "train").pixels)
 
 
 def write_misleading(original, path):

@@ -38,9 +38,9 @@ def decoded(monkeypatch):
     """The clips that are decoded, as they are."""
     clips, decode = [], cache._decode
 
-    def counted(folder, track, clip, stop):
+    def counted(track, clip):
         clips.append((clip.key, clip.first))
-        return decode(folder, track, clip, stop)
+        yield from decode(track, clip)
 
     monkeypatch.setattr(cache, "_decode", counted)
     return clips
@@ -96,6 +96,10 @@ def test_a_resume_decodes_only_what_is_lost_or_damaged(videos, tmp_path, decoded
     flip_byte(next(run.glob("frames/*.pixels")), 0)
     train(seeing(run, tmp_path / "moved", QUICK | {"stop_at": 3}))
     assert [first for _, first in decoded] == [0]
+    for pixels in run.glob("frames/*.pixels"):
+        pixels.write_bytes(bytes(pixels.stat().st_size))
+    with pytest.raises(InputError, match="has damaged frames of"):
+        evaluate(run)
     shutil.rmtree(run / "frames")
     with pytest.raises(InputError, match="`tokenloom train` command again"):
         evaluate(run)
@@ -106,10 +110,10 @@ def test_a_resume_decodes_only_what_is_lost_or_damaged(videos, tmp_path, decoded
 def test_an_interrupted_decode_goes_on_where_it_stopped(videos, tmp_path, decoded, monkeypatch):
     decode = cache._decode
 
-    def interrupted(folder, track, clip, stop):
+    def interrupted(track, clip):
         if clip.key == WRIST and clip.first:
             raise KeyboardInterrupt
-        return decode(folder, track, clip, stop)
+        yield from decode(track, clip)
 
     (run := tmp_path / "run").mkdir()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -127,17 +131,32 @@ def test_an_interrupted_decode_goes_on_where_it_stopped(videos, tmp_path, decode
     assert outcome(run) == outcome(tmp_path / "whole")
 
 
-def test_a_copied_video_is_the_same_data_and_a_changed_one_is_not(videos, tmp_path):
+def test_a_copied_video_is_the_same_data_and_a_changed_one_is_not(videos, tmp_path, decoded):
     run, video = tmp_path / "run", video_of(videos, 1)
     train(seeing(run, videos, QUICK | {"stop_at": 1}))
     os.utime(video, (1, 1))
+    decoded.clear()
     train(seeing(run, videos, QUICK | {"stop_at": 2}))
-    assert len(list(run.glob("frames/*.pixels"))) == 2
+    assert len(list(run.glob("frames/*.pixels"))) == 2 and decoded == [(CAMERA, 14)]
+    with pytest.raises(InputError, match="trained with another size, crop"):
+        train(seeing(run, videos, QUICK | {"vision.size": 20}))
+    assert len(decoded) == 1
     before = contents(run / "frames") | contents(run / "data")
     write_video(video, painted(np.arange(500, 509)))
     with pytest.raises(InputError, match="the data has changed"):
         train(seeing(run, videos, QUICK))
     assert before.items() <= contents(run).items()
+
+
+def test_leaving_an_episode_out_does_not_decode_the_others_again(videos, tmp_path, decoded):
+    (run := tmp_path / "run").mkdir()
+    with pytest.raises(InputError, match="context must be at least"):
+        train(seeing(run, videos, QUICK | {"model.context": 2}))
+    decoded.clear()
+    train(seeing(run, videos, QUICK | {"data.exclude_episodes": [0]}))
+    assert decoded == [] and len(list(run.glob("frames/*.pixels"))) == 2
+    train(seeing(tmp_path / "whole", videos, QUICK | {"data.exclude_episodes": [0]}))
+    assert outcome(run) == outcome(tmp_path / "whole")
 
 
 def test_broken_videos_are_all_named_with_their_episodes(videos, tmp_path):

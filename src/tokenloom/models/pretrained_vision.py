@@ -24,11 +24,12 @@ class PretrainedBackbone(Backbone):
             config = transformers.AutoConfig.for_model(**json.loads(architecture))
             self.model = transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
             self._patch = 0 if hasattr(config, "hidden_sizes") else config.patch_size
-            self.channels = config.hidden_size if self._patch else config.hidden_sizes[-1]
-        except Exception as error:  # Each architecture checks its settings in a way of its own.
-            raise InputError(f"transformers cannot build this vision.encoder: {error!s:.300}") from error
-        can_interpolate = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self._options = {"interpolate_pos_encoding": True} if can_interpolate else {}
+            can_interpolate = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+            self._options = {"interpolate_pos_encoding": True} if can_interpolate else {}
+            with torch.no_grad():
+                _, self.channels, _, _ = self.eval()(torch.zeros(1, 3, 64, 96)).shape
+        except Exception as error:  # Each architecture fails in a way of its own.
+            raise InputError(f"This vision.encoder gives no feature map of a frame: {error!s:.300}") from error
         for name, parameter in self.model.named_parameters():
             if "position_embedding" in name:  # The gradient of their interpolation is not deterministic on a GPU.
                 parameter.requires_grad_(False)
@@ -43,7 +44,6 @@ class PretrainedBackbone(Backbone):
         rows, columns = (math.ceil(side / self._patch) for side in x.shape[2:])
         x = F.pad(x, (0, columns * self._patch - x.shape[3], 0, rows * self._patch - x.shape[2]))  # To whole patches.
         tokens = self.model(pixel_values=x, **self._options).last_hidden_state
-        require(tokens.shape[1] >= rows * columns, "vision.encoder must give a token for each patch, or a feature map.")
         # A class token and registers come before the patches.
         return tokens[:, -rows * columns :].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _LUMA = (0.299, 0.587, 0.114)
+_EVALUATED_FRAMES = 32
 
 
 class Vision(Protocol):
@@ -100,8 +101,10 @@ class VisionEncoder(nn.Module):
         """From each camera's uint8 frames (B, F, H, W, 3) to all their keypoints (B, `width`)."""
         keypoints = []
         for number, (frames, pool) in enumerate(zip(images, self.pools, strict=True)):
-            features = self.backbones[number % len(self.backbones)](self._normalized(frames))
-            keypoints.append(pool(features).view(len(frames), -1))
+            backbone, normalized = self.backbones[number % len(self.backbones)], self._normalized(frames)
+            # Evaluation's batches are sized for tokens, and would be too large for a pretrained backbone.
+            parts = [normalized] if torch.is_grad_enabled() else normalized.split(_EVALUATED_FRAMES)
+            keypoints.append(torch.cat([pool(backbone(part)) for part in parts]).view(len(frames), -1))
         return torch.cat(keypoints, dim=1)
 
     def _normalized(self, frames: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Imitation(Task):
         policy = fill(config.policy, prompt_start=config.data.trim_idle)
         processor = self._inherited_processor(origin) if origin else policy
         keeps_behaviour = origin and self.continues and _is_older(origin)
-        cameras = camera_writer(config, origin, dry=self.dry, continues=self.continues)
+        cameras = camera_writer(self, origin, self.continues)
         return EpisodeWriter(config.data, config.robot, processor, self.trains and not keeps_behaviour, cameras)
 
     def write_store(self, origin: Origin | None, accept: Callable[[Store], object] | None = None) -> None:
@@ -221,6 +221,7 @@ class Imitation(Task):
         return Policy(ActionSampler.load(found, device, processor), options.get("robot"), options.get("cameras"))
 
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
+        from tokenloom.data.robot.cameras.stored import verify_pixels
         from tokenloom.data.robot.dataset import RobotDataset
         from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.tasks.objectives import summed_loss
@@ -231,6 +232,7 @@ class Imitation(Task):
         require(not (others and self.config.data.sources), "A policy of several robots is evaluated on its own split.")
         replace(self, config=replace(self.config, robot=robot.asked), trains=False).open_for_evaluation(found.folder)
         examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
+        verify_pixels(examples)
         loss = summed_loss(sampler.network, examples, int(examples.lengths.max()), device) / tokens
         predictions = predict_evenly(sampler, examples, _EVALUATED_CHUNKS)
         errors, joints = chunk_errors(predictions, sampler.processor), joint_errors(predictions, sampler.processor)
@@ -243,10 +245,12 @@ class Imitation(Task):
         require(found.folder, "The run's checkpoint.test names weights without a policy's processor.")
         self.open_for_evaluation(None)
 
+        from tokenloom.data.robot.cameras.stored import verify_pixels
         from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.models.build import pick_device
         from tokenloom.tasks.policy_eval import episode_plots
 
+        verify_pixels(self._datasets.validation)
         return episode_plots(ActionSampler.load(found, pick_device("cpu")), self._datasets.validation)
 
     @classmethod

@@ -15,9 +15,10 @@ from tokenloom.data.robot.cameras.writer import CameraWriter
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.robot.record import PolicySummary
 from tokenloom.robot.vision.config import VisionConfig
-from tokenloom.robot.vision.fit import disagreements, with_choices
+from tokenloom.robot.vision.fit import disagreements, with_camera_settings, with_choices
 from tokenloom.robot.vision.record import Vision
 from tokenloom.storage.records import parse_record
+from tokenloom.tasks.base import Task
 
 if TYPE_CHECKING:
     from tokenloom.models.policy import PolicyNetwork
@@ -27,8 +28,9 @@ log = logging.getLogger(__name__)
 _PRETRAINED_FRAMES = 16  # A pretrained encoder keeps about 100 MB of activations for each frame of a micro-batch.
 
 
-def camera_writer(config: TrainConfig, origin: Origin | None, dry: bool, continues: bool) -> CameraWriter | None:
+def camera_writer(task: Task, origin: Origin | None, continues: bool) -> CameraWriter | None:
     """None for a policy that has no cameras. Settings that contradict the weights in `origin` are refused."""
+    config = task.config
     asked = any(source.cameras for source in config.data.sources)
     known = parse_record(origin.assets["policy"], PolicySummary, origin.path).vision if origin else None
     if origin and known:
@@ -38,12 +40,17 @@ def camera_writer(config: TrainConfig, origin: Origin | None, dry: bool, continu
             f"These settings do not fit the weights of {origin.path}: {changes}. Undo that, or start afresh in a new "
             "--out.",
         )
+        require(
+            not continues or with_camera_settings(known, config.vision) == known,
+            f"{origin.path} was trained with another size, crop, rotation, flip or channel order of its cameras. Undo "
+            f"that to go on, or fine-tune with the change: --init {origin.path} --out NEW_FOLDER",
+        )
     elif origin:
         require(not asked, f"{origin.path} was trained without cameras. To use them, start afresh in a new --out.")
     if not (asked or known):
         require(config.vision == VisionConfig(), "The vision settings are for cameras. Give --data.cameras all.")
         return None
-    return CameraWriter(config.vision, known, dry, continues)
+    return CameraWriter(config.vision, known, task.dry, resumes=continues and task.folder.exists())
 
 
 def with_vision_choices(config: TrainConfig, vision: Vision | None) -> TrainConfig:

@@ -20,6 +20,8 @@ class DataFlags:
     """The keys or columns that hold a robot's actions, or glob patterns of them. Default: as in training."""
     states: tuple[str, ...] = ()
     """The keys or columns that hold a robot's states, or glob patterns of them. Default: as in training."""
+    cameras: tuple[str, ...] = ()
+    """The key of each of a policy's cameras, in its order. Default: they are matched by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,7 @@ def run(arguments: Arguments) -> None:
         encoding=data.encoding,
         actions=data.actions,
         states=data.states,
+        cameras=data.cameras,
         rule=arguments.rule,
         device=arguments.device,
     )

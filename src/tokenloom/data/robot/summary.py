@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.core.printable import printable
 from tokenloom.core.settings import to_dict
 from tokenloom.data.preview import Curve, JointPlot, Preview
-from tokenloom.data.robot.cameras.stills import film_strips
+from tokenloom.data.robot.cameras.stored import film_strips
 from tokenloom.data.robot.dataset import RobotDataset, SourceFiles
 from tokenloom.data.robot.table import EpisodeRow, episode_rows
 from tokenloom.data.store import Store

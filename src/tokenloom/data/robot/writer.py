@@ -15,7 +15,7 @@ from tokenloom.core.errors import require, suggest
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.settings import fill, to_dict
 from tokenloom.data.config import DataConfig
-from tokenloom.data.robot.cameras.choice import camera_keys
+from tokenloom.data.robot.cameras.clips import Outline
 from tokenloom.data.robot.cameras.writer import CameraWriter
 from tokenloom.data.robot.findings import diagnosis, note_episodes, note_robot
 from tokenloom.data.robot.sources import Source, SourceReader, copy_frames, digest, with_splits
@@ -84,7 +84,7 @@ class EpisodeWriter(StoreWriter):
         reader = SourceReader(self._data, self._robot, self._known)
         if bool(self._cameras) != ("pixels" in store.record):
             return False
-        recorded: list[list[Episode]] = [[] for _ in reader.sources]
+        recorded: list[list[Outline]] = [[] for _ in reader.sources]
         inputs = [digest(_outlined(episodes, own)) for (_, episodes), own in zip(reader, recorded, strict=True)]
         if store.record.get("inputs") == inputs:
             return self._cameras is None or self._cameras.is_current(store, reader.sources, recorded)
@@ -103,7 +103,8 @@ class EpisodeWriter(StoreWriter):
         sources, inputs = reader.sources, list(map(digest, recorded))
         recorded = [with_splits(source, own, self._share) for source, own in zip(sources, recorded, strict=True)]
         names = _robot_names([source.robot for source in sources], recorded)
-        vision, tracks = self._cameras.choose(sources, recorded) if self._cameras else (None, [])
+        outlines = [list(map(Outline.of, own)) for own in recorded]
+        vision, tracks = self._cameras.choose(sources, outlines) if self._cameras else (None, [])
         prepared = [
             self._prepare(folder / f"{n}.frames", source, recorded[n], self._known_robot(names[n]))
             for n, source in enumerate(sources)
@@ -126,7 +127,7 @@ class EpisodeWriter(StoreWriter):
             "sources": counts,
             "inputs": inputs,
             "translator": _binding(processor),
-            "cameras": camera_keys([episode for episodes in recorded for episode in episodes]),
+            "cameras": sorted({camera for episodes in recorded for episode in episodes for camera in episode.cameras}),
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
             "diagnoses": [diagnosis(robot, names, recorded) for robot in processor.robots if robot.name in names],
@@ -192,10 +193,10 @@ def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:
     return values
 
 
-def _outlined(episodes: Iterable[Episode], outlines: list[Episode]) -> Iterator[Episode]:
-    """Pass the episodes on, and keep each in `outlines` without its columns."""
+def _outlined(episodes: Iterable[Episode], outlines: list[Outline]) -> Iterator[Episode]:
+    """Pass the episodes on, and add each one's outline to `outlines`."""
     for episode in episodes:
-        outlines.append(replace(episode, actions=np.empty((len(episode.actions), 0)), states=None))
+        outlines.append(Outline.of(episode))
         yield episode
 
 

@@ -10,7 +10,7 @@ from tokenloom.actions.inputs import as_array, depth
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.robot.modalities.images import prepare
 from tokenloom.robot.vision.names import matching_keys, short_name
-from tokenloom.robot.vision.record import Camera, Vision
+from tokenloom.robot.vision.record import SAME_ASPECT, Camera, Vision
 from tokenloom.robot.vision.resize import Pixels
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,6 @@ _MAX_SIDE = 8192
 _MAX_NESTING = 4
 _MAX_WARNINGS = 100
 _CHANNELS = (3, 4, 1)
-_SAME_ASPECT = 0.03
 
 
 def find_images(observation: Any, prefix: str = "") -> dict[str, Any]:
@@ -88,7 +87,7 @@ class CameraReader:
         bars = frame[: max(0, top - 1)], frame[top + kept[0] + 1 :], frame[:, : max(0, left - 1)]
         if not any(bar.any() for bar in (*bars, frame[:, left + kept[1] + 1 :])) and max(top, left) > 1:
             return frame[top : top + kept[0], left : left + kept[1]]
-        if 2 * max(top / frame.shape[0], left / frame.shape[1]) > _SAME_ASPECT:
+        if 2 * max(top / frame.shape[0], left / frame.shape[1]) > SAME_ASPECT:
             self._warn(
                 f"The camera {camera.name!r} was recorded at {height}x{width}, and its image of {frame.shape[0]}x"
                 f"{frame.shape[1]} is stretched to match. That is right only if it shows the same field of view."

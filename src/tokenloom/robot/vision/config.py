@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenloom.core.errors import require, require_integer
-from tokenloom.core.resume_rules import fixed, permanent
+from tokenloom.core.resume_rules import by_content, fixed, permanent
 
 SMALL_ENCODER = "small"
 MAX_FRAME_HISTORY = 1024
@@ -15,17 +15,17 @@ class VisionConfig:
     """How a policy sees the cameras of data.cameras. A setting for each camera takes a value for all of them,
     CAMERA=VALUE for one, or both."""
 
-    size: tuple[int | str, ...] | None = fixed(None, automatic=True)
+    size: tuple[int | str, ...] | None = by_content(None, automatic=True)
     """The size that each camera's frames are resized to, in pixels: the shorter side, or HEIGHTxWIDTH. Default: 96, or
     224 for a pretrained encoder, and no more than is recorded."""
-    crop: tuple[str, ...] | None = fixed(None, automatic=True)
+    crop: tuple[str, ...] | None = by_content(None, automatic=True)
     """The part of each camera's frames to keep, as LEFT,TOP,RIGHT,BOTTOM in recorded pixels, after rotating and
     flipping. Default: all."""
-    rotate: tuple[int | str, ...] | None = fixed(None, automatic=True)
+    rotate: tuple[int | str, ...] | None = by_content(None, automatic=True)
     """The degrees by which each camera's frames are turned clockwise: 0, 90, 180 or 270. Default: 0."""
-    flip: tuple[str, ...] | None = fixed(None, automatic=True)
+    flip: tuple[str, ...] | None = by_content(None, automatic=True)
     """How each camera's frames are mirrored after rotating: none, vertical or horizontal. Default: none."""
-    channels: tuple[str, ...] | None = fixed(None, automatic=True)
+    channels: tuple[str, ...] | None = by_content(None, automatic=True)
     """The channel order in which each camera was recorded: rgb or bgr. Default: rgb."""
     history: int | None = permanent(None, automatic=True)
     """How many frames of each camera the policy sees, the present one included. Default: 1."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from tokenloom.core.errors import InputError, import_extra, require, suggest
@@ -12,7 +13,7 @@ from tokenloom.core.settings import convert, fill
 from tokenloom.robot.vision.config import SMALL_ENCODER, VisionConfig
 from tokenloom.robot.vision.names import matching_keys
 from tokenloom.robot.vision.record import MIN_SIDE, Camera, Vision
-from tokenloom.storage.hub import fetch_file, find_file, pin
+from tokenloom.storage.hub import fetch_file, find_file, pin, split_revision
 from tokenloom.storage.records import read_json
 
 _PER_CAMERA = ("size", "crop", "rotate", "flip", "channels")
@@ -42,22 +43,31 @@ def fit_vision(config: VisionConfig, stored: Mapping[str, tuple[int, int]], know
     return vision if encoder == SMALL_ENCODER else _with_pretrained(vision)
 
 
+def with_camera_settings(vision: Vision, config: VisionConfig) -> Vision:
+    """A stored policy's vision, with those settings for each camera that `config` gives."""
+    return fit_vision(config, {camera.name: camera.stored for camera in vision.cameras}, vision)
+
+
 def with_choices(config: VisionConfig, vision: Vision) -> VisionConfig:
-    """The settings with every automatic choice filled in."""
-    sizes = tuple(f"{camera.name}={camera.size[0]}x{camera.size[1]}" for camera in vision.cameras)
-    config = fill(config, size=sizes, history=vision.history, keypoints=vision.keypoints, shift=vision.shift)
-    config = fill(config, encoder=vision.encoder, encoder_lr=0.01 if vision.architecture else 1.0)
-    return fill(config, jitter=0.2, state_dropout=0.1)
+    """The settings with the automatic choices filled in. Those for each camera are stored with the policy."""
+    config = fill(config, history=vision.history, keypoints=vision.keypoints, shift=vision.shift)
+    config = fill(config, encoder_lr=0.01 if vision.architecture else 1.0, jitter=0.2, state_dropout=0.1)
+    return replace(config, encoder=vision.encoder)
 
 
 def disagreements(vision: Vision, given: VisionConfig) -> list[str]:
     """A line for each setting in `given` that the weights of a policy with this `vision` could not take."""
-    stored = {name: getattr(vision, name) for name in ("history", "keypoints", "shift", "encoder")}
+    if given.encoder and split_revision(vision.encoder)[0] in (given.encoder, _absolute(given.encoder)):
+        given = replace(given, encoder=vision.encoder)
     return [
-        f"vision.{name}: {value} -> {getattr(given, name)}"
-        for name, value in stored.items()
-        if getattr(given, name) not in (None, value, str(value).partition("@")[0])
+        f"vision.{name}: {getattr(vision, name)} -> {getattr(given, name)}"
+        for name in ("history", "keypoints", "shift", "encoder")
+        if getattr(given, name) not in (None, getattr(vision, name))
     ]
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
 
 
 def _by_camera(setting: str, items: Sequence[int | str], names: Sequence[str]) -> dict[str, str]:
@@ -88,11 +98,12 @@ def _camera(name: str, stored: tuple[int, int], given: Mapping[str, str], known:
             raise InputError(f"vision.crop must be LEFT,TOP,RIGHT,BOTTOM in whole pixels, not {given['crop']!r}.")
         left, top, right, bottom = map(int, box.groups())
         camera = replace(camera, crop=(left / width, top / height, right / width, bottom / height))
-    if known and "size" not in given:
+    if known and "size" not in given and (camera.crop, camera.rotate % 180) == (known.crop, known.rotate % 180):
         return camera
     height, width = round(height * (camera.crop[3] - camera.crop[1])), round(width * (camera.crop[2] - camera.crop[0]))
     shorter = max(1, min(height, width))
-    if not (size := _SIZE.fullmatch(given.get("size", str(max(MIN_SIDE, min(side, shorter)))))):
+    usual = min(known.size) if known else max(MIN_SIDE, min(side, shorter))
+    if not (size := _SIZE.fullmatch(given.get("size", str(usual)))):
         raise InputError(f"vision.size must be the shorter side or HEIGHTxWIDTH, in pixels, not {given['size']!r}.")
     if size[2]:
         return replace(camera, size=(int(size[1]), int(size[2])))
@@ -104,7 +115,8 @@ def _with_pretrained(vision: Vision) -> Vision:
     """Pin a pretrained encoder to its present commit, and take its architecture and its normalization."""
     if not find_spec("transformers"):  # It is imported only to raise the error, as that takes seconds.
         import_extra("transformers", "transformers", "A pretrained image encoder")
-    name = pin(vision.encoder, "config.json")
+    is_folder = Path(vision.encoder).expanduser().is_dir()
+    name = _absolute(vision.encoder) if is_folder else pin(vision.encoder, "config.json")
     preprocessor = find_file(name, "preprocessor_config.json")
     values: dict[str, Any] = _IMAGENET | (read_json(preprocessor) if preprocessor else {})
     mean, std = (convert(tuple[float, ...], values[key], f"{key} of {name}") for key in _IMAGENET)

@@ -7,6 +7,7 @@ from tokenloom.core.errors import require
 from tokenloom.robot.vision.config import VisionConfig
 
 MIN_SIDE, MAX_SIDE = 16, 1024
+SAME_ASPECT = 0.03  # Aspect ratios that differ by less than this fraction count as the same.
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ def evaluate(
     encoding: str | None = None,
     actions: Sequence[str] = (),
     states: Sequence[str] = (),
+    cameras: Sequence[str] = (),
     rule: str | None = None,
     device: str | None = None,
     model: OwnNetwork | None = None,
@@ -39,9 +40,10 @@ def evaluate(
 
     `data` is a file, folder or glob; by default, the run's validation split is used. `rule` picks
     among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
-    takes them. `actions` and `states` name the keys of a robot's files, where they differ from the training data's.
+    takes them. `actions`, `states` and `cameras` name a robot's keys, where they differ from the training data's.
     """
     require(data or not (actions or states), "--data.actions and --data.states describe the files of --data.path.")
+    require(data or not cameras, "--data.cameras describes the files of --data.path.")
     found, where = locate(path, rule, "test"), pick_device(device)
     trained = (
         stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
@@ -53,7 +55,7 @@ def evaluate(
     if column:
         source = replace(source, prompt_column=None, answer_column=None, rejected_column=None)
     source = replace(source, actions=_keys(actions) or source.actions, states=_keys(states) or source.states)
-    source = replace(source, column=column).with_defaults()
+    source = replace(source, column=column, cameras=_keys(cameras) or None).with_defaults()
     own_kind = kind_of_model(found.folder)
     kinds = [kind for kind in TASKS if get_task(kind).asset == get_task(own_kind).asset]  # Those that fit the model.
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:

@@ -9,11 +9,13 @@ from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
 from tokenloom.core.resources import count_cores, total_memory
 from tokenloom.models.family import activation_bytes, count_parameters
+from tokenloom.robot.vision.config import SMALL_ENCODER
 
 _GPU_DRIVERS = ("nvidiactl", "dxg", "kfd")  # NVIDIA, WSL and ROCm.
 _PROCESS_BYTES = 400e6
 _BYTES_PER_PARAMETER = 24  # Weight, gradient, integer sum, and a share of the optimizer's state.
 _BYTES_PER_FROZEN_PARAMETER = 6
+_IMAGE_ENCODER_BYTES = 2.5e9  # About what ResNet-50 takes, with the activations of a default micro-batch.
 
 
 def check_machine(config: TrainConfig) -> None:
@@ -70,4 +72,5 @@ def worker_bytes(config: TrainConfig) -> float:
     )
     per_parameter = _BYTES_PER_FROZEN_PARAMETER if config.lora.rank else _BYTES_PER_PARAMETER
     activations = examples * activation_bytes(model, config.train.recompute)
-    return _PROCESS_BYTES + per_parameter * count_parameters(model) + activations
+    encoder = 0 if config.vision.encoder in (None, SMALL_ENCODER) else _IMAGE_ENCODER_BYTES
+    return _PROCESS_BYTES + per_parameter * count_parameters(model) + activations + encoder

@@ -4,8 +4,9 @@
     NAME.pixels       uint8 (rows, height, width, 3), with a row for each of the source's frames file
     NAME.jsonl        a line for each episode that is decoded, with the checksum of its pixels
 
-NAME is a hash of the camera's settings and of its files' sizes and times. An episode whose pixels do not match its
-line is decoded again, which covers an interruption, a power cut and later damage alike.
+An episode's stamp is a hash of the camera's settings and of its file's size and time, and NAME is a hash of all the
+stamps. An episode whose pixels do not match its line is decoded again, which covers an interruption, a power cut and
+later damage alike. If another NAME has a line with its stamp, as after an episode is left out, it is copied from there.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,9 +38,9 @@ from tokenloom.storage.records import parse_record, read_record, write_record
 log = logging.getLogger(__name__)
 
 VERSION = 1
+REPAIR = "Give the run's `tokenloom train` command again, which decodes them."
 _RECORD = "frames.json"
 _SAMPLED_FRAMES = 2000
-_READ_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,12 @@ class Track:
     camera: Camera
     clips: Sequence[Clip]
 
+    def stamp(self, clip: Clip) -> str:
+        return fingerprint([asdict(replace(self.camera, name="")), clip.stamp])[:32]
+
     @cached_property
     def name(self) -> str:
-        stamps = [(clip.count, clip.footage and clip.footage.stamp()) for clip in self.clips]
-        return fingerprint([asdict(replace(self.camera, name="")), self.clips[0].key, stamps])[:16]
+        return fingerprint(list(map(self.stamp, self.clips)))[:16]
 
     @property
     def frame_bytes(self) -> int:
@@ -69,6 +72,7 @@ class Decoded:
 
     first: int
     """The row at which the episode begins."""
+    stamp: str
     checksum: str
     black: int
     """How many of its frames are black."""
@@ -80,10 +84,14 @@ def fill_cache(folder: Path, tracks: Sequence[Track], sampled: bool) -> list[lis
     If `sampled`, only a few episodes are decoded. The others have no line, and their pixels take no space on the disk.
     """
     _open_folder(folder)
+    for track in tracks:
+        if not (path := folder / f"{track.name}.pixels").exists() or path.stat().st_size != track.size:
+            with path.open("ab") as file:
+                file.truncate(track.size)
     lines = {track.name: _intact_lines(folder, track) for track in tracks}
     wanted = {(t.name, c.first): (t, c) for t in tracks for c in (_sample(t.clips) if sampled else t.clips)}
     if jobs := [job for (name, first), job in wanted.items() if first not in lines[name]]:
-        _make_room(folder, jobs)
+        _check_room(folder, jobs)
         for track, line in _decode_all(folder, jobs, sum(clip.count for _, clip in wanted.values())):
             lines[track.name][line.first] = line
             with (folder / f"{track.name}.jsonl").open("a", encoding="utf-8") as file:
@@ -94,12 +102,17 @@ def fill_cache(folder: Path, tracks: Sequence[Track], sampled: bool) -> list[lis
 def map_pixels(folder: Path, name: str, camera: Camera, rows: int) -> Pixels:
     path, shape = folder / f"{name}.pixels", (rows, *camera.size, 3)
     if not name.isalnum() or not path.is_file() or path.stat().st_size != math.prod(shape):
-        raise DamagedError(
-            f"{folder} lacks the frames of the camera {camera.name!r}. Give the run's `tokenloom train` command again, "
-            "which decodes them."
-        )
+        raise DamagedError(f"{folder} lacks the frames of the camera {camera.name!r}. {REPAIR}")
     read_record(folder / _RECORD, "frames", VERSION)
     return mapped(path, "u1", 1).reshape(shape)
+
+
+def checksum(path: Path, frame_bytes: int, first: int, count: int) -> str:
+    """The SHA-256 of `count` frames of a pixels file."""
+    hashed = hashlib.sha256()
+    for frame in _read_frames(path, frame_bytes, first, count):
+        hashed.update(frame)
+    return hashed.hexdigest()
 
 
 def read_lines(folder: Path, name: str) -> dict[int, Decoded]:
@@ -126,19 +139,16 @@ def _open_folder(folder: Path) -> None:
         write_record(folder / _RECORD, "frames", VERSION, {})
 
 
+def _read_frames(path: Path, frame_bytes: int, first: int, count: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(first * frame_bytes)
+        yield from (file.read(frame_bytes) for _ in range(count))
+
+
 def _intact_lines(folder: Path, track: Track) -> dict[int, Decoded]:
     path, lines = folder / f"{track.name}.pixels", read_lines(folder, track.name)
-
-    def checksum(clip: Clip) -> str:
-        hashed, size = hashlib.sha256(), clip.count * track.frame_bytes
-        with path.open("rb") as file:
-            file.seek(clip.first * track.frame_bytes)
-            for done in range(0, size, _READ_BYTES):
-                hashed.update(file.read(min(_READ_BYTES, size - done)))
-        return hashed.hexdigest()
-
-    clips = [clip for clip in track.clips if clip.first in lines and path.is_file()]
-    with on_all_cores(checksum, clips) as found:
+    clips = [clip for clip in track.clips if clip.first in lines]
+    with on_all_cores(lambda clip: checksum(path, track.frame_bytes, clip.first, clip.count), clips) as found:
         return {c.first: lines[c.first] for c, own in zip(clips, found, strict=True) if own == lines[c.first].checksum}
 
 
@@ -148,16 +158,13 @@ def _sample(clips: Sequence[Clip]) -> Sequence[Clip]:
     return [clips[n] for n in np.unique(np.linspace(0, len(clips) - 1, min(count, len(clips))).round().astype(int))]
 
 
-def _make_room(folder: Path, jobs: Sequence[tuple[Track, Clip]]) -> None:
+def _check_room(folder: Path, jobs: Sequence[tuple[Track, Clip]]) -> None:
     needed, free = sum(track.frame_bytes * clip.count for track, clip in jobs), shutil.disk_usage(folder).free
     require(
         needed <= free,
         f"The camera frames need {needed / 1e9:,.1f} GB in {folder}, and its disk has {free / 1e9:,.1f} GB free. "
         "Give an --out on a larger disk, a smaller --vision.size, or fewer --data.cameras.",
     )
-    for name, track in {track.name: track for track, _ in jobs}.items():
-        with (folder / f"{name}.pixels").open("ab") as file:
-            file.truncate(track.size)
 
 
 def _decode_all(folder: Path, jobs: Sequence[tuple[Track, Clip]], total: int) -> Iterator[tuple[Track, Decoded]]:
@@ -165,10 +172,13 @@ def _decode_all(folder: Path, jobs: Sequence[tuple[Track, Clip]], total: int) ->
     done = before = total - sum(clip.count for _, clip in jobs)
     log.info("Decoding camera frames." if not done else f"Decoding camera frames. {done:,} are in the cache already.")
     results: list[Decoded | InputError] = []
+    earlier = {
+        line.stamp: (path, line) for path in folder.glob("*.pixels") for line in read_lines(folder, path.stem).values()
+    }
     began, stop = time.monotonic(), Event()
     with contextlib.ExitStack() as stack:
         draw = stack.enter_context(progress_bar("frame", total, done))
-        outcomes = stack.enter_context(on_all_cores(lambda job: _decode(folder, *job, stop), jobs))
+        outcomes = stack.enter_context(on_all_cores(lambda job: _write(folder, *job, earlier, stop), jobs))
         stack.callback(stop.set)  # After Ctrl-C, the threads leave their episodes unfinished.
         for (track, clip), outcome in zip(jobs, outcomes, strict=True):
             results.append(outcome)
@@ -180,18 +190,27 @@ def _decode_all(folder: Path, jobs: Sequence[tuple[Track, Clip]], total: int) ->
     refuse_broken([clip for _, clip in jobs], results)
 
 
-def _decode(folder: Path, track: Track, clip: Clip, stop: Event) -> Decoded:
+def _write(folder: Path, track: Track, clip: Clip, earlier: Mapping[str, tuple[Path, Decoded]], stop: Event) -> Decoded:
     """The file is written and not mapped, so that memory stays small, and a full disk is an error and no crash."""
-    if clip.footage is None:
-        raise InputError("The episode has no such camera.")
-    hashed, black, previous = hashlib.sha256(), 0, None
+    frames = _decode(track, clip)
+    if found := earlier.get(stamp := track.stamp(clip)):
+        place = found[0], track.frame_bytes, found[1].first, clip.count
+        if checksum(*place) == found[1].checksum:
+            frames = (np.frombuffer(frame, np.uint8) for frame in _read_frames(*place))
+    hashed, black = hashlib.sha256(), 0
     with (folder / f"{track.name}.pixels").open("r+b") as file:
         file.seek(clip.first * track.frame_bytes)
-        for frame in clip.footage.frames():
+        for pixels in frames:
             require(not stop.is_set(), "The decoding was interrupted.")
-            if frame is not previous:  # A slow camera's frame serves several rows.
-                pixels, previous = prepare(track.camera, frame), frame
             file.write(pixels.data)
             hashed.update(pixels.data)
             black += is_black(pixels)
-    return Decoded(clip.first, hashed.hexdigest(), black)
+    return Decoded(clip.first, stamp, hashed.hexdigest(), black)
+
+
+def _decode(track: Track, clip: Clip) -> Iterator[Pixels]:
+    previous = None
+    for frame in clip.footage.frames():
+        if frame is not previous:  # A slow camera's frame serves several rows.
+            pixels, previous = prepare(track.camera, frame), frame
+        yield pixels

@@ -4,16 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tokenloom.core.errors import InputError, require, suggest
-from tokenloom.data.robot.cameras.clips import Clip, clips_of, on_all_cores, refuse_broken
+from tokenloom.data.robot.cameras.clips import Clip, Outline, clips_of, on_all_cores, refuse_broken
 from tokenloom.robot.vision.names import matching_keys
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.cameras.footage import NoFootage, NotPictures, Probe
-from tokenloom.sources.robot.episodes import Episode
 from tokenloom.sources.robot.keys import matching, natural_key
 
 
-def camera_keys(episodes: Sequence[Episode]) -> list[str]:
-    return sorted({key for episode in episodes for key in episode.cameras}, key=natural_key)
+def available_keys(episodes: Sequence[Outline]) -> list[str]:
+    return sorted({key for episode in episodes for key in episode.footage}, key=natural_key)
 
 
 def is_all(asked: Sequence[str] | None) -> bool:
@@ -21,22 +20,25 @@ def is_all(asked: Sequence[str] | None) -> bool:
 
 
 def choose_keys(path: str, keys: list[str], asked: Sequence[str] | None, names: Sequence[str]) -> list[str]:
-    """Of a source's `keys`, those that are `asked` for. If the policy has cameras, one for each of their `names`."""
+    """Of a source's `keys`, those that are `asked` for. If the policy has cameras, one for each of their `names`.
+
+    Those are matched by name. Failing that, keys that are listed one by one stand for the cameras in their places.
+    """
     require(keys, f"{path} has no cameras" + (f", and the policy needs {', '.join(names)}." if names else "."))
-    chosen = keys
-    if asked and not is_all(asked):
-        found = {pattern: matching(pattern, keys) or matching_keys(pattern, keys) for pattern in asked}
-        for pattern, own in found.items():
-            require(own, f"{path} has no camera {pattern!r}. {suggest(pattern, keys)}")
-        chosen = list(dict.fromkeys(key for own in found.values() for key in own))
+    patterns = [] if is_all(asked) else list(asked or ())
+    found = [matching(pattern, keys) or matching_keys(pattern, keys) for pattern in patterns]
+    for pattern, own in zip(patterns, found, strict=True):
+        require(own, f"{path} has no camera {pattern!r}. {suggest(pattern, keys)}")
+    chosen = list(dict.fromkeys(key for own in found for key in own)) or keys
     if not names:
         return chosen
     by_name = [matching_keys(name, chosen) for name in names]
     matched = list(dict.fromkeys(each[0] for each in by_name if len(each) == 1))
-    if len(matched) == len(names) and (chosen is keys or len(chosen) == len(names)):
+    if len(matched) == len(names):
         return matched
+    is_listed = len(patterns) == len(chosen) == len(names)
     require(
-        chosen is not keys and len(chosen) == len(names),
+        is_listed and all(not own or key in own for key, own in zip(chosen, by_name, strict=True)),
         f"The policy has the cameras {', '.join(names)}, and {path} gives {', '.join(chosen)}. "
         "Name a key for each of the policy's, in its order, with --data.cameras.",
     )
@@ -44,7 +46,7 @@ def choose_keys(path: str, keys: list[str], asked: Sequence[str] | None, names: 
 
 
 def probe_cameras(
-    episodes: Sequence[Episode], keys: Sequence[str], may_drop: bool, notes: Notes
+    episodes: Sequence[Outline], keys: Sequence[str], may_drop: bool, notes: Notes
 ) -> dict[str, tuple[int, int]]:
     """Check each clip without decoding it. Returns the height and width that each camera has in most episodes.
 
@@ -53,7 +55,7 @@ def probe_cameras(
     sizes, clips, results, dropped = {}, list[Clip](), list[Probe | InputError](), []
     for key in keys:
         own = clips_of(episodes, key)
-        with on_all_cores(_probe, own) as outcomes:
+        with on_all_cores(lambda clip: clip.footage.probe(), own) as outcomes:
             probes = list(outcomes)
         if may_drop and all(isinstance(each, NoFootage | NotPictures) for each in probes):
             notes.warn(f"camera, {key!r}, has no pictures in any episode, and is not used. {probes[0]}")
@@ -67,12 +69,6 @@ def probe_cameras(
     if not sizes:
         refuse_broken([clip for clip, _ in dropped], [error for _, error in dropped])
     return sizes
-
-
-def _probe(clip: Clip) -> Probe:
-    if clip.footage is None:
-        raise NoFootage("The episode has no such camera.")
-    return clip.footage.probe()
 
 
 def _note_probes(key: str, probes: Sequence[Probe], notes: Notes) -> tuple[int, int]:

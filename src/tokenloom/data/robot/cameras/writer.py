@@ -5,6 +5,7 @@ on after an interruption. The store has the name of each camera's pixels, and a 
 its fingerprint changes when any pixel does, and not when a video is only copied.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,17 @@ from typing import Any
 from tokenloom.core.errors import require
 from tokenloom.core.settings import to_dict
 from tokenloom.data.robot.cameras.cache import Decoded, Track, fill_cache
-from tokenloom.data.robot.cameras.choice import camera_keys, choose_keys, is_all, probe_cameras
-from tokenloom.data.robot.cameras.clips import clips_of
+from tokenloom.data.robot.cameras.choice import available_keys, choose_keys, is_all, probe_cameras
+from tokenloom.data.robot.cameras.clips import Outline, clips_of
 from tokenloom.data.robot.sources import Source
 from tokenloom.data.store import Store
 from tokenloom.robot.vision.config import VisionConfig
-from tokenloom.robot.vision.fit import fit_vision
+from tokenloom.robot.vision.fit import fit_vision, with_camera_settings
 from tokenloom.robot.vision.names import matching_keys
-from tokenloom.robot.vision.record import Vision
-from tokenloom.sources.robot.episodes import Episode
+from tokenloom.robot.vision.record import SAME_ASPECT, Camera, Vision
 from tokenloom.storage.run_folder import FRAMES
 
-Recorded = Sequence[Sequence[Episode]]  # The episodes of each source.
+Recorded = Sequence[Sequence[Outline]]  # The episodes of each source.
 
 _NAMED_EPISODES = 5
 
@@ -31,17 +31,17 @@ _NAMED_EPISODES = 5
 class CameraWriter:
     """`known` is the vision of the policy that training starts from. If `dry`, only a sample is decoded.
 
-    A run that `continues` needs every checksum even so, to tell whether its data has changed.
+    A run that `resumes` needs every checksum even so, to tell whether its data has changed.
     """
 
-    def __init__(self, config: VisionConfig, known: Vision | None, dry: bool, continues: bool) -> None:
-        self._config, self._known, self._dry, self._continues = config, known, dry, continues
+    def __init__(self, config: VisionConfig, known: Vision | None, dry: bool, resumes: bool) -> None:
+        self._config, self._known, self._dry, self._resumes = config, known, dry, resumes
 
     def is_current(self, store: Store, sources: Sequence[Source], recorded: Recorded) -> bool:
         """This opens no video, unless the cache lacks some of its frames."""
         if self._known is None:
             return False
-        vision = fit_vision(self._config, {each.name: each.stored for each in self._known.cameras}, self._known)
+        vision = with_camera_settings(self._known, self._config)
         keys = [_keys(source, own, vision.names) for source, own in zip(sources, recorded, strict=True)]
         tracks = _tracks(vision, recorded, keys)
         if to_dict(vision) != store.record["policy"].get("vision") or _names(tracks) != store.record.get("pixels"):
@@ -57,16 +57,17 @@ class CameraWriter:
             known = vision or self._known
             chosen = _keys(source, episodes, known.names if known else ())
             sizes = probe_cameras(episodes, chosen, not known and is_all(source.config.cameras), source.notes)
-            if unused := [key for key in camera_keys(episodes) if key not in chosen]:
+            if unused := [key for key in available_keys(episodes) if key not in chosen]:
                 source.notes.warn(f"camera(s) are not used: {', '.join(unused)}.", len(unused))
             keys.append(list(sizes))
             vision = vision or fit_vision(self._config, self._named(sizes), self._known)
+            _note_differences(source, (known or vision).cameras, sizes)
         assert vision
         return vision, _tracks(vision, recorded, keys)
 
     def write(self, folder: Path, sources: Sequence[Source], tracks: list[list[Track]]) -> dict[str, Any]:
         """Fill the cache beside the store in `folder`. Returns the entries for the store's record."""
-        lines = _decode(folder, tracks, self._dry and not self._continues)
+        lines = _decode(folder, tracks, self._dry and not self._resumes)
         for number, source in enumerate(sources):
             (folder / f"{number}.images").write_text(_checksums(lines[number]), encoding="utf-8", newline="\n")
             for track, own in zip(tracks[number], lines[number], strict=True):
@@ -81,12 +82,12 @@ class CameraWriter:
         return {name if matching_keys(name, [key]) else key: sizes[key] for name, key in pairs}
 
 
-def _keys(source: Source, episodes: Sequence[Episode], names: Sequence[str]) -> list[str]:
+def _keys(source: Source, episodes: Sequence[Outline], names: Sequence[str]) -> list[str]:
     require(
         names or source.config.cameras,
         f"Another source of data.mix has cameras, and {source.config.path} names none. Set data.cameras for all.",
     )
-    return choose_keys(source.config.path, camera_keys(episodes), source.config.cameras, names)
+    return choose_keys(source.config.path, available_keys(episodes), source.config.cameras, names)
 
 
 def _tracks(vision: Vision, recorded: Recorded, keys: list[list[str]]) -> list[list[Track]]:
@@ -112,9 +113,19 @@ def _checksums(lines: list[list[Decoded | None]]) -> str:
     return "".join(" ".join(line.checksum if line else "-" for line in cameras) + "\n" for cameras in episodes)
 
 
+def _note_differences(source: Source, cameras: Sequence[Camera], sizes: dict[str, tuple[int, int]]) -> None:
+    """Say where a source's cameras are not those that the policy has already."""
+    for camera, (key, (height, width)) in zip(cameras, sizes.items(), strict=True):
+        if not matching_keys(camera.name, [key]):
+            source.notes.warn(f"camera, {key!r}, is taken for the policy's {camera.name!r}.")
+        if not math.isclose(height / width, camera.stored[0] / camera.stored[1], rel_tol=SAME_ASPECT):
+            shape = "{}x{}".format(*camera.stored)
+            source.notes.warn(f"camera, {key!r}, is {height}x{width}, and is stretched to the policy's, of {shape}.")
+
+
 def _note_black(source: Source, track: Track, lines: list[Decoded | None]) -> None:
     black = [(clip, line.black) for clip, line in zip(track.clips, lines, strict=True) if line and line.black]
-    named = "".join(f"\n  {c.episode}: {count:,} of {c.count:,} frames" for c, count in black[:_NAMED_EPISODES])
+    named = "".join(f"\n  {c.episode.name}: {count:,} of {c.count:,} frames" for c, count in black[:_NAMED_EPISODES])
     source.notes.warn(
         f"episode(s) have black frames in the camera {track.clips[0].key!r}, and are trained on all the same. "
         f"--data.exclude-episodes or --data.cameras leaves them out.{named}",

@@ -1,11 +1,12 @@
-"""Some frames of each camera, as the policy sees them, for `tokenloom data show`."""
+"""Using a run's frame cache without its videos: checking it, and taking some frames to show."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from tokenloom.core.errors import DamagedError
 from tokenloom.data.preview import FilmStrip
-from tokenloom.data.robot.cameras.cache import read_lines
+from tokenloom.data.robot.cameras.cache import REPAIR, checksum, read_lines
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.robot.table import episode_rows
 from tokenloom.robot.modalities.images import ImageEncoder
@@ -13,6 +14,21 @@ from tokenloom.storage.run_folder import FRAMES
 
 _EPISODES = 3
 _FRAMES = 6
+
+
+def verify_pixels(dataset: RobotDataset) -> None:
+    """Refuse a cache whose frames of this split are not those that the store was written with."""
+    folder = dataset.store.folder.with_name(FRAMES)
+    for source, (names, cameras) in enumerate(zip(dataset.pixel_names, dataset.pixels, strict=True)):
+        if not names:
+            continue
+        lines = (dataset.store.folder / f"{source}.images").read_text(encoding="utf-8").splitlines()
+        for row, line in zip(episode_rows(dataset.store, source), lines, strict=False):
+            places = [(folder / f"{name}.pixels", each[0].nbytes) for name, each in zip(names, cameras, strict=True)]
+            if row.split == dataset.split and line.split() != [
+                checksum(*each, row.first, row.frames) for each in places
+            ]:
+                raise DamagedError(f"{folder} has damaged frames of {row.name}. {REPAIR}")
 
 
 def film_strips(dataset: RobotDataset) -> Iterator[FilmStrip]:

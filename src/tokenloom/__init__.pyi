@@ -16,6 +16,7 @@ from .data.order.sampler import expand_records as expand_records
 from .inference.export import export as export
 from .inference.load import Artifact as Artifact
 from .inference.load import load_artifact as load_artifact
+from .inference.policy.asynchronous import AsyncPolicy as AsyncPolicy
 from .inference.policy.policy import Policy as Policy
 from .inference.policy.rollout import rollout as rollout
 from .inference.text.model import Conversation as Conversation

@@ -33,6 +33,10 @@ class Arguments(PolicyFlags, OutputFlags, DeviceFlags):
     """The action in force before the first step, for a policy with absolute actions and no matching state columns."""
     execute: Annotated[int | None, tyro.conf.arg(aliases=["--policy.execute"])] = None
     """The frames of an action chunk that are executed before the policy plans again. Default: the policy's own."""
+    delay: int = 0
+    """Simulate slow inference: each chunk arrives this many frames after the observation that it was planned from."""
+    prefixes: bool = True
+    """With --delay, let each chunk go on from the actions that run while it is planned (real-time chunking)."""
 
 
 def run(arguments: Arguments) -> None:
@@ -44,7 +48,7 @@ def run(arguments: Arguments) -> None:
     acting = load_options(arguments) | {"execute": arguments.execute}
     policy = load_policy(arguments.model, rule=arguments.rule, device=arguments.device, **acting)
     # `rollout` passes the last two on to the policy's `reset`.
-    names = ("episodes", "seed", "max_steps", "video", "task", "command")
+    names = ("episodes", "seed", "max_steps", "video", "delay", "prefixes", "task", "command")
     flags = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
     values = asdict(rollout(policy, arguments.env, options=options, **flags))
     values["interventions"] = dict(policy.interventions)

@@ -14,6 +14,7 @@ from tokenloom.checkpoint.locate import Located
 from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.core.errors import require
 from tokenloom.inference.policy.acting import current_processor
+from tokenloom.inference.policy.prefix import PrefixGrammar, most_prefix_tokens
 from tokenloom.models.build import build_policy
 from tokenloom.models.family import Shape, get_family, resolve_model
 from tokenloom.models.policy import PolicyNetwork
@@ -31,6 +32,7 @@ class ChunkQuery:
     observation: Observation
     start: CodecState  # The decoder's state before the chunk, as a batch of one.
     generator: np.random.Generator
+    committed: Integers | None = None  # The cells (K, C) that the chunk must begin with. K is the same for a batch.
 
 
 class ActionSampler:
@@ -120,11 +122,16 @@ class _DecodingBatch:
         coder, budget = processor.coders[robot], processor.statistics[robot].max_tokens
         start = CodecState.joined([query.start for query in queries])
         self._prompt = processor.encode([query.observation for query in queries], start)
+        self._cursors = coder.cursors(start)  # The grammar advances them in place.
         needed = self._prompt.ids.shape[1] + budget - 1
+        if queries[0].committed is None:
+            self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
+        else:
+            committed = np.array([query.committed for query in queries])
+            self._grammar = PrefixGrammar(coder, sampler.rules[robot], self._cursors, budget, committed)
+            needed += most_prefix_tokens(committed)
         require(needed <= (trunk.max_positions or needed), "The task's text is too long for this policy's context.")
         self._cache = trunk.new_state(len(queries), needed)  # A GPT's KV cache, or an LSTM's hidden state.
-        self._cursors = coder.cursors(start)  # The grammar advances them in place.
-        self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
         self._decoders = [StreamDecoder(coder, query.start, None) for query in queries]
         self.horizon = coder.horizon
         self._seen = sampler.see([query.observation for query in queries])

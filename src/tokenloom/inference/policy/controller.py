@@ -10,6 +10,7 @@ from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.smoothing import LOOK_AHEAD, smoothed_point
 from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.interventions import intervene
+from tokenloom.inference.policy.prefix import locate_prefix
 from tokenloom.inference.policy.progress import MAX_DELAY, ProgressEstimator
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.safety import Limits, Reading
@@ -128,6 +129,14 @@ class Controller:
             self.take(smooth)
         self.executed, self.is_guess = executed, False
 
+    def report_prefix(self, prefix: Floats) -> None:
+        """A prefix that was cut from the last chunk tells how many frames came before it."""
+        if not self.is_guess:
+            return
+        given, wanted = (np.clip(each, *self._robot.limits) for each in (np.array(self._commands), prefix))
+        if (place := locate_prefix(given, wanted, self.executed)) is not None:
+            self.executed, self.is_guess = place, False
+
     def next_start(self, number: int) -> tuple[Observation, list[Floats]]:
         """What the next chunk of the robot with this index depends on, and the last two executed commands."""
         robot = self._robot
@@ -145,8 +154,8 @@ class Controller:
         observation = self._observation(number, 0 if self._seen == executed else -self._seen)
         return observation, [self._near_pose(self._command_at(frame)) for frame in (executed - 2, executed - 1)]
 
-    def begin(self, chunk: Chunk, before: list[Floats]) -> None:
-        """Go on with a chunk that was sampled from `next_start`."""
+    def begin(self, chunk: Chunk, before: list[Floats], prefix: Floats) -> None:
+        """Go on with a chunk that was sampled from `next_start`. Its `prefix` (K, D) is not smoothed or limited."""
         self._earlier_frames += self.executed
         goes_on = self.chunk is not None and not self.is_stale
         earlier = self._earlier + self._commands[: self.executed] if goes_on else before[-1:] * MAX_DELAY
@@ -154,9 +163,12 @@ class Controller:
         if self._pose is not None and not self._is_blind:
             self._pressing = self._limits.pressing(self._planned_pose if goes_on else None, self._pose, before[-1])
         self._is_at_rest = self.is_stale or (self.chunk is None and self.command is None)
-        self.chunk, self._before, self._commands, self._planned_pose = chunk, before, [], self._pose
+        self.chunk, self._before, self._commands, self._planned_pose = chunk, before, list(prefix), self._pose
         self.chunk_count, self.executed, self._seen, self._observed_at = self.chunk_count + 1, 0, 0, 0
         self.is_guess, self.is_stale, self._smoothed = False, False, {}
+        if len(prefix):
+            geometry, rows = self._robot.geometry, np.array(before + self._commands)
+            self._smoothed = {len(prefix): geometry.path(rows, offsets_of([len(rows)]), geometry.origin[None])[-2:]}
 
     def take(self, smooth: bool) -> Floats:
         """The chunk's next command. Past the chunk's end, that holds the robot still."""

@@ -19,6 +19,7 @@ from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
 from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk, furthest
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
+from tokenloom.inference.policy.prefix import prefix_cells, read_prefix
 from tokenloom.robot.embodiment import Robot
 from tokenloom.robot.modalities.images import is_black
 from tokenloom.robot.observation import Received, read_observation
@@ -73,6 +74,11 @@ class Policy:
         return [robot.name for robot in self._processor.robots]
 
     @property
+    def fps(self) -> dict[str, float | None]:
+        """For each robot, the control rate that it was demonstrated at, or None if its data does not say."""
+        return {robot.name: robot.settings.fps for robot in self._processor.robots}
+
+    @property
     def cameras(self) -> dict[str, dict[str, Any]]:
         """For each camera that an observation needs: the `recorded` height and width, and how frames are prepared."""
         cameras = self._processor.vision.cameras if self._processor.vision else ()
@@ -115,24 +121,34 @@ class Policy:
 
     def act(self, observation: Any) -> Floats:
         """The next action. Call it once for each frame: it plans a new chunk after every `execute` frames."""
-        batched = self._record(observation)
-        self._replan([e for e in self._episodes if e.needs_chunk or e.executed >= self.execute])
+        batched, nothing = self._record(observation)
+        due = [row for row, e in enumerate(self._episodes) if e.needs_chunk or e.executed >= self.execute]
+        self._replan([self._episodes[row] for row in due], nothing[due])
         return self._take(batched)
 
     def plan(
-        self, observation: Any, executed: int | None = None, *, frames: int | None = None, expected: int | None = None
+        self,
+        observation: Any,
+        executed: int | None = None,
+        *,
+        frames: int | None = None,
+        expected: int | None = None,
+        prefix: Any = None,
     ) -> Floats:
         """A whole action chunk (horizon, D), which continues from the last chunk's first `executed` frames.
 
         `frames` gives the chunk another length. Those past the horizon hold the robot still. Unless the next call
         or the measured pose says otherwise, `expected` of them count as executed, and by default `execute`.
+
+        With a `prefix` (K, D), the chunk begins with those actions, and goes on from them. They are the ones that the
+        robot executes from this observation on, while it waits for the chunk.
         """
         frames = self.horizon if frames is None else frames
         expected = self.execute if expected is None else expected
         require_integer("frames", frames)
         require_integer("expected", expected, 0)
         require(frames <= MAX_FRAMES, f"A plan may have at most {MAX_FRAMES:,} frames.")
-        batched = self._begin_chunk(observation, executed)
+        batched = self._begin_chunk(observation, executed, prefix)
         actions = [self._take(batched) for _ in range(frames)]
         for episode in self._episodes:
             episode.executed, episode.is_guess = min(expected, frames), True
@@ -147,16 +163,18 @@ class Policy:
         """Add a frame to the history between two calls of `plan` or `stream`, which otherwise see no history."""
         self._record(observation)
 
-    def _begin_chunk(self, observation: Any, executed: int | None) -> bool:
+    def _begin_chunk(self, observation: Any, executed: int | None, prefix: Any = None) -> bool:
         if executed is not None:
             require_integer("executed", executed, 0)
             most = max((max(self.horizon, episode.given) for episode in self._episodes), default=MAX_FRAMES)
             require(executed <= most, f"executed cannot exceed the horizon, {most}.")
-        batched = self._record(observation)
-        if executed is not None:
-            for episode in self._episodes:
+        batched, prefixes = self._record(observation, prefix)
+        for episode, own in zip(self._episodes, prefixes, strict=True):
+            if executed is None:
+                episode.report_prefix(own)
+            else:
                 episode.report_executed(executed, self.smooth)
-        self._replan(self._episodes)
+        self._replan(self._episodes, prefixes)
         return batched
 
     def _frames(self, chunk: Chunk | None, batched: bool) -> Iterator[Floats]:
@@ -171,8 +189,8 @@ class Policy:
         actions = np.array([episode.take(self.smooth) for episode in self._episodes])
         return actions if batched else actions[0]
 
-    def _replan(self, episodes: list[Controller]) -> None:
-        """Give each episode a new chunk, which starts where the executed part of its last one ended."""
+    def _replan(self, episodes: list[Controller], prefixes: Floats) -> None:
+        """Give each episode a new chunk, which starts with its prefix where the executed part of the last one ended."""
         if not episodes:
             return
         require(0 <= self.temperature < np.inf, f"temperature must be 0 or more, not {self.temperature}.")
@@ -184,34 +202,38 @@ class Policy:
         names = [(f"Environment {row}", 0) for row in range(len(episodes))]
         start = robot.geometry.initial_state(len(episodes), boundary, names)
         queries = [
-            ChunkQuery(observations[row], start.row(row), np.random.default_rng(derive_seed(e.seed, e.chunk_count)))
+            ChunkQuery(
+                observations[row],
+                start.row(row),
+                np.random.default_rng(derive_seed(e.seed, e.chunk_count)),
+                prefix_cells(robot.geometry, start.row(row), prefixes[row]),
+            )
             for row, e in enumerate(episodes)
         ]
         waiting = list(map(self._needs_prompting, episodes))
-        usual = iter(self._sample(robot, [query for query, waits in zip(queries, waiting, strict=True) if not waits]))
-        for e, before, query, waits in zip(episodes, commands, queries, waiting, strict=True):
-            e.begin(self._sample_furthest(robot, query) if waits else next(usual), before)
+        compared = min(self.horizon, prefixes.shape[1] + self.execute)  # The frames by which samples are judged.
+        usual = iter(self._sample(robot, [q for q, waits in zip(queries, waiting, strict=True) if not waits], compared))
+        for e, before, query, waits, prefix in zip(episodes, commands, queries, waiting, prefixes, strict=True):
+            e.begin(self._sample_furthest(robot, query, compared) if waits else next(usual), before, prefix)
 
     def _needs_prompting(self, episode: Controller) -> bool:
         if not self.temperature:  # Greedy decoding has only one chunk to offer.
             return False
         return (self.prompt_start and episode.is_waiting) or (self.keep_moving and episode.has_stopped)
 
-    def _sample_furthest(self, robot: Robot, query: ChunkQuery) -> Chunk:
+    def _sample_furthest(self, robot: Robot, query: ChunkQuery, compared: int) -> Chunk:
         chunks = self._sampler.sample(_copies([query], _PROMPTING_SAMPLES), max(1.0, self.temperature))
-        return furthest(robot.geometry, chunks, query.start.points, self.execute)
+        return furthest(robot.geometry, chunks, query.start.points, compared)
 
-    def _sample(self, robot: Robot, queries: list[ChunkQuery]) -> Sequence[Chunk]:
+    def _sample(self, robot: Robot, queries: list[ChunkQuery], compared: int) -> Sequence[Chunk]:
         count = self.samples if self.temperature else 1  # Greedy samples would all be the same.
         if count == 1:
             return self._sampler.sample(queries, self.temperature)
         chunks = self._sampler.sample(_copies(queries, count), self.temperature)
-        return [
-            ConsensusChunk(robot.geometry, chunks[n : n + count], self.execute) for n in range(0, len(chunks), count)
-        ]
+        return [ConsensusChunk(robot.geometry, chunks[n : n + count], compared) for n in range(0, len(chunks), count)]
 
-    def _record(self, observation: Any) -> bool:
-        """Validate an observation and add it to the history. Returns whether it is a batch."""
+    def _record(self, observation: Any, prefix: Any = None) -> tuple[bool, Floats]:
+        """Validate an observation and add it to the history. Returns whether it is a batch, and each row's prefix."""
         require(1 <= self.execute <= self.horizon, f"execute must be between 1 and {self.horizon}.")
         received = read_observation(observation, sees=bool(self._camera_reader))
         states, task = received.states, received.task
@@ -219,6 +241,7 @@ class Policy:
         if not np.isfinite(states).all():
             place = np.argwhere(~np.isfinite(states))[0].tolist()
             raise InputError(f"The observation is not finite: entry {place} is {states[tuple(place)]}.")
+        prefixes = read_prefix(prefix, self._processor.robots[robot], received.batch, self.horizon)
         rows, limits = np.atleast_2d(states), self._sampler.limits[robot]
         episodes = self._episodes or self._new_episodes(robot, len(rows), *self._options)
         if len(rows) != len(episodes):
@@ -241,7 +264,7 @@ class Policy:
             episode.observe(reading, frames)
             episode.task = text
         self._episodes, self._robot = episodes, robot
-        return states.ndim == 2
+        return states.ndim == 2, prefixes
 
     def _read_images(self, robot: int, received: Received) -> list[tuple[Pixels, ...]]:
         """For each environment, the prepared frame of each camera."""

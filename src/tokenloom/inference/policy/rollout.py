@@ -11,8 +11,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tokenloom.core.errors import require, require_integer
+from tokenloom.core.errors import InputError, require, require_integer
+from tokenloom.inference.policy.asynchronous import AsyncPolicy, WithoutPrefixes
 from tokenloom.inference.policy.environments import as_batch, env_action, make_env
+from tokenloom.inference.policy.policy import Policy
 from tokenloom.inference.policy.video import record_video
 
 GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
@@ -61,6 +63,8 @@ def rollout(
     options: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
+    delay: int = 0,
+    prefixes: bool = True,
     **reset_options: Any,
 ) -> Rollout:
     """Score a policy on the episodes with the seeds `seed`, `seed + 1`, ...
@@ -68,7 +72,16 @@ def rollout(
     `env` is a Gymnasium id or "module:Id", and `options` go to `gymnasium.make`. `max_steps` replaces the
     registered time limit. `video`, a .gif or .mp4 file, shows the first episodes side by side.
     `reset_options` go to the policy's `reset`.
+
+    With a `delay`, each chunk of a `Policy` arrives that many frames after its observation, as with `AsyncPolicy`.
+    Without `prefixes`, it is then planned in ignorance of the frames that run meanwhile.
     """
+    require_integer("delay", delay, 0)
+    require(delay or prefixes, "Without a delay there are no prefixes to leave out.")
+    if delay:
+        if not isinstance(policy, Policy):
+            raise InputError("A delay can be simulated only for a policy that `load` gives.")
+        policy = (AsyncPolicy if prefixes else WithoutPrefixes)(policy, delay)
     outcomes: list[Outcome] = []
     for seeds in groups(seed, episodes):
         outcomes += run_group(policy, env, seeds, options, max_steps, None if outcomes else video, **reset_options)

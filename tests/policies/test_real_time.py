@@ -1,0 +1,175 @@
+"""Chunks that go on from committed actions, and planning them while the robot moves."""
+
+import json
+import threading
+
+import numpy as np
+import pytest
+from robots import ENV, LEARNING, Arm, ramps, tiny_policy, write_episodes
+
+from tokenloom import AsyncPolicy, InputError, load, rollout, train
+from tokenloom.actions import ActionSpace, Component
+from tokenloom.inference.policy.prefix import locate_prefix
+
+STATE = np.array([0.1, 0.2, 0.7, -0.5])
+
+
+@pytest.fixture(scope="module")
+def either_way(tmp_path_factory):
+    """From one pose the demonstrations go either left or right, and then keep their direction."""
+    folder = tmp_path_factory.mktemp("either")
+    episodes = ramps((0.02, 0.0), 12, 24) + ramps((-0.02, 0.0), 12, 24)
+    changes = {"policy": {"horizon": 8, "execute": 4, "history": 1, "temperature": 0.5, "prompt_start": False}}
+    config = tiny_policy(folder / "run", write_episodes(folder / "ramps.jsonl", episodes), LEARNING)
+    train(config.override(changes | {"train.steps": 200, "robot.tolerance": [0.002]}))
+    return folder / "run"
+
+
+@pytest.mark.parametrize("options", [{}, {"samples": 4}, {"smooth": False}])
+@pytest.mark.parametrize("step", [0.02, -0.02])
+def test_a_chunk_begins_with_its_prefix_and_goes_on_in_its_direction(either_way, step, options):
+    policy, prefix = load(either_way, **options), np.outer([1, 2, 3], [step, 0])
+    policy.reset(seed=0)
+    chunks = policy.plan(np.zeros((12, 2)), prefix=np.tile(prefix, (12, 1, 1)))
+    assert chunks.shape == (12, 8, 2) and (chunks[:, :3] == prefix).all()
+    assert np.abs(np.median(np.diff(chunks[:, 2:, 0]), axis=0) - step).max() < 0.006
+    assert (chunks[:, -1, 0] * np.sign(step) > 0.08).mean() > 0.9
+
+
+def test_an_empty_prefix_changes_nothing(policy_run):
+    chunks = []
+    for prefix in (None, [], np.empty((0, 2))):
+        policy = load(policy_run, temperature=1.0)
+        policy.reset(seed=1)
+        chunks.append(policy.plan(STATE, prefix=prefix))
+    assert np.array_equal(chunks[0], chunks[1]) and np.array_equal(chunks[0], chunks[2])
+
+
+def test_a_prefix_from_the_last_chunk_tells_how_much_of_that_was_executed(either_way):
+    chunks = []
+    for executed in (2, None):
+        policy = load(either_way)
+        policy.reset(seed=3)
+        first = policy.plan([0.0, 0.0])
+        # The pose lags so far that it would suggest another count.
+        chunks.append(policy.plan([0.0, 0.0], executed, prefix=first[2:5].astype(np.float32)))
+        assert np.array_equal(policy._episodes[0]._earlier[-1], first[1])
+    assert np.array_equal(*chunks)
+
+
+def test_a_prefix_is_located_nearest_to_where_it_is_expected():
+    commands = np.array([[0.0], [1], [1], [1], [1], [2]])
+    assert [locate_prefix(commands, np.ones((2, 1)), expected) for expected in (0, 2, 5)] == [1, 2, 3]
+    assert (
+        locate_prefix(commands, np.full((3, 1), 2.0), 0) == 5
+        and locate_prefix(commands, np.full((1, 1), 7.0), 0) is None
+    )
+
+
+def test_the_limits_hold_after_a_prefix_that_is_too_fast(either_way):
+    policy = load(either_way)
+    (limits,) = policy.limits.values()
+    policy.reset(seed=0)
+    chunk = policy.plan([0.0, 0.0], prefix=[[0.0, 0.0], [-0.03, 0.0], [0.05, 0.0]])
+    assert chunk[2, 0] == 0.05 and np.abs(np.diff(chunk[2:, 0])).max() <= limits["max_step"][0] + 1e-12
+
+
+@pytest.mark.parametrize(
+    ("prefix", "message"),
+    [
+        (np.zeros(2), r"must be \(frames, 2\)"),
+        (np.zeros((1, 2, 2)), r"must be \(frames, 2\)"),
+        (np.zeros((2, 3)), r"must be \(frames, 2\)"),
+        (np.zeros((6, 2)), "leaves nothing of a chunk of 6"),
+        ([[0, np.nan]], "not finite"),
+        ("go", "array of numbers"),
+    ],
+)
+def test_a_wrong_prefix_is_refused_and_leaves_no_trace(policy_run, prefix, message):
+    policy = load(policy_run)
+    with pytest.raises(InputError, match=message):
+        policy.plan(STATE, prefix=prefix)
+    assert not policy._episodes
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_forced_tokens_decode_to_the_prefix_with_two_arms_deltas_and_grippers(order, tmp_path):
+    components = []
+    for arm, first in (("left", 0), ("right", 3)):
+        components.append(
+            Component(f"{arm}_move", (first, first + 1), mode="delta", tolerance=0.01, arm=arm, order=order)
+        )
+        components.append(Component(f"{arm}_grip", (first + 2,), kind="level", levels=(0.0, 0.3), arm=arm))
+    (tmp_path / "space.toml").write_text(ActionSpace(tuple(components), name="pair").to_toml())
+    rng = np.random.default_rng(0)
+    actions = rng.normal(0, 0.03, (6, 14, 6))
+    actions[..., [2, 5]] = 0.3 * (actions[..., [2, 5]] > 0)
+    data = write_episodes(tmp_path / "pair.jsonl", [(rng.normal(size=(14, 3)), each) for each in actions])
+    changes = {"robot.space": str(tmp_path / "space.toml"), "policy.vocab_size": 200, "policy.temperature": 1.0}
+    train(tiny_policy(tmp_path / "run", data, changes))
+    policy = load(tmp_path / "run")
+    for frames in range(1, 6):
+        policy.reset(seed=frames)
+        prefix = actions[frames, :frames] * [9, 1, 1, 1, 1, 1]  # Such steps need escapes.
+        assert np.allclose(policy.plan(np.zeros(3), prefix=prefix.astype(np.float32))[:frames], prefix)
+        decoded = np.array(policy._episodes[0].chunk.frames(frames))
+        assert np.abs(np.cumsum(decoded - prefix, axis=0)).max() <= 0.01 + 1e-6
+
+
+@pytest.mark.parametrize("delay", [1, 3, 4])
+def test_asynchronous_actions_are_those_of_plans_with_prefixes(either_way, delay):
+    runner, policy, arm, pose = AsyncPolicy(load(either_way), delay), load(either_way), Arm([0, 0]), np.zeros(2)
+    runner.reset(seed=2)
+    poses, commands = [], []
+    for _ in range(16):
+        pose[:] = arm.pose  # One buffer serves every observation.
+        commands.append(runner.act(pose))
+        poses.append(arm.move(commands[-1]))
+    policy.reset(seed=2)
+    chunk, expected = policy.plan(poses[0], frames=4 + delay), []
+    for frame in (4, 8, 12):
+        expected += list(chunk[:4])
+        chunk = policy.plan(poses[frame], 4, frames=4 + delay, prefix=chunk[4:])
+    assert np.array_equal(commands, expected + list(chunk[:4]))
+    assert abs(commands[-1][0]) > 0.2
+
+
+def test_the_robot_moves_on_while_a_chunk_is_planned_and_waits_if_that_is_late(either_way):
+    policy, release = load(either_way), threading.Event()
+    runner, arm, plan = AsyncPolicy(policy, 3), Arm([0, 0]), policy.plan
+    for _ in range(4):
+        arm.move(runner.act(arm.pose))
+
+    def stalled(*arguments, **options):
+        assert release.wait(60)
+        return plan(*arguments, **options)
+
+    policy.plan = stalled
+    for _ in range(3):
+        arm.move(runner.act(arm.pose))
+    assert runner.late == 0
+    result = runner._next.result
+    runner._next.result = lambda: (release.set(), result())[1]
+    runner.act(arm.pose)
+    assert runner.late == 1
+
+
+def test_a_refused_observation_stops_an_asynchronous_policy_within_its_delay(either_way):
+    runner = AsyncPolicy(load(either_way), 2)
+    runner.act([0.0, 0.0])
+    runner.act([np.nan, 0.0])
+    with pytest.raises(InputError, match="not finite"):
+        for _ in range(3):
+            runner.act([0.0, 0.0])
+    assert np.abs(runner.act([0.0, 0.0])).max() < 0.07
+    with pytest.raises(InputError, match="executes 4 of 8, which allows 4"):
+        AsyncPolicy(runner.policy, 5)
+
+
+def test_a_rollout_can_simulate_a_delay(policy_run, command):
+    scores = []
+    for flags in ([], ["--delay", 2], ["--delay", 2, "--no-prefixes"]):
+        status, out, _ = command("rollout", policy_run, "--env", ENV, "--episodes", 3, "--json", *flags)
+        assert status == 0
+        scores.append(tuple(json.loads(out)["scores"]))
+    assert len(set(scores)) == 3 and scores[1] == rollout(AsyncPolicy(load(policy_run), 2), ENV, episodes=3).scores

@@ -1,4 +1,5 @@
 from .codec import ActionCodec as ActionCodec
+from .fast_adapter import ChunkTokenizer as ChunkTokenizer
 from .fit.episodes import Episode as Episode
 from .fit.episodes import read_episodes as read_episodes
 from .grammar import Grammar as Grammar

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from tokenloom.actions.coder import Coder
 from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.inputs import as_array, as_ids
-from tokenloom.actions.kernels import parse
+from tokenloom.actions.kernels import parse, ranges
 from tokenloom.actions.kernels.motion import Integers
 from tokenloom.core.errors import require, require_integer
 
@@ -69,6 +69,20 @@ class Grammar:
         return valid
 
 
+class RangeGrammar(Grammar):
+    """The grammar of one first-order arm, whose masks also keep each frame within `limits`: see `kernels/ranges.py`."""
+
+    def __init__(self, coder: Coder, count: int, limits: Integers, max_tokens: int | None) -> None:
+        cursors = coder.cursors(coder.initial_state(count, coder.geometry.zero_action, None))
+        super().__init__(coder, coder.rules, cursors, len(limits), max_tokens)
+        self._limits = limits
+
+    def mask(self) -> NDArray[np.bool_]:
+        allowed = super().mask()
+        ranges.narrow_mask(self._rules, self._cursors, self._limits, allowed)
+        return allowed
+
+
 @dataclass(frozen=True)
 class LogitsProcessor:
     """Constrains transformers' `generate` to the grammar, and ends each sequence when its chunk is complete.
@@ -80,15 +94,17 @@ class LogitsProcessor:
     _offset: int
     _prompt_length: int
     _eos_token_id: int
+    _direction: int = 1  # With -1, the model's ids count down from the offset.
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         grammar = self._grammar(len(input_ids))
         # Beam search fills its spare beams with forbidden ids. Such a row is ended, like a finished one.
         ended = ~grammar._follow(self._generated(input_ids)) | grammar.done
         mask, allowed = grammar.mask(), np.zeros(tuple(scores.shape), bool)
-        stop = self._offset + mask.shape[1]
+        ids = self._offset + self._direction * np.arange(mask.shape[1])
+        stop = ids.max() + 1
         require(stop <= scores.shape[1], f"The codec's ids end at {stop}, but the model has only {scores.shape[1]}.")
-        allowed[:, self._offset : stop] = mask & ~ended[:, None]
+        allowed[:, ids] = mask & ~ended[:, None]
         allowed[ended, self._eos_token_id] = True
         if isinstance(scores, np.ndarray):
             return np.where(allowed, scores, -np.inf)
@@ -103,4 +119,13 @@ class LogitsProcessor:
 
     def _generated(self, sequences: Any) -> np.ndarray:
         """The ids after the prompt, shifted from the model's vocabulary to the codec's."""
-        return as_array(sequences, "The ids")[:, self._prompt_length :].astype(np.int64) - self._offset
+        generated = as_array(sequences, "The ids")[:, self._prompt_length :].astype(np.int64)
+        return self._direction * (generated - self._offset)
+
+
+class MappedLogitsProcessor(LogitsProcessor):
+    """The processor of a tokenizer that decodes the model's own ids."""
+
+    def chunks(self, sequences: Any) -> list[list[int]]:
+        """The action tokens in what `generate` returned: without the prompt, the end and any padding."""
+        return [[self._offset + self._direction * token for token in row] for row in super().chunks(sequences)]

@@ -59,6 +59,39 @@ def as_batch(actions: Any, width: int) -> tuple[Floats, Integers, bool]:
     return np.concatenate(chunks, dtype=np.float64), offsets_of([len(chunk) for chunk in chunks]), batched
 
 
+def as_held_chunks(actions: Any, lengths: Any, mask: Any) -> list[Floats]:
+    """One chunk or a batch, as a list of finite chunks in which each padded frame repeats the last real one."""
+    require(lengths is None or mask is None, "Give lengths or mask, not both.")
+    require(depth(actions) in (2, 3), "The actions must be a chunk (frames, dimensions), or a batch of chunks.")
+    actions = as_array(actions, "actions") if hasattr(actions, "ndim") else actions
+    batch = actions if depth(actions) == 3 else [actions]
+    chunks = [as_array(chunk, f"Chunk {number}").astype(np.float64) for number, chunk in enumerate(batch)]
+    require(chunks, "The batch is empty.")
+    chunks = [as_chunk(chunk, chunks[0].shape[1], f"Chunk {number}") for number, chunk in enumerate(chunks)]
+    sizes = [len(chunk) for chunk in chunks]
+    if mask is not None:
+        lengths = lengths_of_mask(mask, sizes)
+    lengths = np.atleast_1d(as_array(sizes if lengths is None else lengths, "lengths"))
+    valid = lengths.shape == (len(chunks),) and lengths.dtype.kind in "iu"
+    require(valid, f"lengths must have an integer for each of the {len(chunks)} chunks.")
+    for number, (chunk, length) in enumerate(zip(chunks, lengths, strict=True)):
+        require(0 < length <= len(chunk), f"Chunk {number} needs 1 to {len(chunk)} real frames, not {length}.")
+        chunk[length:] = chunk[length - 1]
+        require(np.isfinite(chunk).all(), f"Chunk {number} has a value that is not a finite number.")
+    return chunks
+
+
+def lengths_of_mask(mask: Any, sizes: list[int]) -> Integers:
+    """The number of real entries in each row of a mask, whose rows have these sizes and are padded on the right."""
+    real = np.atleast_2d(as_array(mask, "mask")).astype(bool)
+    valid = real.ndim == 2 and [real.shape[1]] * len(real) == sizes
+    require(valid, f"mask has the shape {real.shape}, but the batch needs ({len(sizes)}, {max(sizes)}).")
+    require(
+        (real[:, :-1] >= real[:, 1:]).all(), "mask must be True for real entries, and False for padding after them."
+    )
+    return real.sum(axis=1)
+
+
 def as_ids(tokens: Any) -> Integers:
     ids = as_array(tokens, "The tokens")
     require(ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "The tokens must be a row of integers.")

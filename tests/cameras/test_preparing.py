@@ -51,7 +51,7 @@ def test_a_prepared_frame_does_not_share_the_clients_buffer():
 
 def test_each_camera_has_its_own_settings():
     assert [each.size for each in fit_vision(VisionConfig(), SIZES, None).cameras] == [(96, 128), (60, 60)]
-    top, wrist = fit_vision(VisionConfig(size=("wrist=32", 48), rotate=("top=90",)), SIZES, None).cameras
+    top, wrist = fit_vision(VisionConfig(size=("wrist=32", 48), rotate=("top=-270",)), SIZES, None).cameras
     assert (top.size, top.rotate, wrist.size, wrist.rotate) == ((64, 48), 90, (32, 32), 0)
 
 

@@ -9,7 +9,7 @@ from looking import ENV, HEIGHT, WIDTH, seeing, view, write_views
 from PIL import Image
 from robots import ENV as BLIND_ENV
 
-from tokenloom import InputError, export, load, rollout, train
+from tokenloom import InputError, evaluate, export, load, rollout, train
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
 from tokenloom.inference.policy.policy import warm_up
@@ -179,3 +179,24 @@ def test_a_policy_may_have_no_state(tmp_path, caplog):
     policy.reset(command=STATE)
     assert policy.act({"images": {"image": FRAME}}).shape == policy.act(FRAME).shape == (2,)
     assert "blindly" not in caplog.text
+
+
+def test_corrections_are_announced_and_can_be_skipped_in_evaluation(two_cameras, tmp_path, caplog, command):
+    load(two_cameras, corrected_images=False)
+    assert "--corrected-images" not in caplog.text
+    load(two_cameras)
+    assert "wrist is rotated by 180° and read as BGR. If your images" in caplog.text
+    assert (
+        "48x64, rotated by 180°, read as BGR, seen at 24x32"
+        in json.loads(command("inspect", two_cameras, "--json")[1])["cameras"][1]
+    )
+    data, key = two_cameras.parent / "views.npz", "observation.images.wrist"
+    recorded = dict(np.load(data))
+    np.savez(tmp_path / "upright.npz", **recorded | {key: recorded[key][:, :, ::-1, ::-1, ::-1]})
+    losses = [evaluate(two_cameras, tmp_path / "upright.npz", corrected_images=each).loss for each in (True, False)]
+    assert losses[0] == evaluate(two_cameras, data).loss != losses[1]
+
+
+def test_a_flag_for_cameras_may_not_be_repeated(views, command):
+    status, _, error = command("data", "show", "--data.path", views, "--vision.rotate", "a=90", "--vision.rotate=b=90")
+    assert status == 2 and "--vision.rotate is given twice" in error

@@ -9,13 +9,18 @@ from typing import Any, Literal
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
+from tokenloom.core.errors import require
 from tokenloom.core.settings import convert
 
 _REGISTRY = ConstructorRegistry()
+_PER_CAMERA = re.compile(r"--((\w+\.)?cameras|vision\.(size|crop|rotate|flip|channels))(=|$)")
 
 
 def parse(arguments_type: Any, program: str, words: Sequence[str]) -> Any:
     """Return an instance of the dataclass `arguments_type`. On --help or a mistake, print a message and exit."""
+    flags = [word.partition("=")[0] for word in words if _PER_CAMERA.match(word)]
+    for flag in flags:  # The last would win, and the other camera would lose its setting.
+        require(flags.count(flag) == 1, f"{flag} is given twice. Give it once, with all its values after it.")
     markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
     return tyro.cli(arguments_type, prog=program, args=words, config=markers, registry=_REGISTRY)
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Located, Origin, locate
+from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, from_dict, to_dict
@@ -108,6 +109,10 @@ class Imitation(Task):
             # If the episodes have changed, a branch takes the longer context, and a resume names the change.
             model = replace(model, context=max(model.context, self._needed_context()))
         return replace(self, config=replace(config, model=model, policy=fill(config.policy, **to_dict(stored))))
+
+    def data_identity(self) -> DataIdentity:
+        frames = " and their camera frames" if "pixels" in self.store.record else ""
+        return DataIdentity(self.store.fingerprint, f"{self.training_tokens:,} training tokens{frames}")
 
     def way_on(self, checkpoint: Checkpoint) -> str:
         return (
@@ -210,14 +215,13 @@ class Imitation(Task):
         from tokenloom.inference.policy.acting import current_processor, with_limits
         from tokenloom.inference.policy.action_sampler import ActionSampler
         from tokenloom.inference.policy.policy import Policy
+        from tokenloom.tasks.policy_vision import for_client
 
         assert found.folder
         processor = with_limits(current_processor(found.folder), options.get("limits") or {}, options.get("robot"))
         acting = {name: options.get(name) for name in ("temperature", "execute", "samples", "smooth")}
         processor = processor.with_settings(from_dict(PolicyConfig, acting, "policy."), {})
-        if options.get("corrected_images"):
-            require(processor.vision, "This policy was trained without cameras, so it takes no corrected images.")
-            processor = replace(processor, vision=processor.vision and processor.vision.for_corrected_images())
+        processor = for_client(processor, options.get("corrected_images"))
         return Policy(ActionSampler.load(found, device, processor), options.get("robot"), options.get("cameras"))
 
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
@@ -258,7 +262,9 @@ class Imitation(Task):
         policy = parse_record(model.assets["policy"], PolicySummary, model.path)
         robots = [robot.settings.name for robot in policy.robots]
         cameras = (
-            {"cameras": list(policy.vision.names), "image_encoder": policy.vision.encoder} if policy.vision else {}
+            {"cameras": [each.describe() for each in policy.vision.cameras], "image_encoder": policy.vision.encoder}
+            if policy.vision
+            else {}
         )
         return {"policy": to_dict(policy.settings), "robots": robots, "codec": policy.codec} | cameras
 

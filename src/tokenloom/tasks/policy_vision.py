@@ -13,6 +13,7 @@ from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.data.robot.cameras.writer import CameraWriter
 from tokenloom.data.robot.dataset import RobotDataset
+from tokenloom.robot.processor import Processor
 from tokenloom.robot.record import PolicySummary
 from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.robot.vision.fit import disagreements, with_camera_settings, with_choices
@@ -87,4 +88,25 @@ def describe_cameras(dataset: RobotDataset) -> Iterator[str]:
     space = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
     yield f"Cameras: {vision.encoder} encoder, history {vision.history}; the frame cache takes {space} of disk space"
     for camera in vision.cameras:
-        yield "         {}: {}x{}, seen at {}x{}".format(camera.name, *camera.stored, *camera.size)
+        yield f"         {camera.describe()}"
+        left, top, right, bottom = camera.crop
+        tallness = camera.recorded[0] * (bottom - top) / (camera.recorded[1] * (right - left))
+        if (tallness - 1) * (camera.size[0] - camera.size[1]) < 0:
+            log.warning(f"{camera.name} is stretched from one orientation to the other. vision.size is HEIGHTxWIDTH.")
+
+
+def for_client(processor: Processor, corrected_images: bool | None) -> Processor:
+    """The processor for a client's images. Unless the client has said which kind it sends, say what is assumed."""
+    vision = processor.vision
+    require(vision or not corrected_images, "This policy was trained without cameras, so it takes no images.")
+    if vision and corrected_images:
+        return replace(processor, vision=vision.for_corrected_images())
+    corrected = (
+        [f"{c.name} is {' and '.join(c.corrections)}" for c in vision.cameras if c.corrections] if vision else []
+    )
+    if corrected and corrected_images is None:
+        log.warning(
+            f"As in training, {'; '.join(corrected)}. If your images are upright and RGB already, give "
+            "--corrected-images, or load(corrected_images=True)."
+        )
+    return processor

@@ -29,6 +29,8 @@ class Arguments(OutputFlags, DeviceFlags):
     """Measure a model's loss on every token of some text, or a policy's loss and error on some episodes."""
 
     data: DataFlags = DataFlags()
+    corrected_images: bool = False
+    """The frames of --data.path are upright and RGB already, so skip the policy's rotation, flip and channel order."""
 
 
 def run(arguments: Arguments) -> None:
@@ -43,6 +45,7 @@ def run(arguments: Arguments) -> None:
         actions=data.actions,
         states=data.states,
         cameras=data.cameras,
+        corrected_images=arguments.corrected_images,
         rule=arguments.rule,
         device=arguments.device,
     )

@@ -19,6 +19,7 @@ from tokenloom.storage.records import read_json
 _PER_CAMERA = ("size", "crop", "rotate", "flip", "channels")
 _SIZE = re.compile(r"(\d{1,9})(?:\s*[x×]\s*(\d{1,9}))?", re.IGNORECASE)
 _CROP = re.compile(r"(\d{1,9})\s*,\s*(\d{1,9})\s*,\s*(\d{1,9})\s*,\s*(\d{1,9})")
+_COUNTERCLOCKWISE = {"-90": "270", "-180": "180", "-270": "90"}
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
@@ -29,6 +30,7 @@ def fit_vision(config: VisionConfig, stored: Mapping[str, tuple[int, int]], know
     that `config` leaves out.
     """
     encoder = known.encoder if known else config.encoder or SMALL_ENCODER
+    encoder = SMALL_ENCODER if encoder.strip().lower() == SMALL_ENCODER else encoder
     side = 96 if encoder == SMALL_ENCODER else 224
     given = {setting: _by_camera(setting, getattr(config, setting) or (), list(stored)) for setting in _PER_CAMERA}
     cameras = []
@@ -57,7 +59,7 @@ def with_choices(config: VisionConfig, vision: Vision) -> VisionConfig:
 
 def disagreements(vision: Vision, given: VisionConfig) -> list[str]:
     """A line for each setting in `given` that the weights of a policy with this `vision` could not take."""
-    if given.encoder and split_revision(vision.encoder)[0] in (given.encoder, _absolute(given.encoder)):
+    if (name := given.encoder) and split_revision(vision.encoder)[0] in (name, name.lower(), _absolute(name)):
         given = replace(given, encoder=vision.encoder)
     return [
         f"vision.{name}: {getattr(vision, name)} -> {getattr(given, name)}"
@@ -89,6 +91,8 @@ def _by_camera(setting: str, items: Sequence[int | str], names: Sequence[str]) -
 
 def _camera(name: str, stored: tuple[int, int], given: Mapping[str, str], known: Camera | None, side: int) -> Camera:
     camera, hints = known or Camera(name, stored, (side, side)), get_type_hints(Camera)
+    if "rotate" in given:
+        given = {**given, "rotate": _COUNTERCLOCKWISE.get(given["rotate"], given["rotate"])}
     turns = {key: convert(hints[key], given[key], f"vision.{key}") for key in given if key not in ("size", "crop")}
     camera = replace(camera, name=name, **turns)
     height, width = stored[::-1] if camera.rotate % 180 else stored

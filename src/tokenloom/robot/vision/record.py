@@ -34,13 +34,23 @@ class Camera:
         require(
             min(self.recorded) > 0 and 0 <= left < right <= 1 and 0 <= top < bottom <= 1,
             f"vision.crop of {self.name!r} must be LEFT,TOP,RIGHT,BOTTOM within 0,0,{self.recorded[1]},"
-            f"{self.recorded[0]}.",
+            f"{self.recorded[0]}, with LEFT less than RIGHT, and TOP less than BOTTOM.",
         )
 
     @property
     def stored(self) -> tuple[int, int]:
         """The height and width of the recorded frames, before they are rotated."""
         return (self.recorded[1], self.recorded[0]) if self.rotate % 180 else self.recorded
+
+    @property
+    def corrections(self) -> list[str]:
+        """What is done to a frame to make it upright and RGB."""
+        steps = {f"rotated by {self.rotate}°": self.rotate, f"flipped {self.flip}ly": self.flip != "none"}
+        return [step for step, applies in (steps | {"read as BGR": self.channels == "bgr"}).items() if applies]
+
+    def describe(self) -> str:
+        steps = ["{}x{}".format(*self.stored), *self.corrections, *(["cropped"] if self.crop != Camera.crop else [])]
+        return "{}: {}, seen at {}x{}".format(self.name, ", ".join(steps), *self.size)
 
 
 @dataclass(frozen=True)

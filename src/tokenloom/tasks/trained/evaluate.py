@@ -16,6 +16,7 @@ from tokenloom.core.registry import TASKS
 from tokenloom.data.config import DataConfig
 from tokenloom.data.store import STORE_RECORD, Store
 from tokenloom.models.build import OwnNetwork, pick_device
+from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.storage.run_folder import RunFolder
 from tokenloom.tasks.base import Evaluation, Overrides
 from tokenloom.tasks.select import detect_kind, get_task, kind_of_model
@@ -31,6 +32,7 @@ def evaluate(
     actions: Sequence[str] = (),
     states: Sequence[str] = (),
     cameras: Sequence[str] = (),
+    corrected_images: bool = False,
     rule: str | None = None,
     device: str | None = None,
     model: OwnNetwork | None = None,
@@ -41,9 +43,11 @@ def evaluate(
     `data` is a file, folder or glob; by default, the run's validation split is used. `rule` picks
     among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
     takes them. `actions`, `states` and `cameras` name a robot's keys, where they differ from the training data's.
+    `corrected_images` says of `data` what it says of a client in `load`.
     """
     require(data or not (actions or states), "--data.actions and --data.states describe the files of --data.path.")
-    require(data or not cameras, "--data.cameras describes the files of --data.path.")
+    require(data or not (cameras or corrected_images), "--data.cameras and --corrected-images are for --data.path.")
+    vision = VisionConfig(rotate=(0,), flip=("none",), channels=("rgb",)) if corrected_images else VisionConfig()
     found, where = locate(path, rule, "test"), pick_device(device)
     trained = (
         stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
@@ -65,7 +69,9 @@ def evaluate(
             store = _own_store(found.checkpoint, kinds)
             kind, folder = store.kind, store.folder
         task = get_task(kind)(
-            TrainConfig(data=replace(source, kind=kind)), Overrides(model=model, tokenizer=tokenizer), folder
+            TrainConfig(data=replace(source, kind=kind), vision=vision),
+            Overrides(model=model, tokenizer=tokenizer),
+            folder,
         )
         return task.evaluate(found, where, "train" if data else "validation")
 

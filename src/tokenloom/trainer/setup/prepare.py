@@ -85,8 +85,10 @@ def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> S
     elif folder.config.exists() and TrainConfig.from_toml(folder.config).data.add_bos is None:
         given = as_stored(given)  # An older run keeps its store, even if it has saved nothing else.
     config = _with_absolute_paths(replace(given, data=given.data.with_defaults()), folder)
+    again = " To go on decoding this run's frames, repeat its first command." if folder.frames.exists() else ""
     require(
-        config.data.sources or overrides.has_data, "Nothing to train on. Give a file, folder or glob as --data.path."
+        config.data.sources or overrides.has_data,
+        f"Nothing to train on. Give a file, folder or glob as --data.path.{again}",
     )
     require(not (config.data.sources and overrides.has_data), "Give data.path, or data from Python, not both.")
     require(not (config.data.validation_path and overrides.has_data), "data.validation_path goes with data.path.")

@@ -1,7 +1,10 @@
 import contextlib
 import threading
 
+import msgpack
+import numpy as np
 import pytest
+from websockets.sync.client import connect
 
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.server import build_server, listen
@@ -22,3 +25,26 @@ def serve():
             return f"127.0.0.1:{listener.getsockname()[1]}"
 
         yield start
+
+
+@pytest.fixture
+def dial():
+    """Opens a connection, and gives its metadata and a function that asks, on the wire as openpi's client does."""
+    with contextlib.ExitStack() as stack:
+
+        def open_connection(address, **options):
+            socket = stack.enter_context(connect(f"ws://{address}", proxy=None, open_timeout=120, **options))
+
+            def pack(a):
+                return {b"__ndarray__": True, b"data": a.tobytes(), b"dtype": a.dtype.str, b"shape": a.shape}
+
+            def ask(message):
+                socket.send(msgpack.packb(message, default=pack) if isinstance(message, dict) else message)
+                if isinstance(answer := socket.recv(), str):
+                    return answer
+                actions = msgpack.unpackb(answer)["actions"]
+                return np.frombuffer(actions[b"data"], actions[b"dtype"]).reshape(actions[b"shape"])
+
+            return msgpack.unpackb(socket.recv()), ask
+
+        yield open_connection

@@ -1,13 +1,10 @@
-import contextlib
 import shutil
 
-import msgpack
 import numpy as np
 import pytest
 from looking import seeing, view, write_views
 from robots import ENV, ramps, reaching, tiny_policy, write_episodes
 from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
 
 from tokenloom import TrainConfig, load, rollout, train
 
@@ -19,29 +16,6 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     train(tiny_policy(folder / "run", reaching(folder / "reach.jsonl"), {"policy.temperature": 1.0}))
     return folder / "run"
-
-
-@pytest.fixture
-def dial():
-    """Opens a connection, and gives its metadata and a function that asks, on the wire as openpi's client does."""
-    with contextlib.ExitStack() as stack:
-
-        def open_connection(address, **options):
-            socket = stack.enter_context(connect(f"ws://{address}", proxy=None, open_timeout=120, **options))
-
-            def pack(a):
-                return {b"__ndarray__": True, b"data": a.tobytes(), b"dtype": a.dtype.str, b"shape": a.shape}
-
-            def ask(message):
-                socket.send(msgpack.packb(message, default=pack) if isinstance(message, dict) else message)
-                if isinstance(answer := socket.recv(), str):
-                    return answer
-                actions = msgpack.unpackb(answer)["actions"]
-                return np.frombuffer(actions[b"data"], actions[b"dtype"]).reshape(actions[b"shape"])
-
-            return msgpack.unpackb(socket.recv()), ask
-
-        yield open_connection
 
 
 def test_each_connection_has_its_own_episode(run, serve, dial):
@@ -142,6 +116,16 @@ def test_a_message_has_a_limit_on_its_states(run, serve, dial):
     _, ask = dial(serve(load(run)))
     assert "the limit is 64" in ask({"state": np.zeros((50_000, 4))})
     assert ask({"state": np.zeros((64, 4))}).shape == (50, 64, 2)
+
+
+def test_an_answer_begins_with_the_prefix_of_its_message(run, serve, dial):
+    address, prefix = serve(load(run)), STATE[:2] + np.array([[0.02, 0], [0.04, 0], [0.06, 0]])
+    assert np.array_equal(dial(address)[1]({"state": STATE, "prefix": prefix})[:3], prefix)
+    both = np.stack([prefix, -prefix], axis=1)
+    assert np.array_equal(dial(address)[1]({"state": np.stack([STATE, -STATE]), "prefix": both})[:3], both)
+    for bad in ("text", 3, prefix[:, :1], prefix * np.nan):
+        assert "prefix" in dial(address)[1]({"state": STATE, "prefix": bad})
+    assert "--stepwise" in dial(serve(load(run), stepwise=True))[1]({"state": STATE, "prefix": prefix})
 
 
 def test_a_camera_policy_takes_images_and_names_a_missing_one(serve, dial, tmp_path):

@@ -57,6 +57,8 @@ def read_observation(observation: Any, sees: bool) -> Received:
         image = next(iter(images.values()))
         return Received(np.empty((len(image), 0) if depth(image) > 3 else 0), task, images)
     arrays = [as_array(fields[key], "The observation") for key in keys or state_keys(fields)]
+    if any(array.ndim == 1 for array in arrays):  # openpi lets DROID's gripper be a bare number beside the joints.
+        arrays = [np.atleast_1d(array) for array in arrays]
     alike = all(array.ndim and array.shape[:-1] == arrays[0].shape[:-1] for array in arrays)
     require(alike, "The observation's state must be a vector, or a batch of them, under each of its keys.")
     return Received(np.concatenate(arrays, axis=-1, dtype=np.float64), task, images)

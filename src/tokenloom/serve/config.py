@@ -1,6 +1,7 @@
 """The settings of the inference server. Each is also a flag of `tokenloom serve`."""
 
 import ipaddress
+import math
 from dataclasses import dataclass
 
 from tokenloom.core.errors import require, require_integer
@@ -28,6 +29,15 @@ class ServeConfig:
     """The most sequences that may wait for a place in the batch. For a policy, it limits the open connections."""
     execute: int | None = None
     """The frames that a policy's client executes of each answer, which then has just so many. Default: the policy's."""
+    answer_frames: int | None = None
+    """The exact number of frames in each answer, for a client that wants more than it executes, as DROID's wants 10."""
+    task: str | None = None
+    """The task's text for a policy, if its client sends no prompt, as openpi's ALOHA clients do not."""
+    reset_pose: tuple[float, ...] = ()
+    """The six joint angles, in radians, that openpi's ALOHA client moves both arms to first. Default: the client's."""
+    turned_images: bool | None = None
+    """Whether a client's images are turned 180° from the recorded ones. Default: only those of openpi's LIBERO client,
+    for a policy that was trained on LIBERO's HDF5 files, and without --cameras or --corrected-images."""
     stepwise: bool = False
     """Make a policy answer each observation with one action, as `Policy.act` does, so that it sees every frame."""
     max_states: int = 64
@@ -37,6 +47,9 @@ class ServeConfig:
         for name in ("max_body_bytes", "max_prompt_tokens", "max_new_tokens", "max_batch", "max_queue", "max_states"):
             require_integer(f"--{name.replace('_', '-')}", getattr(self, name))
         require(0 <= self.port < 1 << 16, f"--port must be between 0 and 65535, not {self.port}.")
+        require(not (self.stepwise and self.answer_frames), "--stepwise answers with one frame. Omit --answer-frames.")
+        is_pose = len(self.reset_pose) in (0, 6) and all(map(math.isfinite, self.reset_pose))
+        require(is_pose, "--reset-pose must be six finite joint angles, which are for both of ALOHA's arms.")
 
 
 def is_loopback(host: str) -> bool:

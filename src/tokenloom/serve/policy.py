@@ -17,9 +17,11 @@ import msgpack
 import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
+from tokenloom.actions.inputs import as_array
 from tokenloom.core.errors import InputError, require
 from tokenloom.inference.policy.policy import MAX_FRAMES, Policy, is_older, warm_up
 from tokenloom.robot.observation import read_observation
+from tokenloom.serve.clients import ClientAdapter
 from tokenloom.serve.config import ServeConfig
 
 log = logging.getLogger(__name__)
@@ -34,15 +36,14 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
     if config.execute is not None:
         require(1 <= config.execute <= MAX_FRAMES, f"--execute must be between 1 and {MAX_FRAMES:,}.")
         policy.execute = min(config.execute, policy.horizon)
-    expected = 1 if config.stepwise else config.execute or policy.execute
-    # openpi's clients take as many frames as they like, and fail in mid-motion on an answer that has fewer.
-    is_open = not (config.stepwise or config.execute) and not is_older(policy)
-    frames = max(policy.horizon, _LONGEST_CLIENT_HORIZON) if is_open else expected
+    frames, expected = _answer_lengths(policy, config)
     if expected > policy.horizon:
         log.warning(f"The policy plans {policy.horizon} frames, so the rest of each answer holds the robot still.")
     warm_up(policy)
     metadata = {"model": name, "robots": policy.robots, "action_horizon": expected, "answer_frames": frames}
-    metadata |= {"limits": policy.limits, "cameras": policy.cameras}
+    metadata |= {"fps": policy.fps, "limits": policy.limits, "cameras": policy.cameras}
+    if config.reset_pose:
+        metadata["reset_pose"] = list(config.reset_pose)
 
     @router.websocket("/")
     async def serve_client(socket: WebSocket) -> None:
@@ -64,6 +65,19 @@ def policy_routes(policy: Policy, name: str, config: ServeConfig) -> APIRouter:
     return router
 
 
+def _answer_lengths(policy: Policy, config: ServeConfig) -> tuple[int, int]:
+    """The frames in an answer, and how many of them a client is expected to execute."""
+    expected = 1 if config.stepwise else config.execute or policy.execute
+    if (frames := config.answer_frames) is not None:
+        require(1 <= frames <= MAX_FRAMES, f"--answer-frames must be between 1 and {MAX_FRAMES:,}.")
+        require((config.execute or 0) <= frames, "--execute cannot exceed --answer-frames.")
+        return frames, min(expected, frames)
+    if config.stepwise or config.execute or is_older(policy):
+        return expected, expected
+    # openpi's clients take as many frames as they like, and fail in mid-motion on an answer that has fewer.
+    return max(policy.horizon, _LONGEST_CLIENT_HORIZON), expected
+
+
 def most_image_bytes(policy: Policy) -> int:
     """The room that a message gets for images: for each camera, a frame of floats at the recorded size."""
     return sum(3 * 4 * math.prod(camera["recorded"]) for camera in policy.cameras.values())
@@ -76,6 +90,7 @@ class Connection:
         """An answer has up to `frames` actions, of which the client is `expected` to execute some."""
         self._policy, self._config, self._frames, self._expected = copy.copy(policy), config, frames, expected
         self._policy.interventions, self._begun = Counter(), False
+        self._adapter = ClientAdapter(list(policy.cameras), config)
         self._policy.reset()
 
     def answer(self, message: bytes | None) -> bytes | str:
@@ -99,22 +114,34 @@ class Connection:
     def _act(self, observation: dict[str, Any]) -> np.ndarray:
         policy, reset = self._policy, observation.get("reset")
         require(reset is None or isinstance(reset, int), "reset must be true or false.")
+        prefix = observation.pop("prefix", None)  # It must go first, as that of a batch has the axes of an image.
+        require(prefix is None or not self._config.stepwise, "A prefix needs chunks, and the server has --stepwise.")
         states = read_observation(observation, sees=bool(policy.cameras)).states
         count, most = math.prod(states.shape[:-1]), self._config.max_states
         require(count <= most, f"The message has {count:,} states, and the limit is {most:,}. --max-states raises it.")
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
-        if (options or reset is not None) and "executed" not in observation:
+        if (options or reset is not None) and "executed" not in observation and not self._config.answer_frames:
             self._frames = self._expected  # This client knows our protocol, and may execute all that it gets.
+        observation = self._adapter.adapt(observation, self._frames)
         if reset or (options and not self._begun):
             policy.reset(**options)
             self._begun = False
         if self._config.stepwise:
             actions = policy.act(observation)[None]
         else:
-            chunk = policy.plan(observation, observation.get("executed"), frames=self._frames, expected=self._expected)
+            executed, prefix = observation.get("executed"), _batch_first(prefix)
+            chunk = policy.plan(observation, executed, frames=self._frames, expected=self._expected, prefix=prefix)
             actions = np.moveaxis(chunk, -2, 0)  # Frames come first, also in a batch.
         self._begun = True  # Only now, since an observation that was refused does not begin an episode.
         return actions
+
+
+def _batch_first(prefix: Any) -> np.ndarray | None:
+    """A message's prefix as `Policy.plan` takes it. That of a batch is sent as (K, N, D), like an answer."""
+    if prefix is None:
+        return None
+    actions = as_array(prefix, "prefix")
+    return actions.swapaxes(0, 1) if actions.ndim == 3 else actions
 
 
 def _unpack(message: bytes | None) -> dict[str, Any]:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _SMALL_MODEL = 4_000_000  # A text model with fewer parameters decodes on one thread.
 _GRACE_SECONDS = 10  # At shutdown, responses in progress have this long to finish.
+_PONG_SECONDS = 300  # A client answers no pings while a simulator that it loads holds Python's interpreter lock.
 
 
 def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Server:
@@ -56,6 +57,7 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
         Guard(app, config),
         log_level="warning",
         ws_max_size=config.max_body_bytes + image_bytes,
+        ws_ping_timeout=_PONG_SECONDS,
         ws_per_message_deflate=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )

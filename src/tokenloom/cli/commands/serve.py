@@ -37,4 +37,8 @@ def run(arguments: Arguments) -> None:
     model = load(
         arguments.model, rule=arguments.rule, device=arguments.device, int8=arguments.int8, **load_options(arguments)
     )
+    if arguments.cameras or arguments.corrected_images:
+        from tokenloom.serve.clients import without_automatic_turn  # Text models start faster without it.
+
+        arguments = without_automatic_turn(model, arguments)
     server.run(model, arguments.name or Path(arguments.model).absolute().name, arguments)

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.actions.inputs import as_array, depth
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.robot.modalities.images import prepare
-from tokenloom.robot.vision.names import matching_keys, short_name
+from tokenloom.robot.vision.names import client_alias, matching_keys, short_name
 from tokenloom.robot.vision.record import SAME_ASPECT, Camera, Vision
 from tokenloom.robot.vision.resize import Pixels
 
@@ -30,6 +30,13 @@ def find_images(observation: Any, prefix: str = "") -> dict[str, Any]:
         return {}
     found = (find_images(value, f"{prefix}.{key}" if prefix else str(key)) for key, value in observation.items())
     return {key: image for each in found for key, image in each.items()}
+
+
+def turned(image: Any, key: str) -> np.ndarray:
+    """An image or a batch of images, with its channels first or last, rotated by 180°."""
+    pixels = as_array(image, f"The image {key!r}")
+    channels = _channels(pixels.shape)
+    return np.flip(pixels, (-2, -1) if channels and channels[1] == -3 else (-3, -2))
 
 
 class CameraReader:
@@ -60,8 +67,8 @@ class CameraReader:
 
     def _key(self, name: str, keys: list[str]) -> str:
         found = matching_keys(self._keys.get(name, name), keys)
-        if not found and name not in self._keys and len(self._cameras) == 1:
-            found = [key for key in keys if not short_name(key)]  # A key such as "pixels" stands for the only camera.
+        if not found and name not in self._keys:
+            found = self._stand_ins(name, keys)
         if len(found) == 1:
             return found[0]
         wanted = f"{name!r} under the key {self._keys[name]!r}" if name in self._keys else repr(name)
@@ -74,6 +81,24 @@ class CameraReader:
             f"The policy needs the camera {wanted}, and the observation's images are {', '.join(keys)!r:.200}. If one "
             f'of them is that camera, say so with load(cameras={{"{name}": KEY}}) or --cameras {name}=KEY.'
         )
+
+    def _stand_ins(self, name: str, keys: list[str]) -> list[str]:
+        """The keys that may be a camera which no key names. A pairing that could be wrong is warned of."""
+        taken = [key for c in self._cameras for key in matching_keys(self._keys.get(c.name, c.name), keys)]
+        alias = client_alias(name)
+        is_shared = sum(client_alias(c.name) == alias for c in self._cameras if c.name not in self._keys) > 1
+        if alias in keys and alias not in taken and not is_shared:
+            found = [alias]
+        elif len(self._cameras) == 1:
+            found = [key for key in keys if not short_name(key)]  # A key such as "pixels" stands for the only camera.
+        else:
+            found = []
+        if len(found) == 1 and (len(keys) > 1 or short_name(found[0])):
+            self._warn(
+                f"The image {found[0]!r:.200} is taken for the camera {name!r}. If that is another camera, "
+                f'name the right one with load(cameras={{"{name}": KEY}}) or --cameras {name}=KEY.'
+            )
+        return found
 
     def _unpadded(self, camera: Camera, frame: Pixels) -> Pixels:
         """Cut off the black bars with which openpi's clients pad a frame to a square. Other shapes are stretched."""
@@ -104,7 +129,7 @@ def _as_frames(value: Any, key: str, batch: int | None) -> list[Pixels]:
     """The (H, W, 3) frames of an image with its channels first or last, or of a batch of that many."""
     images = as_array(value.convert("RGB") if hasattr(value, "getbands") else value, f"The image {key!r}")
     shape, leading = images.shape[-3:], () if batch is None else (batch,)
-    channels = next(((count, axis) for count in _CHANNELS for axis in (-1, -3) if shape[axis] == count), None)
+    channels = _channels(shape)
     if images.shape[:-3] != leading or channels is None or not images.size:
         wanted = "(H, W, 3) or (3, H, W)" if batch is None else f"({batch}, H, W, 3) or ({batch}, 3, H, W), as a batch"
         raise InputError(f"The image {key!r} has the shape {images.shape}. To go with the state, it must be {wanted}.")
@@ -113,6 +138,11 @@ def _as_frames(value: Any, key: str, batch: int | None) -> list[Pixels]:
     if (count, axis) == (3, -1):
         return list(frames)
     return [np.stack([np.moveaxis(frame, axis, 0)[c % count] for c in range(3)], axis=-1) for frame in frames]
+
+
+def _channels(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The number of channels in an image of this shape, and their axis."""
+    return next(((count, axis) for count in _CHANNELS for axis in (-1, -3) if shape[axis] == count), None)
 
 
 def _as_bytes(images: np.ndarray, key: str) -> Pixels:

@@ -4,6 +4,13 @@ import re
 from collections.abc import Iterable
 
 _GENERIC_WORD = re.compile(r"obs|observations?|images?|imgs?|pixels?|rgb|videos?")
+# For the short name of a recorded camera, the key under which one of openpi's example clients sends that camera.
+_CLIENT_KEYS = {
+    "agentview": "observation/image",  # LIBERO
+    "eye_in_hand": "observation/wrist_image",
+    "robot0_eye_in_hand": "observation/wrist_image",
+    "top": "images.cam_high",  # The simulated ALOHA
+}
 
 
 def short_name(key: str) -> str:
@@ -19,3 +26,8 @@ def matching_keys(name: str, keys: Iterable[str]) -> list[str]:
     """The key that is this name, or else those with the same short name."""
     keys = list(keys)
     return [name] if name in keys else [key for key in keys if short_name(key) == short_name(name)]
+
+
+def client_alias(name: str) -> str | None:
+    """The key that a well-known client has for this camera. Other tools may mean another camera by the same name."""
+    return _CLIENT_KEYS.get(short_name(name))

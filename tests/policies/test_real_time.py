@@ -9,6 +9,7 @@ from robots import ENV, LEARNING, Arm, ramps, tiny_policy, write_episodes
 
 from tokenloom import AsyncPolicy, InputError, load, rollout, train
 from tokenloom.actions import ActionSpace, Component
+from tokenloom.inference.policy.blending import BlendedChunk
 from tokenloom.inference.policy.prefix import locate_prefix
 
 STATE = np.array([0.1, 0.2, 0.7, -0.5])
@@ -34,6 +35,24 @@ def test_a_chunk_begins_with_its_prefix_and_goes_on_in_its_direction(either_way,
     assert chunks.shape == (12, 8, 2) and (chunks[:, :3] == prefix).all()
     assert np.abs(np.median(np.diff(chunks[:, 2:, 0]), axis=0) - step).max() < 0.006
     assert (chunks[:, -1, 0] * np.sign(step) > 0.08).mean() > 0.9
+
+
+def test_a_chunk_that_nearly_agrees_with_its_prefix_corrects_it_within_three_frames(either_way):
+    policy = load(either_way, smooth=False, limits={"safety": False})
+    policy.reset(seed=1)
+    free = policy.plan([0.0, 0.0])
+    policy.reset(seed=1)
+    chunk = policy.plan([0.0, 0.0], prefix=free[:3] * 0.8)
+    gap = -0.2 * free[2, 0]
+    assert abs(gap) > 0.01 and np.allclose(chunk[2:, 0] - free[2:, 0], gap * np.array([1, 0.75, 0.5, 0.25, 0, 0]))
+
+
+def test_a_chunk_that_sets_off_the_other_way_is_not_blended_however_near_it_is(either_way):
+    policy = load(either_way)
+    policy.reset(seed=0)
+    chunks = policy.plan(np.zeros((12, 2)), prefix=np.tile([[-0.004, 0.0]], (12, 1, 1)))
+    blended = [isinstance(episode.chunk, BlendedChunk) for episode in policy._episodes]
+    assert 0 < sum(blended) < 12 and (chunks[blended, -1, 0] < 0).all()
 
 
 def test_an_empty_prefix_changes_nothing(policy_run):

@@ -32,7 +32,9 @@ class ChunkQuery:
     observation: Observation
     start: CodecState  # The decoder's state before the chunk, as a batch of one.
     generator: np.random.Generator
-    committed: Integers | None = None  # The cells (K, C) that the chunk must begin with. K is the same for a batch.
+    committed: Integers | None = (
+        None  # The cells (K, C) that the chunk must begin with. All of a batch have them, or none.
+    )
 
 
 class ActionSampler:

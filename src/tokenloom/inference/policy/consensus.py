@@ -7,6 +7,7 @@ decoding, and those nearest to it.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -16,8 +17,18 @@ from tokenloom.core.arithmetic import ceil_div
 from tokenloom.inference.policy.action_sampler import LazyChunk
 
 
+class Chunk(Protocol):
+    """An action chunk, whose frames may be worked out only when they are asked for."""
+
+    @property
+    def horizon(self) -> int: ...
+
+    def frames(self, count: int) -> list[Floats]:
+        """The first `count` actions."""
+
+
 class ConsensusChunk:
-    """Has the interface of a `LazyChunk`. The samples are compared on their first `compared` frames."""
+    """A `Chunk`. The samples are compared on their first `compared` frames."""
 
     def __init__(self, geometry: Geometry, samples: Sequence[LazyChunk], compared: int) -> None:
         self._geometry, self._samples, self.horizon = geometry, samples, samples[0].horizon
@@ -48,6 +59,3 @@ def furthest(geometry: Geometry, samples: Sequence[LazyChunk], start: Floats, fr
     paths = geometry.path(rows, frames * np.arange(len(samples) + 1), start.repeat(len(samples), axis=0))
     moves = geometry.between(start, paths[frames - 1 :: frames].copy()) / geometry.grid
     return samples[int(np.square(moves).sum(axis=1).argmax())]
-
-
-Chunk = LazyChunk | ConsensusChunk

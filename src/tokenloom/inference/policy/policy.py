@@ -5,7 +5,6 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,11 @@ from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.seeds import derive_seed
 from tokenloom.core.settings import to_dict
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
-from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk, furthest
+from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
-from tokenloom.inference.policy.prefix import prefix_cells, read_prefix
-from tokenloom.robot.embodiment import Robot
+from tokenloom.inference.policy.planner import Planner
+from tokenloom.inference.policy.prefix import read_prefix
 from tokenloom.robot.modalities.images import is_black
 from tokenloom.robot.observation import Received, read_observation
 from tokenloom.robot.vision.client import CameraReader
@@ -29,7 +28,6 @@ from tokenloom.robot.vision.resize import Pixels
 log = logging.getLogger(__name__)
 
 MAX_FRAMES = 1000
-_PROMPTING_SAMPLES = 8
 
 
 class Policy:
@@ -202,35 +200,18 @@ class Policy:
         names = [(f"Environment {row}", 0) for row in range(len(episodes))]
         start = robot.geometry.initial_state(len(episodes), boundary, names)
         queries = [
-            ChunkQuery(
-                observations[row],
-                start.row(row),
-                np.random.default_rng(derive_seed(e.seed, e.chunk_count)),
-                prefix_cells(robot.geometry, start.row(row), prefixes[row]),
-            )
+            ChunkQuery(observations[row], start.row(row), np.random.default_rng(derive_seed(e.seed, e.chunk_count)))
             for row, e in enumerate(episodes)
         ]
-        waiting = list(map(self._needs_prompting, episodes))
-        compared = min(self.horizon, prefixes.shape[1] + self.execute)  # The frames by which samples are judged.
-        usual = iter(self._sample(robot, [q for q, waits in zip(queries, waiting, strict=True) if not waits], compared))
-        for e, before, query, waits, prefix in zip(episodes, commands, queries, waiting, prefixes, strict=True):
-            e.begin(self._sample_furthest(robot, query, compared) if waits else next(usual), before, prefix)
+        planner = Planner(self._sampler, number, self.temperature, self.samples, self.execute)
+        chunks = planner.plan(queries, list(map(self._needs_prompting, episodes)), prefixes)
+        for episode, chunk, before, prefix in zip(episodes, chunks, commands, prefixes, strict=True):
+            episode.begin(chunk, before, prefix)
 
     def _needs_prompting(self, episode: Controller) -> bool:
         if not self.temperature:  # Greedy decoding has only one chunk to offer.
             return False
         return (self.prompt_start and episode.is_waiting) or (self.keep_moving and episode.has_stopped)
-
-    def _sample_furthest(self, robot: Robot, query: ChunkQuery, compared: int) -> Chunk:
-        chunks = self._sampler.sample(_copies([query], _PROMPTING_SAMPLES), max(1.0, self.temperature))
-        return furthest(robot.geometry, chunks, query.start.points, compared)
-
-    def _sample(self, robot: Robot, queries: list[ChunkQuery], compared: int) -> Sequence[Chunk]:
-        count = self.samples if self.temperature else 1  # Greedy samples would all be the same.
-        if count == 1:
-            return self._sampler.sample(queries, self.temperature)
-        chunks = self._sampler.sample(_copies(queries, count), self.temperature)
-        return [ConsensusChunk(robot.geometry, chunks[n : n + count], compared) for n in range(0, len(chunks), count)]
 
     def _record(self, observation: Any, prefix: Any = None) -> tuple[bool, Floats]:
         """Validate an observation and add it to the history. Returns whether it is a batch, and each row's prefix."""
@@ -316,7 +297,9 @@ def warm_up(policy: Policy) -> None:
         # The middle of each column's range may be no valid state, as when some columns are a quaternion.
         state = np.add(envelope.state_low, envelope.state_high) / 2
         with unlogged(), contextlib.suppress(InputError):
-            policy.act({"state": state, "images": reader.grey_images() if reader else {}})
+            observation = {"state": state, "images": reader.grey_images() if reader else {}}
+            action = policy.act(observation)
+            policy.plan(observation, prefix=[action])  # Going on from a prefix has kernels of its own.
     policy.interventions.clear()
     policy.reset()
 
@@ -324,11 +307,6 @@ def warm_up(policy: Policy) -> None:
 def is_older(policy: Policy) -> bool:
     """Whether the policy was stored before policies had an envelope. Its clients may count on how it was served."""
     return all(each.envelope is None for each in policy._processor.statistics)  # noqa: SLF001
-
-
-def _copies(queries: list[ChunkQuery], count: int) -> list[ChunkQuery]:
-    """Each query `count` times, with random numbers of its own."""
-    return [replace(query, generator=each) for query in queries for each in query.generator.spawn(count)]
 
 
 def _texts(task: Any, count: int) -> list[str | None]:

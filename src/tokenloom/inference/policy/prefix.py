@@ -1,8 +1,9 @@
 """Real-time chunking: a chunk that begins with actions which are already committed.
 
-Their tokens are forced, so the network goes on from them as from its own. But to encode them alone would end a token
-where they end, and in training a token ends only where the motion changes: a steady move would be taken for one that
-stops. So the network chooses among the tokens that agree with them, and the last may reach past them (token healing).
+Where a free chunk would go another way, their tokens are forced, so the network goes on from them as from its
+own. But to encode them alone would end a token where they end, and in training a token ends only where the motion
+changes: a steady move would be taken for one that stops. So the network chooses among the tokens that agree with them,
+and the last may reach past them (token healing).
 """
 
 from typing import Any
@@ -39,10 +40,8 @@ def read_prefix(value: Any, robot: Robot, batch: int | None, horizon: int) -> Fl
     return commands.reshape(-1, frames, width)
 
 
-def prefix_cells(geometry: Geometry, start: CodecState, prefix: Floats) -> Integers | None:
+def prefix_cells(geometry: Geometry, start: CodecState, prefix: Floats) -> Integers:
     """The cells (K, C) with which a chunk from `start` begins, if its first actions are `prefix` (K, D)."""
-    if not len(prefix):
-        return None
     offsets = offsets_of([len(prefix)])
     return geometry.quantize(geometry.path(prefix, offsets, start.points), offsets, start.copy())
 

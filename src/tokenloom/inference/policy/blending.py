@@ -1,0 +1,47 @@
+"""Joining a freely sampled chunk to a prefix that it nearly agrees with.
+
+A network that is forced through a prefix trusts it, as it could trust the demonstrations. It then carries the last
+chunk's error on, where a free chunk would correct that from the new observation. So the free chunk is preferred, and
+the prefix is forced only when the two go different ways.
+"""
+
+import numpy as np
+
+from tokenloom.actions.geometry.paths import offsets_of
+from tokenloom.actions.kernels.motion import Floats
+from tokenloom.inference.policy.consensus import Chunk
+from tokenloom.robot.embodiment import Robot
+
+_FADE = 3  # The frames after the prefix over which its gap to the chunk is closed.
+_NEGLIGIBLE = 2.5  # A gap of fewer grid units than this has no direction.
+
+
+class BlendedChunk:
+    """A `Chunk` that begins with `prefix` (K, D), and then fades into `free`. Both start from the point `start`."""
+
+    def __init__(self, robot: Robot, start: Floats, prefix: Floats, free: Chunk) -> None:
+        self._robot, self._start, self._prefix, self._free, self.horizon = robot, start, prefix, free, free.horizon
+        self._end, self._free_end = self._path(prefix)[-1:], self._path(np.array(free.frames(len(prefix))))[-1:]
+        self._gap = robot.geometry.between(self._free_end, self._end)
+
+    def agrees(self, max_step: tuple[float, ...]) -> bool:
+        """Whether the two end at the same levels, at most one demonstrated step apart, and not on opposite sides."""
+        geometry, levels, last = self._robot.geometry, self._robot.level_columns, len(self._prefix) - 1
+        if not np.allclose(self._prefix[last, levels], self._free.frames(last + 1)[last][levels]):
+            return False
+        gap = np.abs(self._gap[0])
+        if (gap < _NEGLIGIBLE * geometry.grid).all():
+            return True
+        own, free = (geometry.between(self._start, end)[0] / geometry.grid for end in (self._end, self._free_end))
+        return bool(own @ free >= 0 and (gap <= np.array(max_step)[geometry.cell_columns] + geometry.grid).all())
+
+    def frames(self, count: int) -> list[Floats]:
+        geometry, later = self._robot.geometry, count - len(self._prefix)
+        if later <= 0:
+            return list(self._prefix[:count])
+        weights = np.clip(1 - np.arange(1, later + 1) / (_FADE + 1), 0, 1)[:, None]
+        points = geometry.moved(self._path(np.array(self._free.frames(count)))[-later:], weights * self._gap)
+        return [*self._prefix, *geometry.actions(points, offsets_of([later]), self._end)]
+
+    def _path(self, rows: Floats) -> Floats:
+        return self._robot.geometry.path(rows, offsets_of([len(rows)]), self._start)

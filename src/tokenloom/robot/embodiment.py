@@ -145,7 +145,8 @@ class Robot:
             unmatched = ", ".join(str(column) for column in self.anchored if self.matching[column] < 0)
             raise InputError(
                 f"This policy's actions are absolute, and no state columns match its action column(s) {unmatched}, "
-                "so it cannot know where to start. Give the robot's present command: reset(command=...), or --command."
+                "so it cannot know where to start. Give the robot's present command: reset(command=...), or --command. "
+                "If a state column does measure it, train again with robot.anchor."
             )
         return rest
 

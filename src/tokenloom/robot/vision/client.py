@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _MAX_SIDE = 8192
 _MAX_NESTING = 4
 _MAX_WARNINGS = 100
+_OVERSHOOT = 32  # Bicubic resizing takes floats up to about this far out of their range.
 _CHANNELS = (3, 4, 1)
 
 
@@ -44,6 +45,7 @@ class CameraReader:
 
     def __init__(self, vision: Vision, keys: Mapping[str, str]) -> None:
         self._cameras, self._keys, self._warned = vision.cameras, dict[str, str](), set[str]()
+        require(isinstance(keys, Mapping), f"cameras must be a dict such as {{'wrist': 'hand'}}, not {keys!r:.60}.")
         for name, key in keys.items():
             found = matching_keys(name, vision.names)
             require(len(found) == 1, f"The policy has no camera {name!r}. {suggest(name, vision.names)}")
@@ -75,7 +77,8 @@ class CameraReader:
         if not keys:
             raise InputError(
                 f"The observation has no images, and the policy needs the camera {wanted}. "
-                f'Give it as {{"state": state, "images": {{"{name}": frame}}}}, with the frame of shape (H, W, 3).'
+                f'Give it as {{"state": state, "images": {{"{name}": frame}}}}, with the frame of shape (H, W, 3). '
+                "A grey frame needs a channel axis, and a JPEG must be decoded."
             )
         raise InputError(
             f"The policy needs the camera {wanted}, and the observation's images are {', '.join(keys)!r:.200}. If one "
@@ -88,17 +91,13 @@ class CameraReader:
         alias = client_alias(name)
         is_shared = sum(client_alias(c.name) == alias for c in self._cameras if c.name not in self._keys) > 1
         if alias in keys and alias not in taken and not is_shared:
-            found = [alias]
-        elif len(self._cameras) == 1:
-            found = [key for key in keys if not short_name(key)]  # A key such as "pixels" stands for the only camera.
-        else:
-            found = []
-        if len(found) == 1 and (len(keys) > 1 or short_name(found[0])):
             self._warn(
-                f"The image {found[0]!r:.200} is taken for the camera {name!r}. If that is another camera, "
+                f"The image {alias!r} is taken for the camera {name!r}. If that is another camera, "
                 f'name the right one with load(cameras={{"{name}": KEY}}) or --cameras {name}=KEY.'
             )
-        return found
+            return [alias]
+        # An only image with a key such as "pixels" stands for an only camera.
+        return keys if len(self._cameras) == len(keys) == 1 and not short_name(keys[0]) else []
 
     def _unpadded(self, camera: Camera, frame: Pixels) -> Pixels:
         """Cut off the black bars with which openpi's clients pad a frame to a square. Other shapes are stretched."""
@@ -149,11 +148,12 @@ def _as_bytes(images: np.ndarray, key: str) -> Pixels:
     if images.dtype == np.uint8:
         return images
     low, high = images.min(), images.max()
-    if images.dtype.kind == "f" and low > -0.5 / 255 and high < 1 + 0.5 / 255:
-        return (images * np.float32(255) + np.float32(0.5)).astype(np.uint8)
-    if low >= 0 and high <= 255 and np.array_equal(whole := images.astype(np.uint8), images):
-        return whole
+    # A normalized image stays below 4, and has negative values.
+    scale = 1 if images.dtype.kind != "f" or high > 4 else 255
+    if low * scale > -_OVERSHOOT and high * scale < 255 + _OVERSHOOT:
+        values = images * np.float32(scale) + np.float32(0.5)
+        return (values if low >= 0 and high * scale <= 255 else values.clip(0, 255)).astype(np.uint8)
     raise InputError(
-        f"The image {key!r} has values from {low:.4g} to {high:.4g}. Give whole numbers from 0 to 255, or floats from "
+        f"The image {key!r} has values from {low:.4g} to {high:.4g}. Give values from 0 to 255, or floats from "
         "0 to 1. The policy normalizes them itself."
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_GENERIC_WORD = re.compile(r"obs|observations?|images?|imgs?|pixels?|rgb|videos?")
+_GENERIC_WORD = re.compile(r"obs|observations?|images?|imgs?|pixels?|rgb|videos?|cam|cameras?")
 # For the short name of a recorded camera, the key under which one of openpi's example clients sends that camera.
 _CLIENT_KEYS = {
     "agentview": "observation/image",  # LIBERO

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test wheel install-check compat chaos fuzz lint
+.PHONY: install demo robot-demo test wheel install-check compat lerobot-check chaos fuzz lint
 
 install: .venv/.installed
 
@@ -32,6 +32,11 @@ test: install
 # Checks this code against the released commit. Select some cases with: make compat CASES="sft policy*"
 compat: install
 	$(BIN)/python tests/compat/check.py $(CASES)
+
+# Checks the LeRobot plugin against the real LeRobot. RUN is a policy trained with examples/pusht-pixels.toml.
+# LEROBOT_PYTHON is the Python of an environment that has LeRobot. Without it, one is made with Python 3.12.
+lerobot-check: install
+	$(BIN)/python tests/lerobot/check.py $(CASES) $(if $(RUN),--run $(RUN)) $(if $(LEROBOT_PYTHON),--python $(LEROBOT_PYTHON))
 
 # About a quarter of an hour on two cores.
 chaos: install

@@ -1,9 +1,10 @@
-"""Writing a model for other tools: a Hugging Face folder, a PEFT adapter, or its stand-alone `model/` folder."""
+"""Writing a model for other tools: a Hugging Face folder, a PEFT adapter, a LeRobot policy or a `model/` folder."""
 
 import json
 import logging
 import shutil
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -49,37 +50,65 @@ print(pipeline("text-generation", {quoted})("Once upon a time"))
 
 
 def export(
-    path: StrPath, out: StrPath, *, rule: str | None = None, adapter: bool = False, base: str | None = None
+    path: StrPath,
+    out: StrPath,
+    *,
+    format: Literal["hf", "lerobot"] = "hf",
+    rule: str | None = None,
+    adapter: bool = False,
+    base: str | None = None,
 ) -> None:
     """Write a GPT as a folder that transformers loads with no custom code. `out` must be new or empty.
 
     A LoRA is merged into its base, or with `adapter` written for `peft`. An LSTM or a policy, which
     transformers does not have, is written as its `model/` folder, which `load` opens.
+    With `format="lerobot"`, a policy is written as a folder that LeRobot loads through our plugin.
     """
+    require(format in ("hf", "lerobot"), f"format is 'hf' or 'lerobot', not {format!r}.")
     target = Path(out).expanduser().absolute()
     empty = not target.exists() or (target.is_dir() and not any(target.iterdir()))
     require(empty, f"{target} exists, and nothing is overwritten. Give a new or empty folder.")
     found = locate(path, rule)
     require(not adapter or found.lora, f"{path} was not trained with LoRA, so it has no adapter.")
+    if format == "lerobot":
+        require(not adapter and base is None, "A LeRobot folder holds a whole policy, so it takes no adapter or base.")
+        _export_for_lerobot(path, found, target)
+        return
     with atomic_write(target) as folder:
         if isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder):
-            shutil.copytree(found.folder.path, folder)
-            _update_assets(found.folder, folder)
+            _copy_model(found.folder, folder)
             return
         folder.mkdir()
         loaded = load_network(found, _CPU, base=base)
-        format = get_family(loaded.settings.kind).hugging_face
-        if format is None:
+        layout = get_family(loaded.settings.kind).hugging_face
+        if layout is None:
             raise InputError(f"transformers has no {loaded.settings.kind} model. Export the run or its model/ folder.")
         if isinstance(tokenizer := loaded.tokenizer, JsonTokenizer):
             stops = sorted(n for n in {*tokenizer.stop_ids, ChatFormat(tokenizer).end_of_turn} if n is not None)
-            model_type = format.write_config(loaded.settings)["model_type"]
+            model_type = layout.write_config(loaded.settings)["model_type"]
             export_tokenizer(folder, tokenizer, model_type, stops, loaded.settings.positions)
         if adapter and found.lora:
-            _write_adapter(folder, found, loaded, base, format)
+            _write_adapter(folder, found, loaded, base, layout)
         else:
-            _write_model(folder, loaded, format)
+            _write_model(folder, loaded, layout)
         (folder / "README.md").write_text(_card(target.name, loaded, found, adapter), encoding="utf-8")
+
+
+def _export_for_lerobot(path: StrPath, found: Located, target: Path) -> None:
+    model = found.folder
+    if not isinstance(model, ModelFolder) or "policy" not in model.assets:
+        raise InputError(f"{path} is not a robot policy, so LeRobot cannot run it. Export it with --format hf.")
+    from tokenloom.inference.policy.lerobot_folder import MODEL, write_lerobot_files  # It imports the codec.
+
+    with atomic_write(target) as folder:
+        folder.mkdir()
+        write_lerobot_files(folder, model)
+        _copy_model(model, folder / MODEL)
+
+
+def _copy_model(model: ModelFolder, copy: Path) -> None:
+    shutil.copytree(model.path, copy)
+    _update_assets(model, copy)
 
 
 def _update_assets(model: ModelFolder, copy: Path) -> None:

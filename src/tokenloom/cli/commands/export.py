@@ -1,6 +1,7 @@
 """tokenloom export MODEL OUT"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import tyro
 
@@ -13,6 +14,8 @@ class Arguments(CheckpointFlags):
 
     out: tyro.conf.Positional[str]
     """The folder to write the model to. It must be new or empty."""
+    format: Literal["hf", "lerobot"] = "hf"
+    """With lerobot, a policy is written as a folder for lerobot-eval and lerobot-rollout."""
     adapter: bool = False
     """Write a LoRA as a peft adapter, instead of merging it into its base model."""
     base: str | None = None
@@ -22,5 +25,12 @@ class Arguments(CheckpointFlags):
 def run(arguments: Arguments) -> None:
     from tokenloom.inference.export import export
 
-    export(arguments.model, arguments.out, rule=arguments.rule, adapter=arguments.adapter, base=arguments.base)
+    export(
+        arguments.model,
+        arguments.out,
+        format=arguments.format,
+        rule=arguments.rule,
+        adapter=arguments.adapter,
+        base=arguments.base,
+    )
     print(arguments.out)

@@ -1,8 +1,11 @@
 """Train the example policies as a user would, and score them on seeds that no tuning has used.
 
-python benchmarks/policies.py [pusht] [metaworld] [g1]
+python benchmarks/policies.py [pusht] [metaworld] [g1] [pusht_pixels] [metaworld_pixels]
+
+The last two run only if they are named, and the last needs MUJOCO_GL=osmesa or MUJOCO_GL=egl.
 """
 
+import os
 import statistics
 import sys
 import tempfile
@@ -58,6 +61,33 @@ def metaworld(run):
         "--episodes",
         100,
     )
+
+
+def pusht_pixels(run):
+    data, options = public_data("cameras/pusht-images.zarr"), '{"obs_type": "pixels_agent_pos"}'
+    for seed in range(3):
+        out = run.with_name(f"seed-{seed}")
+        trained = tokenloom(
+            "train", ROOT / "examples/pusht-pixels.toml", "--data.path", data, "--out", out, "--train.seed", seed
+        )
+        score(
+            f"PushT from pixels, seed {seed}",
+            out,
+            trained,
+            "--env",
+            "gym_pusht/PushT-v0",
+            "--options",
+            options,
+            "--episodes",
+            500,
+        )
+
+
+def metaworld_pixels(run):
+    os.environ["PYTHONPATH"] = str(ROOT / "examples")
+    python(ROOT / "examples/record_metaworld.py", data := run.with_name("data"), 300, "--cameras")
+    trained = tokenloom("train", ROOT / "examples/metaworld-pixels.toml", "--data.path", data, "--out", run)
+    score("Meta-World from pixels", run, trained, "--env", "metaworld_cameras:PickPlace-v0", "--episodes", 100)
 
 
 def g1(run):

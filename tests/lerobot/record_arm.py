@@ -24,7 +24,7 @@ def main(out):
         # Episodes start all over the workspace, so that the pose does not give the goal away.
         place = random.dirichlet([0.5, 0.5, 0.5]) @ [HOME, *GOALS]
         command = pose = place + random.uniform(-8, 8, len(JOINTS))
-        for frame in range(FRAMES):
+        for _ in range(FRAMES):
             step = np.clip(0.1 * (GOALS[goal] - command), -SPEED, SPEED)
             command = command + step + random.normal(0, TREMOR, len(JOINTS))
             row = {"action": np.float32(command), "observation.state": np.float32(pose)}

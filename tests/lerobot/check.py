@@ -130,7 +130,7 @@ def check_motion(name, log, limits):
     assert (commands >= np.array(limits["low"]) - rounding).all()
     assert (commands <= np.array(limits["high"]) + rounding).all()
     assert (steps <= np.array(limits["max_step"]) + rounding).all()
-    assert after < 0.25 * before
+    assert after < 0.2 * before
 
 
 def check_dataset(python, folder, given):

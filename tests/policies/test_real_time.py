@@ -192,3 +192,11 @@ def test_a_rollout_can_simulate_a_delay(policy_run, command):
         assert status == 0
         scores.append(tuple(json.loads(out)["scores"]))
     assert len(set(scores)) == 3 and scores[1] == rollout(AsyncPolicy(load(policy_run), 2), ENV, episodes=3).scores
+
+
+def test_warming_up_runs_the_kernel_that_forces_a_prefix(policy_run, monkeypatch):
+    calls = []
+    monkeypatch.setattr("tokenloom.inference.policy.prefix._keep_agreeing", lambda *_: calls.append(1))
+    monkeypatch.setattr(BlendedChunk, "agrees", lambda *_: True)
+    AsyncPolicy(load(policy_run))
+    assert calls

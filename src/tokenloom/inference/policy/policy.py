@@ -19,7 +19,7 @@ from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.inference.policy.planner import Planner
-from tokenloom.inference.policy.prefix import read_prefix
+from tokenloom.inference.policy.prefix import load_forcing_kernel, read_prefix
 from tokenloom.robot.modalities.images import is_black
 from tokenloom.robot.observation import Received, read_observation
 from tokenloom.robot.vision.client import CameraReader
@@ -300,6 +300,8 @@ def warm_up(policy: Policy) -> None:
             observation = {"state": state, "images": reader.grey_images() if reader else {}}
             action = policy.act(observation)
             policy.plan(observation, prefix=[action])  # Going on from a prefix has kernels of its own.
+    for coder in processor.coders:
+        load_forcing_kernel(coder)
     policy.interventions.clear()
     policy.reset()
 

@@ -88,6 +88,13 @@ class PrefixGrammar(Grammar):
         return self._coder.frames_done(self._cursors) < self._committed.shape[1]
 
 
+def load_forcing_kernel(coder: Coder) -> None:
+    """Most prefixes are blended. The first that is forced must not wait for the compiler while the robot moves."""
+    cells = np.zeros((1, 1, len(coder.geometry.grid)), np.int64)
+    cursors = coder.cursors(CodecState(coder.geometry.origin[None], cells[0]))
+    PrefixGrammar(coder, coder.rules, cursors, coder.max_tokens(coder.horizon, None), cells).mask()
+
+
 def most_prefix_tokens(committed: Integers) -> int:
     """An upper bound on the tokens that a chunk spends on its cells (batch, K, C): an escape for each."""
     return committed[0].size * (len(f"{np.abs(committed).max():x}") + 1)

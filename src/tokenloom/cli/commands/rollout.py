@@ -35,8 +35,8 @@ class Arguments(PolicyFlags, OutputFlags, DeviceFlags):
     """The frames of an action chunk that are executed before the policy plans again. Default: the policy's own."""
     delay: int = 0
     """Simulate slow inference: each chunk arrives this many frames after the observation that it was planned from."""
-    prefixes: bool = True
-    """With --delay, let each chunk go on from the actions that run while it is planned (real-time chunking)."""
+    no_prefixes: bool = False
+    """With --delay, plan each chunk in ignorance of the actions that run meanwhile, for comparison."""
 
 
 def run(arguments: Arguments) -> None:
@@ -48,9 +48,9 @@ def run(arguments: Arguments) -> None:
     acting = load_options(arguments) | {"execute": arguments.execute}
     policy = load_policy(arguments.model, rule=arguments.rule, device=arguments.device, **acting)
     # `rollout` passes the last two on to the policy's `reset`.
-    names = ("episodes", "seed", "max_steps", "video", "delay", "prefixes", "task", "command")
+    names = ("episodes", "seed", "max_steps", "video", "delay", "task", "command")
     flags = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
-    values = asdict(rollout(policy, arguments.env, options=options, **flags))
+    values = asdict(rollout(policy, arguments.env, options=options, prefixes=not arguments.no_prefixes, **flags))
     values["interventions"] = dict(policy.interventions)
     if not arguments.json:  # The score of each episode would flood the table.
         values |= {"scores": None, "interventions": values["interventions"] or "none"}

@@ -101,6 +101,7 @@ def test_the_limits_hold_after_a_prefix_that_is_too_fast(either_way):
         (np.zeros((2, 3)), r"must be \(frames, 2\)"),
         (np.zeros((6, 2)), "leaves nothing of a chunk of 6"),
         ([[0, np.nan]], "not finite"),
+        ([[0, 500]], "outside the demonstrated range"),
         ("go", "array of numbers"),
     ],
 )
@@ -126,7 +127,7 @@ def test_forced_tokens_decode_to_the_prefix_with_two_arms_deltas_and_grippers(or
     data = write_episodes(tmp_path / "pair.jsonl", [(rng.normal(size=(14, 3)), each) for each in actions])
     changes = {"robot.space": str(tmp_path / "space.toml"), "policy.vocab_size": 200, "policy.temperature": 1.0}
     train(tiny_policy(tmp_path / "run", data, changes))
-    policy = load(tmp_path / "run")
+    policy = load(tmp_path / "run", limits={"safety": False})
     for frames in range(1, 6):
         policy.reset(seed=frames)
         prefix = actions[frames, :frames] * [9, 1, 1, 1, 1, 1]  # Such steps need escapes.
@@ -154,8 +155,8 @@ def test_asynchronous_actions_are_those_of_plans_with_prefixes(either_way, delay
 
 
 def test_the_robot_moves_on_while_a_chunk_is_planned_and_waits_if_that_is_late(either_way):
-    policy, release = load(either_way), threading.Event()
-    runner, arm, plan = AsyncPolicy(policy, 3), Arm([0, 0]), policy.plan
+    runner, arm, release = AsyncPolicy(load(either_way), 3), Arm([0, 0]), threading.Event()
+    policy, plan = runner._policy, runner._policy.plan
     for _ in range(4):
         arm.move(runner.act(arm.pose))
 
@@ -174,15 +175,44 @@ def test_the_robot_moves_on_while_a_chunk_is_planned_and_waits_if_that_is_late(e
 
 
 def test_a_refused_observation_stops_an_asynchronous_policy_within_its_delay(either_way):
-    runner = AsyncPolicy(load(either_way), 2)
-    runner.act([0.0, 0.0])
-    runner.act([np.nan, 0.0])
-    with pytest.raises(InputError, match="not finite"):
+    runner = AsyncPolicy(load(either_way, limits={"unfamiliar": "stop"}), 2)
+    for wrong, message in (([np.nan, 0.0], "not finite"), ([[0.0, 0.0]] * 2, "had the shape"), ("go", "numbers")):
+        runner.act([0.0, 0.0])
+        with pytest.raises(InputError, match=message):
+            runner.act(wrong)
+    runner.reset()
+    first = runner.act([0.0, 0.0])
+    assert np.abs(runner.act([90.0, 0.0]) - first).max() < 0.03  # A failed reading does not pull the arm.
+    with pytest.raises(InputError, match="far outside"):
         for _ in range(3):
             runner.act([0.0, 0.0])
     assert np.abs(runner.act([0.0, 0.0])).max() < 0.07
     with pytest.raises(InputError, match="executes 4 of 8, which allows 4"):
-        AsyncPolicy(runner.policy, 5)
+        AsyncPolicy(load(either_way), 5)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_lead": 0.03}])
+def test_a_blocked_arm_winds_nothing_up_and_a_free_one_keeps_its_speed(either_way, limits):
+    policy, arm = load(either_way, limits=limits), Arm([0, 0])
+    runner, (own,) = AsyncPolicy(policy), policy.limits.values()
+    runner.reset(seed=2)
+    poses, commands = [], []
+    for frame in range(30):
+        arm.blocked = 12 <= frame < 24
+        commands.append(runner.act(arm.pose))
+        poses.append(arm.move(commands[-1]))
+    assert np.abs(np.subtract(commands, poses))[:, 0].max() <= own["max_lead"][0] + 1e-9
+    assert np.abs(np.diff(commands, axis=0))[:, 0].max() <= own["max_step"][0] + 1e-9
+    assert abs(poses[12][0]) > 0.2 and policy.interventions["lead"]
+
+
+def test_the_original_policy_is_not_touched_by_a_plan_in_flight(either_way):
+    policy = load(either_way)
+    runner = AsyncPolicy(policy)
+    for _ in range(5):
+        runner.act([0.0, 0.0])
+    runner._next.result()
+    assert policy._episodes == [] and runner._policy._episodes
 
 
 def test_a_rollout_can_simulate_a_delay(policy_run, command):

@@ -4,6 +4,7 @@ They are the envelope of the demonstrations plus a margin, as far as the setting
 state: `inference/policy/controller.py` applies them to an episode.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,16 @@ class Limits:
         self._driven = [(column, state) for column, state in enumerate(envelope.drives) if state >= 0]
         moved = [*self._pose_columns, *(state for _, state in self._driven)] or range(robot.state_width)
         self._moving = [column for column in moved if spans[column] > self._scales[column] / 2]
+
+    def looking_ahead(self) -> "Limits":
+        """These limits for planning frames whose lead is checked again when they are due.
+
+        A `robot.max_lead` is then counted from where the arm may have got to by each frame, as the demonstrated one is.
+        """
+        limits, leads = copy.copy(self), np.array(self.envelope.leads)
+        if self.robot.settings.max_lead:
+            limits.leads = self.leads + (leads - leads[0])
+        return limits
 
     def within_range(self, point: Floats) -> tuple[Floats, NDArray[np.intp]]:
         """The nearest point (1, P) inside the range, and the cells that had to move."""

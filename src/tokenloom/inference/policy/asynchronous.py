@@ -18,7 +18,9 @@ import numpy as np
 
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import require, require_integer
-from tokenloom.inference.policy.policy import Policy, warm_up
+from tokenloom.inference.policy.guard import held_back
+from tokenloom.inference.policy.policy import Policy, planning_ahead, robot_number, warm_up
+from tokenloom.robot.observation import read_observation
 
 
 class AsyncPolicy:
@@ -26,10 +28,11 @@ class AsyncPolicy:
 
     Each chunk has `delay` frames of time to be planned in, so the robot reacts that much later. By default that is as
     many as the policy allows. The actions depend on the delay, and never on how long planning really takes.
-    The `Policy` is reset, and must not be used directly until the next `reset`.
+    It drives a copy of the `Policy`, so nothing that is done with the original can disturb a plan.
     """
 
     def __init__(self, policy: Policy, delay: int | None = None) -> None:
+        require(isinstance(policy, Policy), "AsyncPolicy takes the policy that `load` gives.")
         most = min(policy.execute, policy.horizon - policy.execute)
         delay = max(1, most) if delay is None else delay
         require_integer("delay", delay)
@@ -38,7 +41,8 @@ class AsyncPolicy:
             f"A delay of {delay} frames needs a policy that executes at least as many of each chunk, and has as many "
             f"to spare. This one executes {policy.execute} of {policy.horizon}, which allows {most}.",
         )
-        self.policy, self.delay, self._execute = policy, delay, policy.execute
+        self._policy, self._limits = planning_ahead(policy)
+        self.delay, self._execute = delay, policy.execute
         self.late = 0
         """How many chunks were not ready in time, so that `act` had to wait. `reset` does not clear it."""
         self._worker = ThreadPoolExecutor(1, "tokenloom-planner")  # Its thread ends when this object is collected.
@@ -46,26 +50,32 @@ class AsyncPolicy:
         self._next: Future[Floats] | None = None
         self._chunk: Floats | None = None
         self._frame = 0
-        self._worker.submit(warm_up, policy).result()
+        self._state_shape: tuple[int, ...] = ()
+        self._sent: Floats | None = None  # The last actions, (environments, D).
+        self._worker.submit(warm_up, self._policy).result()
+        self.interventions = self._policy.interventions = policy.interventions
+        """The counts of the policy's own `interventions`."""
 
     @property
     def cameras(self) -> dict[str, dict[str, Any]]:
         """Those of the policy."""
-        return self.policy.cameras
+        return self._policy.cameras
 
     def reset(self, **options: Any) -> None:
         """Begin an episode, with the arguments of `Policy.reset`. A chunk that is being planned is discarded."""
         require(options.get("rows") is None, "All environments of an asynchronous batch begin together.")
         self._discard()
-        self.policy.reset(**options)
+        self._policy.reset(**options)
+        self._sent = None
 
     def act(self, observation: Any) -> Floats:
         """The next action. It waits only for an episode's first chunk, and for one that is late.
 
-        An observation that the policy refuses raises at a later call, within `delay` frames. That ends the chunk.
+        A state that is not valid raises at once, and what else the policy refuses at a later call. Both end the chunk.
         """
         try:
-            return self._act(observation)
+            states = self._states(observation)
+            return self._guarded(self._act(observation), states)
         except BaseException:
             self._discard()
             raise
@@ -78,14 +88,33 @@ class AsyncPolicy:
         while self._calls and (self._calls[0].done() or len(self._calls) > self.delay):
             self._calls.popleft().result()  # This raises what the policy did.
         if self._chunk is None:
-            self._chunk, self._frame = self._submit(self.policy.plan, observation, frames=frames).result(), 0
+            self._chunk, self._frame = self._submit(self._policy.plan, observation, frames=frames).result(), 0
         elif self._frame == self._execute:
             prefix = self._prefix(self._chunk[..., self._execute :, :])
-            self._next = self._submit(self.policy.plan, observation, self._execute, frames=frames, prefix=prefix)
+            self._next = self._submit(self._policy.plan, observation, self._execute, frames=frames, prefix=prefix)
         else:
-            self._submit(self.policy.observe, observation)
+            self._submit(self._policy.observe, observation)
         self._frame += 1
         return np.array(self._chunk[..., self._frame - 1, :])
+
+    def _states(self, observation: Any) -> Floats:
+        states = read_observation(observation, sees=bool(self.cameras)).states
+        require(np.isfinite(states).all(), "The observation is not finite.")
+        require(
+            self._chunk is None or states.shape == self._state_shape,
+            f"The observation had the shape {self._state_shape}, and now {states.shape}. Call reset() first.",
+        )
+        self._state_shape = states.shape
+        return np.atleast_2d(states)
+
+    def _guarded(self, planned: Floats, states: Floats) -> Floats:
+        rows = np.atleast_2d(planned)
+        if self._sent is not None and self._sent.shape == rows.shape:
+            limits = self._limits[robot_number(self._policy)]
+            each = zip(rows, self._sent, states, strict=True)
+            rows = np.array([held_back(limits, self.interventions, *row) for row in each])
+        self._sent = rows.copy()
+        return rows.reshape(planned.shape)
 
     def _prefix(self, committed: Floats) -> Floats | None:
         return committed

@@ -11,8 +11,10 @@ from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.robot.embodiment import Robot
+from tokenloom.robot.envelope import Envelope
 
 _FADE = 3  # The frames after the prefix over which its gap to the chunk is closed.
+_SHARE = 0.15  # The largest gap that is blended, as a share of a joint's range.
 _NEGLIGIBLE = 2.5  # A gap of fewer grid units than this has no direction.
 
 
@@ -24,8 +26,8 @@ class BlendedChunk:
         self._end, self._free_end = self._path(prefix)[-1:], self._path(np.array(free.frames(len(prefix))))[-1:]
         self._gap = robot.geometry.between(self._free_end, self._end)
 
-    def agrees(self, max_step: tuple[float, ...]) -> bool:
-        """Whether the two end at the same levels, at most one demonstrated step apart, and not on opposite sides."""
+    def agrees(self, max_step: tuple[float, ...], envelope: Envelope) -> bool:
+        """Whether the two end at the same levels, not far apart, and not on opposite sides of the start."""
         geometry, levels, last = self._robot.geometry, self._robot.level_columns, len(self._prefix) - 1
         if not np.allclose(self._prefix[last, levels], self._free.frames(last + 1)[last][levels]):
             return False
@@ -33,7 +35,10 @@ class BlendedChunk:
         if (gap < _NEGLIGIBLE * geometry.grid).all():
             return True
         own, free = (geometry.between(self._start, end)[0] / geometry.grid for end in (self._end, self._free_end))
-        return bool(own @ free >= 0 and (gap <= np.array(max_step)[geometry.cell_columns] + geometry.grid).all())
+        # A gripper may cross its whole range in a step, and must not be opened again once it is committed to close.
+        shares = np.where(self._robot.anchored_cells, _SHARE * np.subtract(envelope.high, envelope.low), np.inf)
+        most = np.minimum(np.array(max_step)[geometry.cell_columns], shares) + geometry.grid
+        return bool(own @ free >= 0 and (gap <= most).all())
 
     def frames(self, count: int) -> list[Floats]:
         geometry, later = self._robot.geometry, count - len(self._prefix)

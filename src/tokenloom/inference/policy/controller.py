@@ -8,6 +8,7 @@ import numpy as np
 from tokenloom.actions.geometry.paths import offsets_of
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.actions.smoothing import LOOK_AHEAD, smoothed_point
+from tokenloom.core.errors import require
 from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.interventions import intervene
 from tokenloom.inference.policy.prefix import locate_prefix
@@ -131,11 +132,28 @@ class Controller:
 
     def report_prefix(self, prefix: Floats) -> None:
         """A prefix that was cut from the last chunk tells how many frames came before it."""
-        if not self.is_guess:
-            return
-        given, wanted = (np.clip(each, *self._robot.limits) for each in (np.array(self._commands), prefix))
-        if (place := locate_prefix(given, wanted, self.executed)) is not None:
+        if self.is_guess and (place := self._locate(prefix)) is not None:
             self.executed, self.is_guess = place, False
+
+    def check_prefix(self, prefix: Floats, reading: Reading) -> None:
+        """Refuse a prefix that is not the policy's own, and lies both outside the range and far from the pose."""
+        limits = self._limits
+        if not limits.enabled or not len(prefix) or self._locate(prefix) is not None:
+            return
+        lead = np.where(self._robot.measured_cells, limits.leads[-1], 0)
+        for point in self._robot.points(prefix)[:, None]:
+            _, cells = limits.within_range(point)
+            if reading.pose is not None:
+                cells = np.intersect1d(cells, limits.within(point, reading.pose, -lead, lead)[1])
+            require(
+                not len(cells),
+                f"The prefix lies outside the demonstrated range ({self._names(cells)}). Give the actions that the "
+                "robot is about to execute, in the units of the data.",
+            )
+
+    def _locate(self, prefix: Floats) -> int | None:
+        given = np.reshape(self._commands, (-1, prefix.shape[1]))
+        return locate_prefix(given.clip(*self._robot.limits), prefix.clip(*self._robot.limits), self.executed)
 
     def next_start(self, number: int) -> tuple[Observation, list[Floats]]:
         """What the next chunk of the robot with this index depends on, and the last two executed commands."""

@@ -36,7 +36,7 @@ class Planner:
         forced = {}
         for row, (query, prefix) in enumerate(zip(queries, prefixes, strict=True)):
             chunks[row] = blended = BlendedChunk(processor.robots[self.robot], query.start.points, prefix, chunks[row])
-            if not blended.agrees(processor.statistics[self.robot].max_step):
+            if not blended.agrees(processor.statistics[self.robot].max_step, processor.envelopes[self.robot]):
                 forced[row] = replace(query, committed=prefix_cells(self._geometry, query.start, prefix))
         again = self._sample(list(forced.values()), [prompted[row] for row in forced], compared)
         for row, chunk in zip(forced, again, strict=True):

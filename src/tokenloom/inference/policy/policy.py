@@ -1,6 +1,7 @@
 """A trained policy in closed loop with one robot or a batch of them: receding-horizon control with action chunks."""
 
 import contextlib
+import copy
 import logging
 import secrets
 from collections import Counter
@@ -22,6 +23,7 @@ from tokenloom.inference.policy.planner import Planner
 from tokenloom.inference.policy.prefix import load_forcing_kernel, read_prefix
 from tokenloom.robot.modalities.images import is_black
 from tokenloom.robot.observation import Received, read_observation
+from tokenloom.robot.safety import Limits
 from tokenloom.robot.vision.client import CameraReader
 from tokenloom.robot.vision.resize import Pixels
 
@@ -146,7 +148,7 @@ class Policy:
         require_integer("frames", frames)
         require_integer("expected", expected, 0)
         require(frames <= MAX_FRAMES, f"A plan may have at most {MAX_FRAMES:,} frames.")
-        batched = self._begin_chunk(observation, executed, prefix)
+        batched = self._begin_chunk(observation, executed, prefix, frames)
         actions = [self._take(batched) for _ in range(frames)]
         for episode in self._episodes:
             episode.executed, episode.is_guess = min(expected, frames), True
@@ -161,12 +163,14 @@ class Policy:
         """Add a frame to the history between two calls of `plan` or `stream`, which otherwise see no history."""
         self._record(observation)
 
-    def _begin_chunk(self, observation: Any, executed: int | None, prefix: Any = None) -> bool:
+    def _begin_chunk(
+        self, observation: Any, executed: int | None, prefix: Any = None, frames: int = MAX_FRAMES
+    ) -> bool:
         if executed is not None:
             require_integer("executed", executed, 0)
             most = max((max(self.horizon, episode.given) for episode in self._episodes), default=MAX_FRAMES)
             require(executed <= most, f"executed cannot exceed the horizon, {most}.")
-        batched, prefixes = self._record(observation, prefix)
+        batched, prefixes = self._record(observation, prefix, frames)
         for episode, own in zip(self._episodes, prefixes, strict=True):
             if executed is None:
                 episode.report_prefix(own)
@@ -213,7 +217,7 @@ class Policy:
             return False
         return (self.prompt_start and episode.is_waiting) or (self.keep_moving and episode.has_stopped)
 
-    def _record(self, observation: Any, prefix: Any = None) -> tuple[bool, Floats]:
+    def _record(self, observation: Any, prefix: Any = None, frames: int = MAX_FRAMES) -> tuple[bool, Floats]:
         """Validate an observation and add it to the history. Returns whether it is a batch, and each row's prefix."""
         require(1 <= self.execute <= self.horizon, f"execute must be between 1 and {self.horizon}.")
         received = read_observation(observation, sees=bool(self._camera_reader))
@@ -222,13 +226,15 @@ class Policy:
         if not np.isfinite(states).all():
             place = np.argwhere(~np.isfinite(states))[0].tolist()
             raise InputError(f"The observation is not finite: entry {place} is {states[tuple(place)]}.")
-        prefixes = read_prefix(prefix, self._processor.robots[robot], received.batch, self.horizon)
+        prefixes = read_prefix(prefix, self._processor.robots[robot], received.batch, min(self.horizon, frames))
         rows, limits = np.atleast_2d(states), self._sampler.limits[robot]
         episodes = self._episodes or self._new_episodes(robot, len(rows), *self._options)
         if len(rows) != len(episodes):
             raise InputError(f"The batch had {len(episodes)} rows, and now {len(rows)}. Call reset() first.")
         tasks = [e.task if text is None else text for e, text in zip(episodes, _texts(task, len(rows)), strict=True)]
         readings, images = [limits.read(row) for row in rows], self._read_images(robot, received)
+        for episode, reading, own in zip(episodes, readings, prefixes, strict=True):
+            episode.check_prefix(own, reading)
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
             if limits.enabled and reading.unfamiliar:
                 self._flag(robot, "unfamiliar_state", reading.unfamiliar)
@@ -241,8 +247,8 @@ class Policy:
             if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
                 self._flag(robot, "unseen_task", f"{text!r:.200}")
         # Nothing above has changed the episodes, so an observation that is refused leaves no trace in them.
-        for episode, reading, frames, text in zip(episodes, readings, images, tasks, strict=True):
-            episode.observe(reading, frames)
+        for episode, reading, seen, text in zip(episodes, readings, images, tasks, strict=True):
+            episode.observe(reading, seen)
             episode.task = text
         self._episodes, self._robot = episodes, robot
         return states.ndim == 2, prefixes
@@ -304,6 +310,20 @@ def warm_up(policy: Policy) -> None:
         load_forcing_kernel(coder)
     policy.interventions.clear()
     policy.reset()
+
+
+def planning_ahead(policy: Policy) -> tuple[Policy, list[Limits]]:
+    """A copy of the policy for a caller that applies the lead limit at each frame, with the limits to apply."""
+    own, sampler = copy.copy(policy), copy.copy(policy._sampler)  # noqa: SLF001
+    limits, sampler.limits = sampler.limits, [each.looking_ahead() for each in sampler.limits]
+    own._sampler, own.interventions = sampler, Counter()  # noqa: SLF001
+    own.reset()
+    return own, limits
+
+
+def robot_number(policy: Policy) -> int:
+    """The index of the robot that the policy is driving."""
+    return policy._robot or 0  # noqa: SLF001
 
 
 def is_older(policy: Policy) -> bool:

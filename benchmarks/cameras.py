@@ -165,7 +165,11 @@ def acting(scratch):
     from tokenloom.actions import read_episodes
 
     torch.set_num_threads(1)
-    train(TrainConfig().override({"data.path": public_data(G1), "data.cameras": "all", "out": scratch / "run"}))
+    train(
+        TrainConfig().override(
+            {"data.path": public_data(G1), "data.cameras": "all", "train.steps": 200, "out": scratch / "run"}
+        )
+    )
     episode, policy = next(read_episodes(public_data(G1))), load(scratch / "run")
     frames = episode.images(CAMERA)
     forms = {"uint8, channels last": lambda frame: frame, "floats, channels first": as_lerobot}

@@ -6,6 +6,7 @@ import pty
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import ROOT, contents, flags, outcome, public_data
 from pretrained import save_tiny
@@ -144,6 +145,13 @@ def test_the_example_settings_train(tmp_path, corpus, command, name, monkeypatch
         data = public_data("robot/pusht.zarr")
     elif name == "metaworld":
         subprocess.run([sys.executable, "examples/record_metaworld.py", data := tmp_path / "data", "2"], check=True)
+    elif name == "pusht-pixels":
+        data, more = public_data("cameras/pusht-images.zarr"), [*more, "--data.episodes", "0-9"]
+    elif name == "metaworld-pixels":  # Recording it needs OpenGL, so these frames are noise.
+        rng, data = np.random.default_rng(0), tmp_path / "data.npz"
+        actions = np.concatenate([rng.uniform(-1, 1, (4, 20, 3)), rng.integers(0, 2, (4, 20, 1))], axis=-1)
+        frames = {f"{camera}_image": rng.integers(0, 256, (4, 20, 96, 96, 3), np.uint8) for camera in ("front", "side")}
+        np.savez(data, action=actions, state=rng.normal(size=(4, 20, 4)), **frames)
     elif name == "smollm2-lora":
         more += ["--init", save_tiny(tmp_path / "base")]
     assert command("train", f"examples/{name}.toml", "--data.path", data, "--out", tmp_path / "run", *more)[0] == 0

@@ -202,7 +202,7 @@ def test_each_verb_takes_its_own_kind_of_model(policy_run, finished_run, corpus,
 def test_a_lerobot_folder_needs_no_other_setting(tmp_path, command, caplog):
     data = public_data("robot/cr5-lerobot-v30")
     assert command("train", "--data.path", data, "--out", tmp_path, "--stop-at", 1, "--workers", 1)[0] == 0
-    assert "a policy sees state and text only" in caplog.text
+    assert "are not used. --data.cameras all trains on them" in caplog.text
     policy = load(tmp_path)
     policy.reset(command=np.zeros(7))
     assert policy.act({"observation.state": np.zeros(6)}).shape == (7,)

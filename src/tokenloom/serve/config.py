@@ -36,8 +36,7 @@ class ServeConfig:
     reset_pose: tuple[float, ...] = ()
     """The six joint angles, in radians, that openpi's ALOHA client moves both arms to first. Default: the client's."""
     turned_images: bool | None = None
-    """Whether a client's images are turned 180° from the recorded ones. Default: only those of openpi's LIBERO client,
-    for a policy that was trained on LIBERO's HDF5 files, and without --cameras or --corrected-images."""
+    """Whether images come turned 180° from the recorded ones. Default: only openpi's, for a policy of LIBERO's HDF5."""
     stepwise: bool = False
     """Make a policy answer each observation with one action, as `Policy.act` does, so that it sees every frame."""
     max_states: int = 64

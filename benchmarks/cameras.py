@@ -15,11 +15,12 @@ from threading import Event
 
 import av
 import numpy as np
+import pyarrow.parquet as pq
 from measure import ROOT, public_data, python
 
 from tokenloom.core.resources import count_cores
 
-ROUNDS = 5
+ROUNDS = 9
 CAMERA = "observation.images.cam_high"
 G1 = "cameras/g1-video-v21"
 
@@ -42,6 +43,9 @@ def repeat_g1(root, copies, codec=None):
             )
             if copy != number:
                 (videos / f"episode_{copy:06d}.mp4").hardlink_to(first)
+    info = json.loads((root / "meta/info.json").read_text())
+    frames = sum(pq.read_metadata(path).num_rows for path in data.iterdir())
+    (root / "meta/info.json").write_text(json.dumps(info | {"total_episodes": 3 * copies, "total_frames": frames}))
     return root
 
 

@@ -1,9 +1,15 @@
 """What this process may use of the machine."""
 
+import contextlib
+import ctypes
 import os
+import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 from tokenloom.core.arithmetic import ceil_div
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`.
 
 
 def count_cores() -> int:
@@ -15,6 +21,22 @@ def count_cores() -> int:
 def total_memory() -> float:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
     return min([total, *_cgroup("memory.max")])
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Have glibc keep what a loop frees. It would hand that back, and the next turn would fault every page in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_TRIM_THRESHOLD, (1 << 31) - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
 
 
 def _cgroup(name: str) -> list[int]:

@@ -1,9 +1,7 @@
 """Mixed precision, determinism and compilation: the switches that decide which kernels run, and so the bits."""
 
 import contextlib
-import ctypes
 import os
-import platform
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +13,8 @@ from torch import nn
 from tokenloom.config.resolved import ResolvedConfig
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
+from tokenloom.core.resources import keeping_freed_memory
 from tokenloom.models.network import Network
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`.
 
 
 @contextlib.contextmanager
@@ -30,7 +27,7 @@ def kernel_settings(config: TrainConfig, device: torch.device) -> Iterator[None]
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         assert config.threads
         torch.set_num_threads(config.threads)
-        stack.enter_context(_keeping_memory())
+        stack.enter_context(keeping_freed_memory())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
@@ -52,22 +49,6 @@ def configure_blocks(model: nn.Module, config: ResolvedConfig) -> None:
             for block in network.blocks:
                 # Shapes are dynamic from the start, or the bits would depend on which shapes a worker had met.
                 block.compile(dynamic=config.exact or None, options={"deterministic": config.exact})
-
-
-@contextlib.contextmanager
-def _keeping_memory() -> Iterator[None]:
-    """Have glibc keep what a step frees. It would hand that back, and the next step would fault every page in again."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
-    libc.mallopt(_TRIM_THRESHOLD, (1 << 31) - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
-        libc.malloc_trim(0)
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -21,7 +21,7 @@ from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.inference.policy.planner import Planner
 from tokenloom.inference.policy.prefix import load_forcing_kernel, read_prefix
-from tokenloom.robot.modalities.images import is_black
+from tokenloom.robot.modalities.images import count_black
 from tokenloom.robot.observation import Received, read_observation
 from tokenloom.robot.safety import Limits
 from tokenloom.robot.vision.client import CameraReader
@@ -259,7 +259,7 @@ class Policy:
             return [()] * (received.batch or 1)
         images = self._camera_reader.read(received.images, received.batch)
         for name, *frames in zip(self._processor.vision.names, *images, strict=True):
-            if self._sampler.limits[robot].enabled and any(map(is_black, frames)):
+            if self._sampler.limits[robot].enabled and count_black(np.stack(frames)):
                 self._flag(robot, "black_image", repr(name))
         return images
 

@@ -20,8 +20,9 @@ def prepare(camera: Camera, frame: Pixels) -> Pixels:
     return np.array(small[..., ::-1] if camera.channels == "bgr" else small, order="C")
 
 
-def is_black(frame: Pixels) -> bool:
-    return bool(frame.max() < 16)  # Compression and sensor noise keep the values from being 0.
+def count_black(frames: Pixels) -> int:
+    """How many of these frames are black. Compression and sensor noise keep their values from being 0."""
+    return int((frames.reshape(len(frames), -1).max(axis=1) < 16).sum())
 
 
 def _flipped(frame: Pixels, flip: str) -> Pixels:

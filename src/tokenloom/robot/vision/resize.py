@@ -7,7 +7,7 @@ with the processor. This kernel adds integers, so a robot's computer gets the ve
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.actions.kernels.motion import jit
+from tokenloom.actions.kernels.motion import Floats, Integers, jit
 
 Pixels = NDArray[np.uint8]
 
@@ -25,27 +25,38 @@ def resize(frame: Pixels, height: int, width: int) -> Pixels:
 def _area_means(rows: Pixels, height: int, width: int) -> Pixels:
     """Along each axis, an old pixel is as long as the new size and a new one as the old size, so overlaps are whole."""
     old_height, old_width = rows.shape[0], rows.shape[1] // 3
-    resized, sums = np.empty((height, width, 3), np.uint8), np.empty(rows.shape[1], np.uint32)
-    scale = 1 / (old_height * old_width)
+    resized, scale = np.empty((height, 3 * width), np.uint8), 1 / (old_height * old_width)
+    sums = np.empty(3 * (old_width + 1), np.uint32)  # The last edge falls on one more pixel, which stays 0.
+    integrals = np.zeros(3 * (width + 1))  # They are whole numbers, which float64 holds exactly.
+    lefts, rights = integrals[:-3], integrals[3:]
+    cuts, shares = np.divmod(np.arange(1, width + 1) * old_width, width)
     for y in range(height):
         sums[:] = 0
         top, bottom = y * old_height, (y + 1) * old_height
         for old_y in range(top // height, (bottom - 1) // height + 1):
             weight, row = np.uint32(min(bottom, (old_y + 1) * height) - max(top, old_y * height)), rows[old_y]
-            for i in range(len(sums)):
+            for i in range(len(row)):
                 sums[i] += weight * row[i]
-        old_x, position = 0, 0
-        for x in range(width):
-            red, green, blue, right = 0, 0, 0, (x + 1) * old_width
-            while position < right:
-                edge = (old_x + 1) * width
-                overlap = min(right, edge) - position
-                red += overlap * sums[3 * old_x]
-                green += overlap * sums[3 * old_x + 1]
-                blue += overlap * sums[3 * old_x + 2]
-                position += overlap
-                old_x += position == edge
-            resized[y, x, 0] = int(red * scale + 0.5)
-            resized[y, x, 1] = int(green * scale + 0.5)
-            resized[y, x, 2] = int(blue * scale + 0.5)
-    return resized
+        _integrate(sums, cuts, shares, rights)
+        means = resized[y]
+        for i in range(len(means)):
+            means[i] = np.int32((rights[i] - lefts[i]) * scale + 0.5)
+    return resized.reshape(height, width, 3)
+
+
+@jit
+def _integrate(sums: NDArray[np.uint32], cuts: Integers, shares: Integers, integrals: Floats) -> None:
+    """Integrate a row up to each new pixel's right edge, which lies `shares` into the old pixel in `cuts`."""
+    width, red, green, blue = len(cuts), 0, 0, 0
+    # With unsigned indices, numba does not test for negative ones.
+    at, one, two, three = np.uint64(0), np.uint64(1), np.uint64(2), np.uint64(3)
+    for x in range(width):
+        while at < np.uint64(3 * cuts[x]):
+            red += sums[at]
+            green += sums[at + one]
+            blue += sums[at + two]
+            at += three
+        first, share = np.uint64(3 * x), shares[x]
+        integrals[first] = width * red + share * sums[at]
+        integrals[first + one] = width * green + share * sums[at + one]
+        integrals[first + two] = width * blue + share * sums[at + two]

@@ -20,17 +20,20 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from threading import Event
 
 import numpy as np
 
+from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.progress import progress_bar
+from tokenloom.core.resources import keeping_freed_memory
 from tokenloom.data.robot.cameras.clips import Clip, on_all_cores, refuse_broken
 from tokenloom.data.store import mapped
-from tokenloom.robot.modalities.images import is_black, prepare
+from tokenloom.robot.modalities.images import count_black, prepare
 from tokenloom.robot.vision.record import Camera
 from tokenloom.robot.vision.resize import Pixels
 from tokenloom.storage.records import parse_record, read_record, write_record
@@ -41,6 +44,7 @@ VERSION = 1
 REPAIR = "Give the run's `tokenloom train` command again, which decodes them."
 _RECORD = "frames.json"
 _SAMPLED_FRAMES = 2000
+_BATCH_FRAMES, _BATCH_BYTES = 32, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,7 @@ def _decode_all(folder: Path, jobs: Sequence[tuple[Track, Clip]], total: int) ->
     }
     began, stop = time.monotonic(), Event()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_freed_memory())
         draw = stack.enter_context(progress_bar("frame", total, done))
         outcomes = stack.enter_context(on_all_cores(lambda job: _write(folder, *job, earlier, stop), jobs))
         stack.callback(stop.set)  # After Ctrl-C, the threads leave their episodes unfinished.
@@ -200,11 +205,13 @@ def _write(folder: Path, track: Track, clip: Clip, earlier: Mapping[str, tuple[P
     hashed, black = hashlib.sha256(), 0
     with (folder / f"{track.name}.pixels").open("r+b") as file:
         file.seek(clip.first * track.frame_bytes)
-        for pixels in frames:
+        # Each of these calls lets go of the GIL. Once for every frame, threads would spend their time waiting for it.
+        while batch := list(islice(frames, min(_BATCH_FRAMES, ceil_div(_BATCH_BYTES, track.frame_bytes)))):
             require(not stop.is_set(), "The decoding was interrupted.")
+            pixels = np.stack(batch)
             file.write(pixels.data)
             hashed.update(pixels.data)
-            black += is_black(pixels)
+            black += count_black(pixels)
     return Decoded(clip.first, stamp, hashed.hexdigest(), black)
 
 

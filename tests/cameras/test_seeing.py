@@ -202,3 +202,24 @@ def test_corrections_are_announced_and_can_be_skipped_in_evaluation(two_cameras,
 def test_a_flag_for_cameras_may_not_be_repeated(views, command):
     status, _, error = command("data", "show", "--data.path", views, "--vision.rotate", "a=90", "--vision.rotate=b=90")
     assert status == 2 and "--vision.rotate is given twice" in error
+
+
+def test_the_compiled_step_gives_the_logits_of_the_network(skilled_run):
+    observation = {"state": np.array([STATE, -STATE]), "images": {"top": np.array([FRAME, view((-0.5, 0.1))])}}
+    logits = {}
+    for max_tokens in (0, 48):
+        policy, logits[max_tokens] = load(skilled_run), []
+        sampler, forwards = policy._sampler, []
+        sampler._cpu_step.max_tokens = max_tokens
+        sampler.network.register_forward_hook(lambda *_, forwards=forwards: forwards.append(1))
+
+        def record(*arguments, compute=sampler.logits, kept=logits[max_tokens]):
+            scores, cache = compute(*arguments)
+            kept.append(scores.copy())
+            return scores, cache
+
+        sampler.logits = record
+        policy.reset(seed=0)
+        policy.plan(observation)
+        assert bool(forwards) == (max_tokens == 0)
+    assert len(logits[0]) > 2 and np.allclose(logits[0], logits[48], atol=1e-4, rtol=0)

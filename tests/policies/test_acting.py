@@ -45,13 +45,15 @@ def test_acting_gives_the_network_what_training_did(changes, episodes, tmp_path)
         sample, batch, logits, given = examples.sample(index), collate(examples, [index]), [], []
         expected = sampler.network(batch.inputs, **batch.features)[0][0, -len(sample.tokens) :]
 
-        def force(module, arguments, features, output, logits=logits, given=given, tokens=sample.tokens):
-            given.append(features | {"ids": arguments[0]})
-            logits.append(output[0][0, -1].clone())
-            output[0][0, -1, tokens[len(logits) - 1]] = 1e9
+        def force(ids, cache, seen, features, logits=logits, given=given, tokens=sample.tokens):
+            scores, cache = ActionSampler.logits(sampler, ids, cache, seen, features)
+            given.append({name: torch.from_numpy(values) for name, values in (features | {"ids": ids}).items()})
+            logits.append(torch.tensor(scores[0]))
+            scores[0, tokens[len(logits) - 1]] = 1e9
+            return scores, cache
 
-        with sampler.network.register_forward_hook(force, with_kwargs=True):
-            sampler.sample([ChunkQuery(sample.observation, sample.start, None)], 0)[0].frames(6)
+        sampler.logits = force
+        sampler.sample([ChunkQuery(sample.observation, sample.start, None)], 0)[0].frames(6)
         torch.testing.assert_close(torch.stack(logits), expected, atol=1e-4, rtol=0)
         assert torch.equal(torch.cat([call["ids"] for call in given], dim=1), batch.inputs)
         for name, trained in batch.features.items():  # A feature that a decoding step leaves out counts as zeros.
@@ -86,15 +88,20 @@ def test_the_temperature_divides_the_logits(policy):
     def chunks(temperature, factor):
         policy.temperature = temperature
         policy.reset(seed=0)
-        with policy._sampler.network.register_forward_hook(lambda _, __, out: (factor * out[0], out[1])):
-            return policy.plan(STATES)
+
+        def scaled(*arguments):
+            logits, cache = ActionSampler.logits(policy._sampler, *arguments)
+            return factor * logits, cache
+
+        policy._sampler.logits = scaled
+        return policy.plan(STATES)
 
     assert np.array_equal(chunks(0.25, 1), chunks(1, 4)) and not np.array_equal(chunks(0.25, 1), chunks(1, 1))
 
 
 def test_it_decodes_no_further_than_it_is_asked(policy):
-    calls = []
-    policy._sampler.network.register_forward_hook(lambda *_: calls.append(1))
+    calls, logits = [], policy._sampler.logits
+    policy._sampler.logits = lambda *arguments: calls.append(1) or logits(*arguments)
     policy.reset(seed=0)
     stream = policy.stream(STATES)
     next(stream)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, Self, TypeGuard, cast, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ from tokenloom.models.layers import Linear, TrainableTokens, linear
 
 DecodeStep = Callable[[Tensor, Any], tuple[Tensor, Any]]
 """Maps new ids (B, T) and a state to logits, of the last position at least, and the next state."""
+CpuTransform = Callable[[np.ndarray, Any], np.ndarray]
+"""Maps new embeddings (B, T, W) and a state to the last hidden states (B, W). It changes both arguments in place."""
 
 
 class Model(Protocol):
@@ -101,6 +104,10 @@ class Network(nn.Module, ABC):
 
     def fast_decode_step(self) -> DecodeStep | None:
         """A faster way to decode than `forward`, if the family has one for this device and these weights."""
+        return None
+
+    def cpu_transform(self) -> CpuTransform | None:
+        """A faster way than `transform` to go on from a state by a few embeddings a row, if the family has one."""
         return None
 
     def for_inference(self) -> nn.Module:

@@ -1,7 +1,8 @@
 """Constrained decoding of action chunks, in batches. Decoding is lazy: it stops at the last frame that is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,10 +41,16 @@ class ChunkQuery:
 class ActionSampler:
     """A network and its processor. It keeps nothing of an episode, so many policies can share it."""
 
-    def __init__(self, network: PolicyNetwork, processor: Processor) -> None:
+    def __init__(self, network: PolicyNetwork, processor: Processor, compiled: bool = False) -> None:
+        """With `compiled`, a few tokens at a time go through compiled kernels, if the network's family has them."""
         self.network, self.processor = network, processor
         with torch.no_grad():
             self.tables = network.tables()  # The embeddings come from an MLP, so they are computed only once.
+        self._cpu_step = None
+        if compiled and (transform := network.trunk.cpu_transform()):
+            from tokenloom.models.policy_step import CpuPolicyStep  # Importing it starts numba's pool of threads.
+
+            self._cpu_step = CpuPolicyStep(network, self.tables, transform)
         # For each robot, a grammar that allows no larger step than the training data has.
         pairs = zip(processor.coders, processor.statistics, strict=True)
         self.rules = [coder.rules_within(statistics.max_step, coder.horizon) for coder, statistics in pairs]
@@ -69,7 +76,7 @@ class ActionSampler:
             settings = replace(settings, max_context=max(settings.positions, _POSITIONS))
         network = build_policy(settings, 0, features, motion, widths, vision)
         load_weights(network, found.weights)
-        return cls(network.to(device).eval(), processor)
+        return cls(network.to(device).eval(), processor, compiled=True)
 
     @torch.no_grad()
     def see(self, observations: Sequence[Observation]) -> torch.Tensor | None:
@@ -83,6 +90,26 @@ class ActionSampler:
             {name: torch.from_numpy(each).to(self.tables[0].device) for name, each in images.items()}
         )
         return None if seen is None else seen[[rows[id(observation)] for observation in observations]]
+
+    def load_kernels(self) -> None:
+        """Run the compiled step once. A policy that samples many chunks at a time may not reach it for a while."""
+        if self._cpu_step:
+            cursors = np.ones((1, 1, self.processor.columns["cursors"][-1]), np.float32)
+            self._cpu_step(np.zeros((1, 1), np.int64), self.network.trunk.new_state(1, 1), None, cursors)
+
+    def logits(
+        self, ids: Integers, cache: Any, seen: torch.Tensor | None, features: Mapping[str, np.ndarray]
+    ) -> tuple[np.ndarray, Any]:
+        """The logits (batch, action tokens) after the last of these ids, and the cache that goes on from them."""
+        if self._cpu_step and ids.size <= self._cpu_step.max_tokens:
+            return self._cpu_step(ids, cache, seen, **features), cache
+        device = self.tables[0].device
+        tensors = {name: torch.from_numpy(values).to(device) for name, values in features.items()}
+        with torch.no_grad():
+            logits, cache = self.network(
+                torch.from_numpy(ids).to(device), cache, tables=self.tables, seen=seen, **tensors
+            )
+        return logits[:, -1].float().cpu().numpy(), cache
 
     def sample(self, queries: Sequence[ChunkQuery], temperature: float) -> list["LazyChunk"]:
         """A chunk for each query. Those whose prompts have the same shape are decoded together, without padding."""
@@ -152,18 +179,12 @@ class _DecodingBatch:
         for row in active:
             self.frames[row] += list(self._decoders[row].push(tokens[row]))
 
-    @torch.no_grad()
     def _logits(self) -> np.ndarray:
         """Run the network on the prompt (prefill), or later on the last token. Returns (batch, action tokens)."""
         if self._tokens is None:
             ids, features = self._prompt.ids, self._prompt.features(self._cursors[:, None])
         else:
             ids, features = self._tokens[:, None], self._prompt.step_features(self._cursors[:, None])
-        network, tables, device = self._sampler.network, self._sampler.tables, self._sampler.tables[0].device
-        tensors = {name: torch.from_numpy(values).to(device) for name, values in features.items()}
-        logits, self._cache = network(
-            torch.from_numpy(ids).to(device), self._cache, tables=tables, seen=self._seen, **tensors
-        )
-        scores = logits[:, -1].float().cpu().numpy()
+        scores, self._cache = self._sampler.logits(ids, self._cache, self._seen, features)
         require(np.isfinite(scores).all(), "The policy's logits are not numbers. Use an earlier checkpoint.")
         return scores

@@ -308,6 +308,7 @@ def warm_up(policy: Policy) -> None:
             policy.plan(observation, prefix=[action])  # Going on from a prefix has kernels of its own.
     for coder in processor.coders:
         load_forcing_kernel(coder)
+    policy._sampler.load_kernels()  # noqa: SLF001
     policy.interventions.clear()
     policy.reset()
 

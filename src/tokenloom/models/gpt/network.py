@@ -18,7 +18,7 @@ from tokenloom.models.config import ModelConfig
 from tokenloom.models.gpt.family import GPTShape
 from tokenloom.models.gpt.rope import rope_tables
 from tokenloom.models.layers import Linear, RMSNorm
-from tokenloom.models.network import DecodeStep, Network
+from tokenloom.models.network import CpuTransform, DecodeStep, Network
 
 
 @dataclass
@@ -166,11 +166,8 @@ class GPT(Network):
         return self.norm(x)
 
     def fast_decode_step(self) -> DecodeStep | None:
-        """Compiled kernels on a CPU, and a CUDA graph on a GPU. Both would bypass hooks and replaced layers."""
-        projections = [module for name, module in self.named_modules() if name.endswith("_proj")]
-        hooked = any(module._forward_hooks for module in self.modules())  # noqa: SLF001 (PyTorch has no getter.)
-        unchanged = all(type(module) is Linear for module in projections) and not hooked
-        if not unchanged or self.training or self.norm.weight.dtype != torch.float32:
+        """Compiled kernels on a CPU, and a CUDA graph on a GPU."""
+        if not self._is_plain():
             return None
         from tokenloom.models.gpt.cuda_graph import CudaGraphStep
 
@@ -179,3 +176,17 @@ class GPT(Network):
 
             return CpuStep(self)
         return CudaGraphStep(self) if self.norm.weight.is_cuda else None
+
+    def cpu_transform(self) -> CpuTransform | None:
+        if not (self._is_plain() and self.norm.weight.is_cpu):
+            return None
+        from tokenloom.models.gpt.cpu_step import CpuStep
+
+        return CpuStep(self).transform
+
+    def _is_plain(self) -> bool:
+        """Whether a fast step computes what `forward` does. It would bypass hooks, replaced layers and dropout."""
+        projections = [module for name, module in self.named_modules() if name.endswith("_proj")]
+        hooked = any(module._forward_hooks for module in self.modules())  # noqa: SLF001 (PyTorch has no getter.)
+        unchanged = all(type(module) is Linear for module in projections) and not hooked
+        return unchanged and not self.training and self.norm.weight.dtype == torch.float32

@@ -101,7 +101,7 @@ def test_the_limits_hold_after_a_prefix_that_is_too_fast(either_way):
         (np.zeros((2, 3)), r"must be \(frames, 2\)"),
         (np.zeros((6, 2)), "leaves nothing of a chunk of 6"),
         ([[0, np.nan]], "not finite"),
-        ([[0, 500]], "outside the demonstrated range"),
+        ([[0, 500]], "too far from the measured pose"),
         ("go", "array of numbers"),
     ],
 )
@@ -182,7 +182,7 @@ def test_a_refused_observation_stops_an_asynchronous_policy_within_its_delay(eit
             runner.act(wrong)
     runner.reset()
     first = runner.act([0.0, 0.0])
-    assert np.abs(runner.act([90.0, 0.0]) - first).max() < 0.03  # A failed reading does not pull the arm.
+    assert np.array_equal(runner.act([90.0, 0.0]), first)  # A failed reading holds the arm.
     with pytest.raises(InputError, match="far outside"):
         for _ in range(3):
             runner.act([0.0, 0.0])
@@ -204,6 +204,64 @@ def test_a_blocked_arm_winds_nothing_up_and_a_free_one_keeps_its_speed(either_wa
     assert np.abs(np.subtract(commands, poses))[:, 0].max() <= own["max_lead"][0] + 1e-9
     assert np.abs(np.diff(commands, axis=0))[:, 0].max() <= own["max_step"][0] + 1e-9
     assert abs(poses[12][0]) > 0.2 and policy.interventions["lead"]
+
+
+@pytest.mark.parametrize("failed", [90.0, 2.0])
+def test_a_failed_reading_holds_a_blocked_arm_and_throws_it_nowhere(either_way, failed):
+    runner, arm, commands = AsyncPolicy(load(either_way, limits={"max_lead": 0.03})), Arm([0, 0]), []
+    runner.reset(seed=2)
+    for frame in range(20):
+        arm.blocked = frame >= 8
+        commands.append(runner.act([failed * np.sign(arm.pose[0]), 0] if frame >= 15 else arm.pose))
+        arm.move(commands[-1])
+    assert abs(commands[14][0]) > 0.1 and (np.array(commands[15:]) == commands[14]).all()
+
+
+@pytest.mark.parametrize("pushed", range(16, 20))
+def test_an_arm_that_is_pushed_back_is_not_pulled_to_where_it_was(either_way, pushed):
+    policy, arm = load(either_way), Arm([0, 0])
+    runner, (own,) = AsyncPolicy(policy), policy.limits.values()
+    runner.reset(seed=2)
+    for frame in range(28):
+        if frame == pushed:
+            assert abs(arm.pose[0]) > 0.25
+            arm.pose = 0.1 * arm.pose
+        command = runner.act(arm.pose)
+        assert abs(command[0] - arm.pose[0]) <= own["max_lead"][0] + 1e-9
+        arm.move(command)
+    assert policy.interventions["restart"] == 1
+
+
+def test_deltas_stop_at_the_edge_of_the_range_in_the_frame_that_sees_it(tmp_path):
+    space = ActionSpace((Component("move", (0,), mode="delta", tolerance=0.002),), name="slider")
+    (tmp_path / "space.toml").write_text(space.to_toml())
+    steps = np.random.default_rng(0).uniform(0.02, 0.04, (8, 30, 1))
+    data = write_episodes(tmp_path / "slide.jsonl", [(each.cumsum(axis=0) - each, each) for each in steps])
+    train(tiny_policy(tmp_path / "run", data, {"robot.space": str(tmp_path / "space.toml"), "train.steps": 40}))
+    policy, state = load(tmp_path / "run"), np.zeros(1)
+    runner, edge = AsyncPolicy(policy), policy._sampler.limits[0]._fence[1]
+    runner.reset(seed=0)
+    for _ in range(80):
+        step = runner.act(state)
+        assert state <= edge or step <= 0
+        state = state + step
+    assert state > edge
+
+
+def test_a_prefix_that_is_left_over_from_the_last_episode_is_refused(either_way):
+    policy = load(either_way)
+    left_over = policy.plan([0.4, 0.0])[:2]
+    policy.reset()
+    with pytest.raises(InputError, match="too far from the measured pose"):
+        policy.plan([0.0, 0.0], prefix=left_over)
+
+
+def test_a_refusal_in_the_last_frames_of_an_episode_is_logged(either_way, caplog):
+    runner = AsyncPolicy(load(either_way, limits={"unfamiliar": "stop"}))
+    runner.act([0.0, 0.0])
+    runner.act([90.0, 0.0])
+    runner.reset()
+    assert "The last episode ended before this was raised: The state is far outside" in caplog.text
 
 
 def test_the_original_policy_is_not_touched_by_a_plan_in_flight(either_way):

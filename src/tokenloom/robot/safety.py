@@ -34,6 +34,10 @@ class Reading:
     is_remote: bool = False
     is_plausible: bool = True
 
+    def has_failed(self, strayed: bool) -> bool:
+        """Whether this is no true pose. `strayed` says that no command has sent the arm there."""
+        return not self.is_plausible or (strayed and self.is_remote)
+
 
 class Limits:
     """Bounds are vectors in physical units, with a number for each cell of the codec."""
@@ -96,6 +100,11 @@ class Limits:
         # The move begins at the point, so that it keeps its levels, and its bits in the cells that stay.
         target = self.robot.geometry.moved(origin, bounded)
         return self.robot.geometry.moved(point, self.robot.geometry.between(point, target)), cells
+
+    def strayed_cells(self, pose: Floats, expected: Floats) -> NDArray[np.intp]:
+        """The cells in which a pose (1, P) lies well beyond all the points (N, P) that the arm was at or sent to."""
+        vectors = self.robot.geometry.between(pose, expected)
+        return np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self.straying)
 
     def pressing(self, earlier: Floats | None, pose: Floats, command: Floats) -> Floats:
         """For each cell, the direction in which a command has its full lead over a pose that has not moved, or 0."""

@@ -9,18 +9,21 @@ The frames that run meanwhile are the new chunk's prefix, so the motion does not
 """
 
 import copy
+import logging
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import require, require_integer
-from tokenloom.inference.policy.guard import held_back
+from tokenloom.inference.policy.guard import Guard
 from tokenloom.inference.policy.policy import Policy, planning_ahead, robot_number, warm_up
 from tokenloom.robot.observation import read_observation
+
+log = logging.getLogger(__name__)
 
 
 class AsyncPolicy:
@@ -51,7 +54,7 @@ class AsyncPolicy:
         self._chunk: Floats | None = None
         self._frame = 0
         self._state_shape: tuple[int, ...] = ()
-        self._sent: Floats | None = None  # The last actions, (environments, D).
+        self._guards: list[Guard] = []  # One for each environment.
         self._worker.submit(warm_up, self._policy).result()
         self.interventions = self._policy.interventions = policy.interventions
         """The counts of the policy's own `interventions`."""
@@ -64,17 +67,21 @@ class AsyncPolicy:
     def reset(self, **options: Any) -> None:
         """Begin an episode, with the arguments of `Policy.reset`. A chunk that is being planned is discarded."""
         require(options.get("rows") is None, "All environments of an asynchronous batch begin together.")
-        self._discard()
+        for error in self._discard():
+            log.warning("The last episode ended before this was raised: %s", error)
         self._policy.reset(**options)
-        self._sent = None
+        self._guards = []
 
     def act(self, observation: Any) -> Floats:
-        """The next action. It waits only for an episode's first chunk, and for one that is late.
+        """The next action. It waits only for an episode's first chunk, for one that is late, and if the arm was moved.
 
         A state that is not valid raises at once, and what else the policy refuses at a later call. Both end the chunk.
         """
         try:
             states = self._states(observation)
+            if self._guards and self._observe(states):
+                for error in self._discard():
+                    raise error
             return self._guarded(self._act(observation), states)
         except BaseException:
             self._discard()
@@ -101,20 +108,23 @@ class AsyncPolicy:
         states = read_observation(observation, sees=bool(self.cameras)).states
         require(np.isfinite(states).all(), "The observation is not finite.")
         require(
-            self._chunk is None or states.shape == self._state_shape,
+            not self._guards or states.shape == self._state_shape,
             f"The observation had the shape {self._state_shape}, and now {states.shape}. Call reset() first.",
         )
         self._state_shape = states.shape
         return np.atleast_2d(states)
 
     def _guarded(self, planned: Floats, states: Floats) -> Floats:
-        rows = np.atleast_2d(planned)
-        if self._sent is not None and self._sent.shape == rows.shape:
-            limits = self._limits[robot_number(self._policy)]
-            each = zip(rows, self._sent, states, strict=True)
-            rows = np.array([held_back(limits, self.interventions, *row) for row in each])
-        self._sent = rows.copy()
-        return rows.reshape(planned.shape)
+        if not self._guards:  # Only the first plan tells which robot this is.
+            self._guards = [Guard(self._limits[robot_number(self._policy)], self.interventions) for _ in states]
+            self._observe(states)
+        rows = [guard.check(row) for guard, row in zip(self._guards, np.atleast_2d(planned), strict=True)]
+        return np.reshape(rows, planned.shape)
+
+    def _observe(self, states: Floats) -> bool:
+        """Show each guard its state. Returns whether any arm has been moved."""
+        moved = [guard.observe(state) for guard, state in zip(self._guards, states, strict=True)]
+        return any(moved)
 
     def _prefix(self, committed: Floats) -> Floats | None:
         return committed
@@ -124,10 +134,12 @@ class AsyncPolicy:
         self._calls.append(self._worker.submit(call, copy.deepcopy(observation), *arguments, **options))
         return self._calls[-1]
 
-    def _discard(self) -> None:
-        wait(self._calls)
+    def _discard(self) -> list[BaseException]:
+        """End the chunk, once the thread has finished. Returns what the thread raised and nobody has seen yet."""
+        errors = [error for call in self._calls if (error := call.exception())]
         self._calls.clear()
         self._chunk = self._next = None
+        return errors
 
 
 class WithoutPrefixes(AsyncPolicy):

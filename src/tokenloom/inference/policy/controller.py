@@ -96,15 +96,13 @@ class Controller:
         if self.chunk is None or reading.pose is None or self._pose is None:
             return ""
         sent = np.array([self._command_at(self._observed_at - 1), *self._commands[self._observed_at :]])
-        vectors = self._robot.geometry.between(reading.pose, np.concatenate([self._pose, self._robot.points(sent)]))
-        return self._names(
-            np.flatnonzero(np.maximum(vectors.min(axis=0), -vectors.max(axis=0)) > self._limits.straying)
-        )
+        expected = np.concatenate([self._pose, self._robot.points(sent)])
+        return self._names(self._limits.strayed_cells(reading.pose, expected))
 
     def observe(self, reading: Reading, images: tuple[Pixels, ...]) -> None:
         self._seen += 1
         strayed = self.strayed(reading)
-        self._is_blind = not reading.is_plausible or bool(strayed and reading.is_remote)
+        self._is_blind = reading.has_failed(bool(strayed))
         if self._is_blind:
             intervene(self._counts, "implausible_state", str(reading.unfamiliar))
             if self._states:
@@ -136,19 +134,19 @@ class Controller:
             self.executed, self.is_guess = place, False
 
     def check_prefix(self, prefix: Floats, reading: Reading) -> None:
-        """Refuse a prefix that is not the policy's own, and lies both outside the range and far from the pose."""
+        """Refuse a prefix that is not the policy's own and lies far from the pose. Without a pose, the range decides."""
         limits = self._limits
         if not limits.enabled or not len(prefix) or self._locate(prefix) is not None:
             return
-        lead = np.where(self._robot.measured_cells, limits.leads[-1], 0)
+        advice = "Give the actions that the robot is about to execute, in the units of the data."
         for point in self._robot.points(prefix)[:, None]:
-            _, cells = limits.within_range(point)
+            _, outside = limits.within_range(point)
             if reading.pose is not None:
-                cells = np.intersect1d(cells, limits.within(point, reading.pose, -lead, lead)[1])
+                _, far = limits.within(point, reading.pose, -limits.leads[-1], limits.leads[-1])
+                require(not len(far), f"The prefix lies too far from the measured pose ({self._names(far)}). {advice}")
+                outside = outside[~self._robot.measured_cells[outside]]  # An arm may stand outside the range.
             require(
-                not len(cells),
-                f"The prefix lies outside the demonstrated range ({self._names(cells)}). Give the actions that the "
-                "robot is about to execute, in the units of the data.",
+                not len(outside), f"The prefix lies outside the demonstrated range ({self._names(outside)}). {advice}"
             )
 
     def _locate(self, prefix: Floats) -> int | None:

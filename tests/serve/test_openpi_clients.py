@@ -204,6 +204,7 @@ def test_the_task_flag_is_for_a_client_that_sends_no_prompt(droid, serve, dial, 
         {"answer_frames": 10, "execute": 11},
         {"answer_frames": 10, "stepwise": True},
         {"reset_pose": (0, 1)},
+        {"reset_pose": (0, -90, 90, 0, 0, 0)},
         {"reset_pose": (np.nan,) * 6},
     ],
 )

@@ -35,6 +35,8 @@ def test_each_connection_has_its_own_episode(run, serve, dial):
     _, third = dial(address)
     for _ in range(2):  # A client that says how many frames it takes may take more than are expected.
         assert len(third({"state": STATE, "seed": 5, "executed": 25})) == metadata["answer_frames"] == 50
+    last = first(observation)  # One that goes on from a prefix needs frames beyond it, whatever it sent before.
+    assert len(first({"state": STATE, "prefix": last[1:]})) == 50
 
 
 def test_a_stepwise_rollout_scores_as_in_process(run, serve, dial):

@@ -47,8 +47,8 @@ class ServeConfig:
             require_integer(f"--{name.replace('_', '-')}", getattr(self, name))
         require(0 <= self.port < 1 << 16, f"--port must be between 0 and 65535, not {self.port}.")
         require(not (self.stepwise and self.answer_frames), "--stepwise answers with one frame. Omit --answer-frames.")
-        is_pose = len(self.reset_pose) in (0, 6) and all(map(math.isfinite, self.reset_pose))
-        require(is_pose, "--reset-pose must be six finite joint angles, which are for both of ALOHA's arms.")
+        is_pose = len(self.reset_pose) in (0, 6) and all(abs(angle) <= math.pi for angle in self.reset_pose)
+        require(is_pose, "--reset-pose must be six joint angles in radians, within ±π, for both of ALOHA's arms.")
 
 
 def is_loopback(host: str) -> bool:

@@ -89,7 +89,7 @@ class Connection:
     def __init__(self, policy: Policy, config: ServeConfig, frames: int, expected: int) -> None:
         """An answer has up to `frames` actions, of which the client is `expected` to execute some."""
         self._policy, self._config, self._frames, self._expected = copy.copy(policy), config, frames, expected
-        self._policy.interventions, self._begun = Counter(), False
+        self._policy.interventions, self._begun, self._executes_all = Counter(), False, False
         self._adapter = ClientAdapter(list(policy.cameras), config)
         self._policy.reset()
 
@@ -121,8 +121,9 @@ class Connection:
         require(count <= most, f"The message has {count:,} states, and the limit is {most:,}. --max-states raises it.")
         options = {key: observation[key] for key in _RESET_KEYS if key in observation}
         if (options or reset is not None) and "executed" not in observation and not self._config.answer_frames:
-            self._frames = self._expected  # This client knows our protocol, and may execute all that it gets.
-        observation = self._adapter.adapt(observation, self._frames)
+            self._executes_all = True  # This client knows our protocol, so it needs no frames to spare.
+        frames = self._expected if self._executes_all and prefix is None else self._frames
+        observation = self._adapter.adapt(observation, frames)
         if reset or (options and not self._begun):
             policy.reset(**options)
             self._begun = False
@@ -130,7 +131,7 @@ class Connection:
             actions = policy.act(observation)[None]
         else:
             executed, prefix = observation.get("executed"), _batch_first(prefix)
-            chunk = policy.plan(observation, executed, frames=self._frames, expected=self._expected, prefix=prefix)
+            chunk = policy.plan(observation, executed, frames=frames, expected=self._expected, prefix=prefix)
             actions = np.moveaxis(chunk, -2, 0)  # Frames come first, also in a batch.
         self._begun = True  # Only now, since an observation that was refused does not begin an episode.
         return actions

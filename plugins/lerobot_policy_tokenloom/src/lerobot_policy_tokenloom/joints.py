@@ -1,9 +1,6 @@
 """Matching a robot's joints to the policy's columns by name."""
 
-import functools
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 from tokenloom import InputError
 
@@ -39,26 +36,3 @@ def _mismatch(kind: str, names: Sequence[str] | None, robot: Sequence[str]) -> I
         f"The policy's {kind} columns {own}, and the robot's are {list(robot)}. If they are the same joints in the "
         f"same units, give the robot's name for each column, in the policy's order, as --policy.{kind}_feature_names."
     )
-
-
-def hook_rollout() -> None:
-    """Have lerobot-rollout call the policy's `match_robot` before it connects to the robot.
-
-    LeRobot never shows a policy the robot's joint names. If they differ from the policy's, it pairs them by position,
-    without a warning. Its factory of inference engines is given both, so that is wrapped.
-    """
-    context: Any = sys.modules.get("lerobot.rollout.context")
-    if context is None or hasattr(context.create_inference_engine, "matches_joints"):
-        return
-    create = context.create_inference_engine
-
-    @functools.wraps(create)
-    def create_after_matching(*arguments: Any, **options: Any) -> Any:
-        policy = options["policy"]
-        if policy.name == "tokenloom":
-            states = options["dataset_features"].get("observation.state", {}).get("names", [])
-            policy.match_robot(options["ordered_action_keys"], states, options["fps"])
-        return create(*arguments, **options)
-
-    context.create_inference_engine = create_after_matching
-    context.create_inference_engine.matches_joints = True

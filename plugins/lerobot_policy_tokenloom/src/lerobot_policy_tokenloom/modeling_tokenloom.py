@@ -16,9 +16,11 @@ from lerobot.policies import PreTrainedPolicy
 from lerobot.policies.chunk import ChunkPolicySpec, ExecutionMode
 
 from lerobot_policy_tokenloom import joints
+from lerobot_policy_tokenloom.chunks import ChunkHistory
 from lerobot_policy_tokenloom.configuration_tokenloom import NO_TRAINING, TokenloomConfig
+from lerobot_policy_tokenloom.hook import hook_rollout
 from tokenloom import InputError
-from tokenloom.inference.policy.lerobot_folder import MODEL
+from tokenloom.inference.policy.lerobot_folder import MODEL, PIPELINE_FILES
 from tokenloom.inference.policy.policy import warm_up
 from tokenloom.tasks.trained.load import load_policy
 
@@ -39,12 +41,12 @@ class TokenloomPolicy(PreTrainedPolicy):
         super().__init__(config)
         if folder is None:
             raise NotImplementedError(NO_TRAINING)
-        self._model_folder = folder / MODEL
-        self.policy = load_policy(self._model_folder, **{name: getattr(config, name) for name in _LOAD_OPTIONS})
+        self._folder = folder
+        self.policy = load_policy(folder / MODEL, **{name: getattr(config, name) for name in _LOAD_OPTIONS})
         (self._columns,) = self.policy.limits.values()
         joints.check_renaming("action", config.action_feature_names, self._columns["actions"])
         joints.check_renaming("state", config.state_feature_names, self._columns["states"])
-        joints.hook_rollout()
+        hook_rollout()
         self._state_columns: list[int] | slice = slice(None)
         self._fps = config.fps
         self._episodes = 0  # Those that have begun. Each has a seed of its own.
@@ -64,8 +66,10 @@ class TokenloomPolicy(PreTrainedPolicy):
 
     def _save_pretrained(self, save_directory: Path) -> None:
         self.config._save_pretrained(save_directory)
-        if (save_directory / MODEL).resolve() != self._model_folder.resolve():
-            shutil.copytree(self._model_folder, save_directory / MODEL, dirs_exist_ok=True)
+        if save_directory.resolve() != self._folder.resolve():
+            shutil.copytree(self._folder / MODEL, save_directory / MODEL, dirs_exist_ok=True)
+            for name in PIPELINE_FILES:
+                shutil.copyfile(self._folder / name, save_directory / name)
 
     def match_robot(self, actions: Sequence[str], states: Sequence[str], fps: float) -> None:
         """Check the names of a robot's action and state columns and its control rate, and read its state by name."""
@@ -82,17 +86,22 @@ class TokenloomPolicy(PreTrainedPolicy):
     def reset(self) -> None:
         """Begin an episode. Its seeds depend on the size of the batch, so they wait for the first observation."""
         self._has_begun = False
-        self._task: Any = None
-        self._last_chunk: np.ndarray | None = None
-        self._queue_end: np.ndarray | None = None  # The last action of the latest chunk that LeRobot accepted.
+        self._must_replan = False
+        self._chunks = ChunkHistory(self.policy)
+        self.last_sent: np.ndarray | None = None
+        """The last action (D,) that lerobot-rollout took for the robot."""
 
     def drop_queued_actions(self) -> None:
-        """LeRobot has discarded the chunk that was being planned, as its queue ran dry or the task has changed."""
-        self._last_chunk = None
+        """Have the next `select_action` plan a new chunk, as after a change of task. The episode goes on."""
+        self._must_replan = True
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> torch.Tensor:
         """The next action of each environment, (N, D)."""
-        return self._tensor(self.policy.act(self._observation(batch)))
+        observation = self._observation(batch)
+        # `stream` begins a chunk at once, and `act` goes on with that chunk.
+        actions = next(self.policy.stream(observation)) if self._must_replan else self.policy.act(observation)
+        self._must_replan = False
+        return self._tensor(actions)
 
     def supports_rtc(self) -> bool:
         return True
@@ -115,46 +124,28 @@ class TokenloomPolicy(PreTrainedPolicy):
         `inference_delay` frames. LeRobot then skips as many frames of the new chunk as have really passed.
         """
         began = time.monotonic()
-        if self._last_chunk is not None:
-            self._queue_end = self._last_chunk[:, -1]
-        if inference_delay is not None and prev_chunk_left_over is None:
-            # The robot is holding still, so the policy starts afresh. A queue that ran dry has left it at its last
-            # action. A new task stops it at an unknown one, and then the measured pose has to do.
-            self._begin(batch, self._queue_end if batch.get("task") == self._task else None)
-        self._task = batch.get("task")
         observation = self._observation(batch)
-        if prev_chunk_left_over is not None:
-            queued = self._without_padding(prev_chunk_left_over.detach().cpu().numpy())
-            chunk = self._plan_after(observation, queued, inference_delay or 0, began)
-        else:
-            chunk = self.policy.plan(observation)
-        self._last_chunk = chunk.astype(np.float32)
-        return self._tensor(chunk)
+        if prev_chunk_left_over is None:
+            # LeRobot's queue is empty, so the robot is holding its last action, if it has had one.
+            return self._tensor(self._chunks.plan(observation, executed=self._chunks.executed(self.last_sent)))
+        left_over = prev_chunk_left_over.detach().cpu().numpy()
+        queued = self._chunks.whole_queue(left_over[None] if left_over.ndim == 2 else left_over)
+        return self._tensor(self._plan_after(observation, queued, inference_delay or 0, began))
 
     def _plan_after(self, observation: dict[str, Any], queued: np.ndarray, delay: int, began: float) -> np.ndarray:
         """A chunk that begins with all the queued actions that the robot will have executed when it arrives."""
         queued = queued[:, : self.policy.horizon - 1]
         committed = queued[:, : delay + self.config.delay_margin]
-        chunk = self.policy.plan(observation, prefix=committed)
+        chunk = self._chunks.plan(observation, prefix=committed)
         # One frame is added for the time that LeRobot takes before and after this call.
         passed = math.ceil((time.monotonic() - began) * self._fps) + 1 if self._fps else 0
+        # A chunk that begins with the whole queue cannot be late: if the queue runs dry, LeRobot warns and discards it.
         if passed <= committed.shape[1] or committed.shape == queued.shape:
             return chunk
         # The robot has gone past the prefix, and would jump from the old chunk to the new one.
         log.warning(f"Planning took {passed} frames, and {committed.shape[1]} were committed. Planning again.")
-        return self.policy.plan(observation, executed=0, prefix=queued)
-
-    def _without_padding(self, left_over: np.ndarray) -> np.ndarray:
-        """The queued actions (N, K, D). LeRobot gives them no batch axis, and pads them by repeating the last one."""
-        left_over = left_over[None] if left_over.ndim == 2 else left_over
-        if self._last_chunk is None:
-            return left_over
-        horizon = self.policy.horizon
-        for start in range(horizon):
-            frames = np.minimum(start + np.arange(left_over.shape[1]), horizon - 1)
-            if np.array_equal(self._last_chunk[:, frames], left_over):
-                return left_over[:, : horizon - start]
-        return left_over
+        self._chunks.undo()
+        return self._chunks.plan(observation, prefix=queued)
 
     def _observation(self, batch: dict[str, Any]) -> dict[str, Any]:
         """LeRobot's batch as the policy takes it. The first one after a reset begins the episodes."""
@@ -174,12 +165,12 @@ class TokenloomPolicy(PreTrainedPolicy):
             self._begin(batch)
         return observation
 
-    def _begin(self, batch: dict[str, Any], command: np.ndarray | None = None) -> None:
+    def _begin(self, batch: dict[str, Any]) -> None:
         """Reset the policy, with a new seed for each environment of the batch."""
         count = next(len(value) for key, value in batch.items() if key.startswith("observation."))
         first = self.config.seed
         seeds = None if first is None else [first + self._episodes + row for row in range(count)]
-        self.policy.reset(seed=seeds, command=command)
+        self.policy.reset(seed=seeds)
         self._episodes += count
         self._has_begun = True
 

@@ -28,6 +28,8 @@ _RENAME_STEP = {"registry_name": "rename_observations_processor", "config": {"re
 _DEVICE_STEP = {"registry_name": "device_processor", "config": {"device": "cpu"}}
 _PIPELINES = {"policy_preprocessor": [_RENAME_STEP, _DEVICE_STEP], "policy_postprocessor": [_DEVICE_STEP]}
 
+PIPELINE_FILES = tuple(f"{name}.json" for name in _PIPELINES)
+
 
 def write_lerobot_files(folder: Path, model: ModelFolder) -> None:
     """Write LeRobot's config.json and its two processor pipelines, or refuse a policy that LeRobot cannot drive."""

@@ -47,6 +47,8 @@ DRIVES = {
     "real-time, one slow plan": [*REAL_TIME, "--robot.goal=0", "--robot.slow_plan=0.15"],
     "real-time, the queue runs dry": [*REAL_TIME, "--robot.goal=1", "--robot.slow_plan=0.4"],
 }
+# What a drive with one of these flags must log, to show that it met the delay that it is for.
+WARNINGS = {"--robot.slow_plan=0.15": "Planning again", "--robot.slow_plan=0.4": "RTC actions exhausted"}
 # Each has a flag that must stop lerobot-rollout before the arm is connected, and words of the error.
 REFUSALS = {
     "other joint names": ("--robot.prefix=left_", "The policy's action columns are"),
@@ -113,7 +115,7 @@ def check_arm(python, folder, given):
     for name, own_flags in DRIVES.items():
         output = lerobot(python, "rollout", *flags, *own_flags).stdout
         check_motion(name, json.loads(log.read_text()), limits)
-        assert "--robot.slow_plan=0.4" not in own_flags or "RTC actions exhausted" in output
+        assert all(WARNINGS[flag] in output for flag in own_flags if flag in WARNINGS), output
         log.unlink()
     for name, (flag, words) in REFUSALS.items():
         result = lerobot(python, "rollout", *flags, flag, check=False)

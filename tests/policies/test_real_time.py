@@ -217,6 +217,16 @@ def test_a_failed_reading_holds_a_blocked_arm_and_throws_it_nowhere(either_way, 
     assert abs(commands[14][0]) > 0.1 and (np.array(commands[15:]) == commands[14]).all()
 
 
+def test_an_arm_that_was_held_catches_up_within_the_step_limit(either_way):
+    runner, arm, commands = AsyncPolicy(load(either_way, limits={"max_step": 0.025})), Arm([0, 0]), []
+    runner.reset(seed=2)
+    for frame in range(16):
+        commands.append(runner.act([90.0, 0.0] if frame in (9, 10) else arm.pose))
+        arm.move(commands[-1])
+    steps = np.abs(np.diff(commands, axis=0))[:, 0]
+    assert steps[9] == 0 and steps[10:].max() == pytest.approx(0.025)
+
+
 @pytest.mark.parametrize("pushed", range(16, 20))
 def test_an_arm_that_is_pushed_back_is_not_pulled_to_where_it_was(either_way, pushed):
     policy, arm = load(either_way), Arm([0, 0])

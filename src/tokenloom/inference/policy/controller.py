@@ -134,7 +134,7 @@ class Controller:
             self.executed, self.is_guess = place, False
 
     def check_prefix(self, prefix: Floats, reading: Reading) -> None:
-        """Refuse a prefix that is not the policy's own and lies far from the pose. Without a pose, the range decides."""
+        """Refuse a foreign prefix that lies far from the pose, or, in a column without one, outside the range."""
         limits = self._limits
         if not limits.enabled or not len(prefix) or self._locate(prefix) is not None:
             return

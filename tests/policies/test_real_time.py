@@ -218,7 +218,8 @@ def test_a_failed_reading_holds_a_blocked_arm_and_throws_it_nowhere(either_way, 
 
 
 def test_an_arm_that_was_held_catches_up_within_the_step_limit(either_way):
-    runner, arm, commands = AsyncPolicy(load(either_way, limits={"max_step": 0.025})), Arm([0, 0]), []
+    policy = load(either_way, limits={"max_step": 0.025, "max_lead": 0.2})
+    runner, arm, commands = AsyncPolicy(policy), Arm([0, 0]), []
     runner.reset(seed=2)
     for frame in range(16):
         commands.append(runner.act([90.0, 0.0] if frame in (9, 10) else arm.pose))

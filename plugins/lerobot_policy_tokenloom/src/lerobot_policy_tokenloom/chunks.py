@@ -1,11 +1,11 @@
 """Keeping a `Policy` in step with LeRobot's action queue, which may run dry, be cleared, or reject a chunk."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
 from tokenloom import Policy
+from tokenloom.inference.policy.policy import bookmark
 
 
 class ChunkHistory:
@@ -15,18 +15,19 @@ class ChunkHistory:
         self._policy = policy
         self._chunk: np.ndarray | None = None
         self._earlier_chunk: np.ndarray | None = None
-        self._earlier_episodes: list[Any] = []
+        self._go_back = bookmark(policy)
 
     def plan(self, observation: dict[str, Any], **options: Any) -> np.ndarray:
         """`Policy.plan`, in LeRobot's float32."""
-        episodes = [copy.copy(episode) for episode in self._policy._episodes]
+        go_back = bookmark(self._policy)
         chunk = self._policy.plan(observation, **options).astype(np.float32)
-        self._earlier_episodes, self._earlier_chunk, self._chunk = episodes, self._chunk, chunk
+        self._go_back, self._earlier_chunk, self._chunk = go_back, self._chunk, chunk
         return chunk
 
     def undo(self) -> None:
         """Go back to the chunk before the latest plan. The policy then takes its actions for its own again."""
-        self._policy._episodes, self._chunk, self._earlier_chunk = self._earlier_episodes, self._earlier_chunk, None
+        self._go_back()
+        self._chunk, self._earlier_chunk = self._earlier_chunk, None
 
     def whole_queue(self, left_over: np.ndarray) -> np.ndarray:
         """All the queued actions (N, K, D). LeRobot cuts them to a fixed length, or pads them with the last one."""

@@ -5,7 +5,7 @@ import copy
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -320,6 +320,12 @@ def planning_ahead(policy: Policy) -> tuple[Policy, list[Limits]]:
     own._sampler, own.interventions = sampler, Counter()  # noqa: SLF001
     own.reset()
     return own, limits
+
+
+def bookmark(policy: Policy) -> Callable[[], None]:
+    """A function that undoes the plans that are made from now on, for a client that may not take them."""
+    episodes = list(map(copy.copy, policy._episodes))  # noqa: SLF001 (A plan replaces an episode's lists.)
+    return lambda: setattr(policy, "_episodes", episodes)
 
 
 def robot_number(policy: Policy) -> int:

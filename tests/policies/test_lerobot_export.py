@@ -31,6 +31,7 @@ def test_the_command_writes_lerobots_files_beside_the_ordinary_export(policy_run
     assert names == {"config.json", "policy_preprocessor.json", "policy_postprocessor.json", "model"}
     for path in (tmp_path / "plain").iterdir():
         assert (tmp_path / "out/model" / path.name).read_bytes() == path.read_bytes()
+    assert load(tmp_path / "out").limits == load(policy_run).limits
 
 
 def test_unnamed_columns_are_given_no_names(policy_run, tmp_path, caplog):

@@ -120,6 +120,8 @@ def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "de
 
 def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    if (path / pretrained.CONFIG).is_file() and (path / "model" / MODEL_RECORD).is_file():
+        return _locate(path / "model", rule, purpose)  # An export for LeRobot, whose config.json this is.
     if (path / pretrained.CONFIG).is_file() or pretrained.is_hub_name(str(model)):
         require(rule is None, f"The rule {rule!r} picks among a run's checkpoints, and {model} is not a run folder.")
         opened = pretrained.open_pretrained(str(model))

@@ -11,7 +11,7 @@ from tokenloom.actions.geometry.paths import Geometry
 from tokenloom.data.batches import collate
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
-from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
+from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery, LazyChunk
 from tokenloom.inference.policy.consensus import ConsensusChunk
 
 STATES = demonstration(np.random.default_rng(5))[0]
@@ -107,6 +107,13 @@ def test_it_decodes_no_further_than_it_is_asked(policy):
     next(stream)
     first = len(calls)
     assert len(list(stream)) == 5 and 0 < first < len(calls)
+
+
+def test_the_first_action_waits_for_only_one_more_frame(policy, monkeypatch):
+    asked, frames = [], LazyChunk.frames
+    monkeypatch.setattr(LazyChunk, "frames", lambda chunk, count: asked.append(count) or frames(chunk, count))
+    list(policy.stream(STATES[0]))
+    assert policy.smooth and asked == [2, 4, 6, 6, 6, 6]
 
 
 def test_the_boundary_is_that_of_the_executed_prefix(episodes, tmp_path, queries):

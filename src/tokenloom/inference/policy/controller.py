@@ -211,7 +211,8 @@ class Controller:
 
     def _smooth(self, chunk: Chunk, frame: int) -> Floats:
         geometry = self._robot.geometry
-        rows = np.array(self._before + chunk.frames(min(chunk.horizon, frame + 1 + LOOK_AHEAD)))
+        ahead = min(frame + 1, LOOK_AHEAD)  # The robot is waiting for the first action, so less is decoded for it.
+        rows = np.array(self._before + chunk.frames(min(chunk.horizon, frame + 1 + ahead)))
         path = geometry.path(rows, offsets_of([len(rows)]), geometry.origin[None])
         before = self._smoothed.get(frame, path[frame : frame + 2])
         point = smoothed_point(geometry, before, path[frame + 2 :])

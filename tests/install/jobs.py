@@ -156,7 +156,8 @@ def cameras():
         video.mux(stream.encode())
     episode = {"state": walk[:-1].tolist(), "action": walk[1:].tolist(), "videos": [{"video_path": "top.mp4"}]}
     Path("filmed/episode.json").write_text(json.dumps(episode))
-    run = train("filmed", "camera-run", "--data.cameras", "all")
+    # One short episode cannot show which state column follows which action.
+    run = train("filmed", "camera-run", "--data.cameras", "all", "--robot.anchor", "0", "1")
     tokenloom("data", "show", run, "--html", "frames.html")
     assert "data:image/png" in Path("frames.html").read_text(encoding="utf-8")
     act_on_frame(run, "videos.0")

@@ -116,6 +116,14 @@ def test_the_first_action_waits_for_only_one_more_frame(policy, monkeypatch):
     assert policy.smooth and asked == [2, 4, 6, 6, 6, 6]
 
 
+def test_a_consensus_is_smoothed_with_the_frames_that_it_has_decoded_anyway(policy, monkeypatch):
+    asked, frames = [], ConsensusChunk.frames
+    monkeypatch.setattr(ConsensusChunk, "frames", lambda chunk, count: asked.append(count) or frames(chunk, count))
+    policy.samples, policy.execute = 4, 4
+    list(policy.stream(STATES[0]))
+    assert asked == [4, 4, 6, 6, 6, 6]
+
+
 def test_the_boundary_is_that_of_the_executed_prefix(episodes, tmp_path, queries):
     train(tiny_policy(tmp_path, episodes, {"robot.order": 2, "policy.temperature": 2.0}))
     policy = load(tmp_path, smooth=False, limits={"safety": False})

@@ -130,6 +130,7 @@ class LazyChunk:
 
     _batch: "_DecodingBatch"
     _row: int
+    eager = 0
 
     @property
     def horizon(self) -> int:

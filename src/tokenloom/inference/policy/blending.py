@@ -23,6 +23,7 @@ class BlendedChunk:
 
     def __init__(self, robot: Robot, start: Floats, prefix: Floats, free: Chunk) -> None:
         self._robot, self._start, self._prefix, self._free, self.horizon = robot, start, prefix, free, free.horizon
+        self.eager = free.eager
         self._end, self._free_end = self._path(prefix)[-1:], self._path(np.array(free.frames(len(prefix))))[-1:]
         self._gap = robot.geometry.between(self._free_end, self._end)
 

@@ -23,6 +23,10 @@ class Chunk(Protocol):
     @property
     def horizon(self) -> int: ...
 
+    @property
+    def eager(self) -> int:
+        """How many frames are decoded before the first action, whether they are asked for or not."""
+
     def frames(self, count: int) -> list[Floats]:
         """The first `count` actions."""
 
@@ -32,6 +36,7 @@ class ConsensusChunk:
 
     def __init__(self, geometry: Geometry, samples: Sequence[LazyChunk], compared: int) -> None:
         self._geometry, self._samples, self.horizon = geometry, samples, samples[0].horizon
+        self.eager = compared
         _, vectors = self._paths(compared)
         cells = (vectors / geometry.grid).reshape(len(samples), -1)
         distances = np.linalg.norm(cells[:, None] - cells, axis=-1)

@@ -211,7 +211,8 @@ class Controller:
 
     def _smooth(self, chunk: Chunk, frame: int) -> Floats:
         geometry = self._robot.geometry
-        ahead = min(frame + 1, LOOK_AHEAD)  # The robot is waiting for the first action, so less is decoded for it.
+        # The robot is waiting for the first actions, so few frames are decoded only to smooth them.
+        ahead = min(max(frame + 1, chunk.eager - frame - 1), LOOK_AHEAD)
         rows = np.array(self._before + chunk.frames(min(chunk.horizon, frame + 1 + ahead)))
         path = geometry.path(rows, offsets_of([len(rows)]), geometry.origin[None])
         before = self._smoothed.get(frame, path[frame : frame + 2])

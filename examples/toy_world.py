@@ -43,9 +43,10 @@ def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     texts = (" ".join(about_one_animal(text=STATEMENTS)["text"] for _ in range(10)) for _ in range(300))
     write_records(folder / "text.jsonl", ({"text": text} for text in texts))
-    chats = (about_one_animal(prompt=QUESTIONS, completion=[CURT, CURT, POLITE]) for _ in range(600))
+    # With fewer chats SFT does not settle, and the seed or the processor's rounding decides which answer it prefers.
+    chats = (about_one_animal(prompt=QUESTIONS, completion=[CURT, CURT, POLITE]) for _ in range(2000))
     write_records(folder / "chats.jsonl", chats)
-    pairs = (about_one_animal(prompt=QUESTIONS, chosen=[POLITE], rejected=[CURT]) for _ in range(200))
+    pairs = (about_one_animal(prompt=QUESTIONS, chosen=[POLITE], rejected=[CURT]) for _ in range(320))
     write_records(folder / "pairs.jsonl", pairs)
 
 

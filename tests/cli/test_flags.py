@@ -16,7 +16,7 @@ from tokenloom import InputError, TrainConfig
 from tokenloom.cli.commands import train
 from tokenloom.cli.main import import_command
 from tokenloom.cli.parsing import parse
-from tokenloom.cli.train_flags import given_settings, read_config
+from tokenloom.cli.train_config import given_settings, read_config
 from tokenloom.config.other_trainers import TABLE, refuse_foreign_names
 from tokenloom.core.settings import flatten, to_dict
 

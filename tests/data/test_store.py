@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import flip_byte, sentences, write_jsonl
 
-from tokenloom.data import corpus
+from tokenloom.data import corpus_files
 from tokenloom.data.config import DataConfig
 from tokenloom.data.store import prepare_store
 from tokenloom.data.text import spool
@@ -74,7 +74,7 @@ def test_the_store_depends_on_the_text_and_not_on_names_formats_or_encodings(tmp
 
 @pytest.mark.parametrize("large", [False, True])
 def test_a_store_is_reused_until_an_input_changes(tmp_path, monkeypatch, caplog, large):
-    monkeypatch.setattr(corpus, "_ALWAYS_HASH_BYTES", 0 if large else 1e9)
+    monkeypatch.setattr(corpus_files, "_ALWAYS_HASH_BYTES", 0 if large else 1e9)
     path = write_jsonl(tmp_path / "a.jsonl", sentences(40))
 
     def rewritten(*kind, **data):

@@ -71,8 +71,8 @@ def changes(old: TrainConfig, new: TrainConfig) -> list[Change]:
     return [Change(key, before.get(key, "unset"), after.get(key, "unset")) for key in keys]
 
 
-def breaking_changes(old: TrainConfig, new: TrainConfig) -> list[Change]:
-    """The changes that a resume refuses, because they would change the weights."""
+def breaking_changes(old: TrainConfig, new: TrainConfig, step: int) -> list[Change]:
+    """The changes that a resume after `step` refuses, because they would change the weights."""
     return [change for change in changes(old, new) if change.rule in (OnResume.FIXED, OnResume.PERMANENT)]
 
 

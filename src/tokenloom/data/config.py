@@ -40,6 +40,8 @@ class SourceConfig:
     """The column or field that holds this source's rejected answers. Default: data.rejected_column."""
     cameras: tuple[str, ...] | None = None
     """The keys of this source's cameras, in the order of the first source's. Default: data.cameras."""
+    name: str | None = None
+    """The name of this source in metrics, and in a prepared store of several sources. Default: that of its path."""
 
     def __post_init__(self) -> None:
         require(self.weight > 0, f"The weight of {self.path} in data.mix must be above 0.")
@@ -144,7 +146,10 @@ class DataConfig:
     def source_names(self) -> list[str]:
         """A short name for each source, for its metrics: that of its file or folder, with a number if it is shared."""
         paths = [Path(re.split(r"[*?]", source.path)[0]) for source in self.sources]
-        names = [path.name.partition(".")[0] or "source" for path in paths]
+        names = [
+            source.name or path.name.partition(".")[0] or "source"
+            for source, path in zip(self.sources, paths, strict=True)
+        ]
         return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names)]
 
 

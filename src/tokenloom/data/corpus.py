@@ -1,4 +1,4 @@
-"""What the stores of text and of chats share: finding and hashing the files, and fitting or keeping the tokenizer."""
+"""What the stores of text and of chats share: fitting or keeping the tokenizer, and knowing when they are current."""
 
 import logging
 from abc import abstractmethod
@@ -10,13 +10,12 @@ from typing import Any, ClassVar
 import msgspec
 
 from tokenloom.core.errors import InputError
-from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import to_dict
 from tokenloom.data.config import DataConfig
+from tokenloom.data.corpus_files import CorpusFiles, FileHash
 from tokenloom.data.splits import validation_share
 from tokenloom.data.store import Split, Store, StoreWriter
 from tokenloom.sources.io.notes import Notes, log_notes
-from tokenloom.sources.text.files import select_files
 from tokenloom.storage.records import parse_record
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.customize import customize, read_template
@@ -26,10 +25,6 @@ from tokenloom.text.special_tokens import SpecialTokens
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, opening_ids
 
 log = logging.getLogger(__name__)
-
-_ALWAYS_HASH_BYTES = 16_000_000  # A larger file is hashed again only if its size or its times have changed.
-
-FileHash = tuple[str, int, int, int]  # The SHA-256, the size, and the modification and change times.
 
 
 class _Asked(msgspec.Struct):
@@ -78,11 +73,8 @@ class CorpusWriter(StoreWriter):
     def __init__(self, kind: str, data: DataConfig, tokenizer: Tokenizer | TokenizerConfig) -> None:
         self.kind, self.data, self._tokenizer = kind, data.with_defaults(), tokenizer
         self.notes = [Notes(data.skip_bad_records) for _ in data.sources] or [Notes()]
-        self.files = [
-            select_files(source.path, source.validation_path, bool(self.data.split_files), self.reads_chats, notes)
-            for source, notes in zip(data.sources, self.notes, strict=False)
-        ]
-        self._hashes: dict[str, FileHash] = {}
+        self._inputs = CorpusFiles(self.data, self.reads_chats, self.notes)
+        self.files = self._inputs.sources
 
     @abstractmethod
     def write_splits(self, folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
@@ -113,7 +105,7 @@ class CorpusWriter(StoreWriter):
     def is_current(self, store: Store) -> bool:
         stored, tokenizer = parse_record(store.record, _Provenance, store.folder), self._tokenizer
         before_arrow = store.notes is None  # The versions that kept no notes read no Arrow files either.
-        same_files = bool(self.files) and stored.inputs == self._fingerprint_inputs(stored.hashes, before_arrow)
+        same_files = self._inputs.match(stored.inputs, stored.hashes, before_arrow)
         if not same_files or self.data.validation not in (store.validation, stored.asked.validation):
             return False
         if isinstance(tokenizer, TokenizerConfig):
@@ -127,7 +119,7 @@ class CorpusWriter(StoreWriter):
         )
 
     def write(self, folder: Path) -> dict[str, Any]:
-        inputs = self._fingerprint_inputs({})
+        inputs = self._inputs.fingerprint({})
         try:
             tokenizer, record = self.write_splits(folder)
         except InputError:  # What was left out so far may be the reason why nothing is left.
@@ -137,46 +129,12 @@ class CorpusWriter(StoreWriter):
         return record | {
             "kind": self.kind,
             "inputs": inputs,
-            "hashes": {name: entry for name, entry in self._hashes.items() if entry[1] > _ALWAYS_HASH_BYTES},
+            "hashes": self._inputs.hashes_to_keep,
             "asked": {"validation": self.data.validation, "tokenizer": fitted},
             "vocab_size": tokenizer.vocab_size,
             "tokenizer": write_tokenizer(folder, tokenizer),
             "notes": to_dict([notes.summary() for notes in self.notes]),
         }
-
-    def _fingerprint_inputs(self, known: dict[str, FileHash], before_arrow: bool = False) -> str:
-        """A hash of the files' contents and of how they are read. It does not depend on their names.
-
-        What an older store knew nothing of is left out, so that it stays current: the options that are not set, and
-        with `before_arrow` the Arrow files.
-        """
-        sources = []
-
-        def contents(paths: Iterable[Path]) -> list[list[str]]:
-            return sorted([self._hash(path, known), *path.suffixes] for path in paths)
-
-        for source, files in zip(self.data.sources, self.files, strict=True):
-            found = [path for path in files.found if not (before_arrow and path.suffix == ".arrow")]
-            options = {
-                "train": self.data.split_files and contents(files.train),
-                "validation": contents(files.validation),
-                "prompt_column": source.prompt_column,
-                "answer_column": source.answer_column,
-                "rejected_column": source.rejected_column,
-                "skip_bad_records": self.data.skip_bad_records,
-                "keep_undesirable": self.data.keep_undesirable,
-                "add_bos": self.data.add_bos,
-                "by_content": self.data.file_order == "content",
-            }
-            entry = [source.column, source.encoding, contents(found)]
-            sources.append([*entry, options] if any(options.values()) else entry)
-        return fingerprint(sources)
-
-    def _hash(self, path: Path, known: dict[str, FileHash]) -> str:
-        stat, entry = path.stat(), self._hashes.get(str(path)) or known.get(str(path))
-        stamp = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        self._hashes[str(path)] = entry if entry and entry[1:] == stamp else (file_fingerprint(path), *stamp)
-        return self._hashes[str(path)][0]
 
 
 def _fitting(settings: TokenizerConfig) -> dict[str, Any]:

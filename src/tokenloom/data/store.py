@@ -20,12 +20,12 @@ from tokenloom.sources.io.notes import Note, log_notes
 from tokenloom.storage.atomic import atomic_write, discard
 from tokenloom.storage.integrity import checksums, confine, verify_checksums
 from tokenloom.storage.records import parse_record, read_record, write_record
+from tokenloom.storage.run_folder import STORE_RECORD
 from tokenloom.text.files import TokenizerRecord
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-STORE_RECORD = "store.json"
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
 

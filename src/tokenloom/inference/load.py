@@ -14,12 +14,12 @@ from tokenloom.checkpoint.weights import fill_network
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict
 from tokenloom.core.toml import parse_toml
-from tokenloom.data.store import STORE_RECORD, Store
+from tokenloom.data.store import Store
 from tokenloom.models.build import OwnNetwork, build_model, own_network, pick_device
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import resolve_model
 from tokenloom.models.network import Logits, Network
-from tokenloom.storage.run_folder import STORE
+from tokenloom.storage.run_folder import STORE, STORE_RECORD
 from tokenloom.text.files import open_tokenizer, read_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
 

@@ -28,6 +28,8 @@ RUN_RECORD = "run.json"
 CONFIG = "config.toml"
 CHECKPOINTS = "checkpoints"
 STORE = "data"
+STORE_RECORD = "store.json"
+UNFINISHED = ".unfinished"
 FRAMES = "frames"
 
 _LOCK = ".lock"
@@ -110,6 +112,12 @@ def run_around(model: Path) -> "RunFolder | None":
 def is_run(folder: Path) -> bool:
     record = folder / RUN_RECORD
     return record.is_file() and b"tokenloom" in record.read_bytes()
+
+
+def is_store(folder: Path) -> bool:
+    """Whether `folder` is a token store, or one that `tokenloom data prepare` has yet to finish."""
+    record = folder / STORE_RECORD
+    return (record.is_file() and b"tokenloom" in record.read_bytes()) or (folder / UNFINISHED).is_dir()
 
 
 def read_log(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:

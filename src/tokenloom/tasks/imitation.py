@@ -21,13 +21,13 @@ from tokenloom.core.errors import require
 from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
-from tokenloom.data.store import STORE_RECORD, Split, Store, StoreWriter, prepare_store
+from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
 from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, may_change, source_robots
 from tokenloom.robot.record import PolicySummary
 from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.storage.records import parse_record
-from tokenloom.storage.run_folder import FRAMES
+from tokenloom.storage.run_folder import FRAMES, STORE_RECORD
 from tokenloom.tasks.base import Defaults, Evaluation, ExampleLengths, Replica, Task, Training, perplexity
 from tokenloom.text.config import TokenizerConfig
 

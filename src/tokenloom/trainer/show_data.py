@@ -17,9 +17,9 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
 from tokenloom.data.examples import Example
-from tokenloom.data.store import SPLITS, STORE_RECORD, Split, Store
+from tokenloom.data.store import SPLITS, Split, Store
 from tokenloom.sources.io.notes import Note
-from tokenloom.storage.run_folder import RunFolder, is_run
+from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run
 from tokenloom.tasks.base import Overrides, Task
 from tokenloom.tasks.select import get_task
 from tokenloom.text.files import read_tokenizer

@@ -10,7 +10,8 @@ import tyro
 
 from tokenloom.cli.settings import settings_as_flags
 from tokenloom.cli.shared import OutputFlags
-from tokenloom.cli.train_flags import given_settings, preprocess_settings, read_config
+from tokenloom.cli.train_config import given_settings, read_config
+from tokenloom.cli.train_flags import preprocess_settings
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.settings import flatten

@@ -6,7 +6,8 @@ from typing import Annotated
 import tyro
 
 from tokenloom.cli.settings import settings_as_flags
-from tokenloom.cli.train_flags import given_settings, preprocess_settings, read_config
+from tokenloom.cli.train_config import given_settings, read_config
+from tokenloom.cli.train_flags import preprocess_settings
 from tokenloom.config.train import TrainConfig
 
 _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help_behavior_hint="")

@@ -10,10 +10,10 @@ from tokenloom.checkpoint.locate import Origin
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.core.toml import parse_toml
-from tokenloom.data.store import STORE_RECORD, Store
+from tokenloom.data.store import Store
 from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, source_robots
 from tokenloom.robot.processor import Processor
-from tokenloom.storage.run_folder import RunFolder, run_around
+from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, run_around
 
 
 def current_processor(model: Origin) -> Processor:

@@ -14,10 +14,10 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
 from tokenloom.data.config import DataConfig
-from tokenloom.data.store import STORE_RECORD, Store
+from tokenloom.data.store import Store
 from tokenloom.models.build import OwnNetwork, pick_device
 from tokenloom.robot.vision.config import VisionConfig
-from tokenloom.storage.run_folder import RunFolder
+from tokenloom.storage.run_folder import STORE_RECORD, RunFolder
 from tokenloom.tasks.base import Evaluation, Overrides
 from tokenloom.tasks.select import detect_kind, get_task, kind_of_model
 from tokenloom.text.tokenizer import Tokenizer

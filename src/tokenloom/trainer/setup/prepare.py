@@ -7,12 +7,12 @@ existing run.
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Origin, locate
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
-from tokenloom.config.stored import as_stored, inherit, storable, stored_config, without_older_packing
+from tokenloom.config.stored import storable
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.toml import to_toml
@@ -26,7 +26,9 @@ from tokenloom.trainer.setup import resume
 from tokenloom.trainer.setup.defaults import choose_defaults
 from tokenloom.trainer.setup.init_from import lora_record, with_architecture
 from tokenloom.trainer.setup.machine import check_machine
+from tokenloom.trainer.setup.paths import with_absolute_paths
 from tokenloom.trainer.setup.rewind import move_aside
+from tokenloom.trainer.setup.shared_store import with_prepared_settings
 
 log = logging.getLogger(__name__)
 
@@ -76,15 +78,8 @@ def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> S
     own = resume.resume_point(given, folder)
     parent = resume.branch_point(given.resume_from) if given.resume_from and own is None else None
     checkpoint = own or parent
-    given = without_older_packing(given)
-    if own and folder.config.exists():
-        # After a rewind, the checkpoint's own settings would still hold the shorter budget.
-        given = inherit(given, as_stored(TrainConfig.from_toml(folder.config)))
-    elif checkpoint:
-        given = inherit(given, stored_config(checkpoint))
-    elif folder.config.exists() and TrainConfig.from_toml(folder.config).data.add_bos is None:
-        given = as_stored(given)  # An older run keeps its store, even if it has saved nothing else.
-    config = _with_absolute_paths(replace(given, data=given.data.with_defaults()), folder)
+    given = with_prepared_settings(resume.with_stored_settings(given, folder, own, parent))
+    config = with_absolute_paths(replace(given, data=given.data.with_defaults()), folder)
     again = " To go on decoding this run's frames, repeat its first command." if folder.frames.exists() else ""
     require(
         config.data.sources or overrides.has_data,
@@ -128,18 +123,3 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry
         resume.check_branch(parent, task.config)
     checkpoint = resume.rewind_point(folder, own, task.config) if own else parent
     return PreparedRun(task.config, folder, checkpoint, task.tokenizer, lora)
-
-
-def _with_absolute_paths(config: TrainConfig, folder: RunFolder) -> TrainConfig:
-    """Absolute paths let the stored settings resume the run from any working folder."""
-    data, template = config.data, config.tokenizer.chat_template
-    mix = tuple(replace(each, **_absolute(each, "path", "validation_path")) for each in data.mix)
-    config = replace(config, data=replace(data, mix=mix, **_absolute(data, "path", "validation_path")))
-    if template != "default":
-        config = replace(config, tokenizer=replace(config.tokenizer, **_absolute(config.tokenizer, "chat_template")))
-    return replace(config, out=str(folder.path))
-
-
-def _absolute(settings: object, *names: str) -> dict[str, Any]:
-    paths = {name: getattr(settings, name) for name in names}
-    return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}

@@ -9,7 +9,7 @@ from tokenloom.checkpoint.locate import locate, search_folders
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import Rule, find_checkpoint, first_intact
 from tokenloom.checkpoint.trainer_state import trainer_state
-from tokenloom.config.stored import breaking_changes, stored_config
+from tokenloom.config.stored import as_stored, breaking_changes, inherit, stored_config, without_older_packing
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.resume_rules import OnResume
@@ -48,9 +48,24 @@ def branch_point(resume_from: str) -> Checkpoint:
     return checkpoint
 
 
+def with_stored_settings(
+    given: TrainConfig, folder: RunFolder, own: Checkpoint | None, parent: Checkpoint | None
+) -> TrainConfig:
+    """`given`, with the automatic choices of the run that it resumes from `own`, or branches from at `parent`."""
+    given = without_older_packing(given)
+    if own and folder.config.exists():
+        # After a rewind, the checkpoint's own settings would still hold the shorter budget.
+        return inherit(given, as_stored(TrainConfig.from_toml(folder.config)))
+    if checkpoint := own or parent:
+        return inherit(given, stored_config(checkpoint))
+    if folder.config.exists() and TrainConfig.from_toml(folder.config).data.add_bos is None:
+        return as_stored(given)  # An older run keeps its store, even if it has saved nothing else.
+    return given
+
+
 def check_resume(checkpoint: Checkpoint, task: Task) -> None:
     """Refuse settings and data that would not lead to the weights of an unbroken run."""
-    changes = breaking_changes(stored_config(checkpoint), task.config)
+    changes = breaking_changes(stored_config(checkpoint), task.config, checkpoint.step)
     if (state := trainer_state(checkpoint)) and state.data.fingerprint != (new := task.data_identity()).fingerprint:
         changed = f"the data has changed: {state.data} -> {new}"
         raise _refusal(checkpoint, [changed, *changes], task.way_on(checkpoint))
@@ -60,7 +75,7 @@ def check_resume(checkpoint: Checkpoint, task: Task) -> None:
 
 def check_branch(parent: Checkpoint, config: TrainConfig) -> None:
     """The permanent settings of LoRA and of a task have been checked against the model folder already."""
-    changes = breaking_changes(stored_config(parent), config)
+    changes = breaking_changes(stored_config(parent), config, parent.step)
     refused = [c for c in changes if c.rule is OnResume.PERMANENT and c.key.startswith(("model.", "optimizer."))]
     require(
         not refused,

@@ -17,10 +17,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
-
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import require
 from tokenloom.storage.atomic import sweep
+from tokenloom.storage.lock import LOCK, locked
 from tokenloom.storage.records import read_record, write_record
 
 RUN_VERSION = 1
@@ -32,9 +31,8 @@ STORE_RECORD = "store.json"
 UNFINISHED = ".unfinished"
 FRAMES = "frames"
 
-_LOCK = ".lock"
 _SMALL_STORE_BYTES = 10_000_000
-_CLUTTER = {_LOCK, f".{RUN_RECORD}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_CLUTTER = {LOCK, f".{RUN_RECORD}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 class RunFolder:
@@ -62,19 +60,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self, patience: float) -> Iterator[None]:
-        """Hold the folder against other trainers, waiting `patience` seconds for one that is dying.
-
-        The lock is the operating system's, so it ends with its process, however that ends.
-        """
+        """Hold the folder against other trainers, waiting `patience` seconds for one that is dying."""
         path, record = self.path, self.path / RUN_RECORD
         self.check()
         created = not path.exists()
         path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(path / _LOCK).acquire(timeout=patience)
-        except Timeout:
-            raise InputError(f"Another trainer is using {path}. Stop it first, or give another --out.") from None
-        with lock:
+        with locked(path, patience, "trainer"):
             if not record.exists():
                 write_record(record, "run", RUN_VERSION, {})
             read_record(record, "run", RUN_VERSION)
@@ -85,7 +76,7 @@ class RunFolder:
             finally:
                 # A new run that was refused leaves nothing, except a store or frames that took long to write.
                 stored = sum(file.stat().st_size for file in (*self.store.glob("*"), *self.frames.glob("*")))
-                if created and _names(path) <= {_LOCK, RUN_RECORD, STORE, FRAMES} and stored < _SMALL_STORE_BYTES:
+                if created and _names(path) <= {LOCK, RUN_RECORD, STORE, FRAMES} and stored < _SMALL_STORE_BYTES:
                     shutil.rmtree(path, ignore_errors=True)
 
     def open_metrics(self, step: int) -> BinaryIO:

@@ -88,6 +88,6 @@ def test_mistakes_name_their_cause(tmp_path, command, finished_run):
     assert "holds no token store" in command("data", "show", tmp_path)[2]
     assert "takes no settings" in command("data", "show", run, "--model.context", 8)[2]
     assert "Give data as --data.path" in command("data", "show", "a.jsonl")[2]
-    assert "Put a glob in quotes" in command("train", "--data.path", "a.txt", "b.txt")[2]
+    assert "a.txt does not exist" in command("data", "show", "--data.path", "a.txt", "b.txt")[2]
     (run / "data/0.train.tokens").write_bytes(b"")
     assert "damaged" in command("data", "show", run)[2]

@@ -24,6 +24,8 @@ def settings_as_flags(cls: Any, only: Container[str] | None = None) -> Any:
         if only is not None and field.name not in only:
             continue
         hint: Any = field.type
+        if tuple[str, ...] in typing.get_args(hint):  # On a command line, one value is a list of one.
+            hint = tuple[str, ...]
         if dataclasses.is_dataclass(hint):
             section = settings_as_flags(hint)
             heading = tyro.conf.arg(help=" ".join(str(hint.__doc__).split()))

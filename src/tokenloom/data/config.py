@@ -1,5 +1,6 @@
 """Settings of the training data and its loading."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +11,15 @@ from tokenloom.core.registry import TaskKind
 from tokenloom.core.resume_rules import by_content, fixed, free
 from tokenloom.core.settings import fill
 from tokenloom.robot.config import RobotConfig
+from tokenloom.sources.io.walk import as_paths, name_paths
 
 
 @dataclass(frozen=True)
 class SourceConfig:
     """One source of a data mixture."""
 
-    path: str
-    """The file, folder or glob of this source."""
+    path: str | tuple[str, ...]
+    """The file, folder or glob of this source, or a list of them."""
     weight: float = 1.0
     """This source's share of the mixture, relative to the weights of the others."""
     column: str | None = None
@@ -30,7 +32,7 @@ class SourceConfig:
     """The keys or columns that hold this source's robot states. Default: data.states."""
     robot: RobotConfig | None = None
     """The robot of this source, in place of the `robot` section."""
-    validation_path: str | None = None
+    validation_path: str | tuple[str, ...] | None = None
     """This source's own validation data. Default: a share of the source is held out."""
     prompt_column: str | None = None
     """The column or field that holds this source's prompts. Default: data.prompt_column."""
@@ -44,16 +46,22 @@ class SourceConfig:
     """The name of this source in metrics, and in a prepared store of several sources. Default: that of its path."""
 
     def __post_init__(self) -> None:
-        require(self.weight > 0, f"The weight of {self.path} in data.mix must be above 0.")
+        _normalize_paths(self)
+        require(self.paths, "A source of data.mix has an empty list as its path.")
+        require(self.weight > 0, f"The weight of {name_paths(self.paths)} in data.mix must be above 0.")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return as_paths(self.path)
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """The training data."""
 
-    path: str | None = by_content(None)
-    """The training data: a file, folder or glob of text, Markdown, JSON, JSON Lines, CSV, TSV, Parquet or Arrow, or of
-    robot episodes."""
+    path: str | tuple[str, ...] | None = by_content(None)
+    """The training data: one or more files, folders or globs of text, Markdown, JSON, JSON Lines, CSV, TSV, Parquet or
+    Arrow, or of robot episodes."""
     kind: TaskKind | None = fixed(None, automatic=True)
     """What the data holds, which decides the task: text for pretraining, chat for SFT, preference for DPO, or robot for
     imitation learning. Default: detected from the files."""
@@ -75,8 +83,8 @@ class DataConfig:
     packing: Literal["windows", "documents"] | None = fixed(None, automatic=True)
     """Sequence packing for pretraining: windows cuts the joined text into fixed lengths, and documents keeps documents
     apart and buckets them by length. Default: windows. Chats are always kept apart."""
-    validation_path: str | None = by_content(None)
-    """Your own validation data, as a file, folder or glob. Nothing is then held out of the training data. Default:
+    validation_path: str | tuple[str, ...] | None = by_content(None)
+    """Your own validation data, in any form of data.path. Nothing is then held out of the training data. Default:
     files that are named as a validation split, if there are any."""
     split_files: bool | None = fixed(None, automatic=True)
     """Recognise split files by name: validate on those such as val.jsonl or dev/, and leave out those such as
@@ -113,6 +121,7 @@ class DataConfig:
     """The cameras that a robot policy sees: all, or their keys. Default: none, or those of the policy of --init."""
 
     def __post_init__(self) -> None:
+        _normalize_paths(self)
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
         share = self.validation or 0
         require(0 <= share < 1, f"data.validation is a share of the data, in [0, 1), not {share}.")
@@ -145,11 +154,7 @@ class DataConfig:
     @property
     def source_names(self) -> list[str]:
         """A short name for each source, for its metrics: that of its file or folder, with a number if it is shared."""
-        paths = [Path(re.split(r"[*?]", source.path)[0]) for source in self.sources]
-        names = [
-            source.name or path.name.partition(".")[0] or "source"
-            for source, path in zip(self.sources, paths, strict=True)
-        ]
+        names = [source.name or _short_name(source.paths) for source in self.sources]
         return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names)]
 
 
@@ -167,3 +172,18 @@ class LoaderConfig:
     def __post_init__(self) -> None:
         require_integer("loader.workers", self.workers, 0)
         require_integer("loader.prefetch", self.prefetch)
+
+
+def _normalize_paths(settings: SourceConfig | DataConfig) -> None:
+    """Several paths become a tuple, and a list of one becomes a plain string, so equal settings compare equal."""
+    for name in ("path", "validation_path"):
+        if isinstance(value := getattr(settings, name), list | tuple):
+            paths = tuple(dict.fromkeys(as_paths(value)))
+            object.__setattr__(settings, name, paths[0] if len(paths) == 1 else paths or None)
+
+
+def _short_name(paths: tuple[str, ...]) -> str:
+    """The name of the file or folder, up to any wildcard. Several paths take that of the folder that they share."""
+    fixed_parts = [Path(re.split(r"[*?]", path)[0]).parts for path in paths]
+    shared = os.path.commonprefix(fixed_parts)  # noqa: RUF071 (It compares whole parts here.)
+    return Path(*shared).name.partition(".")[0] or "source"

@@ -16,6 +16,7 @@ from tokenloom.data.store import mapped
 from tokenloom.robot.config import RobotConfig
 from tokenloom.robot.embodiment import Robot
 from tokenloom.sources.io.notes import Notes
+from tokenloom.sources.io.walk import name_paths
 from tokenloom.sources.robot.align import align_episode
 from tokenloom.sources.robot.episodes import Episode, read_joined_episodes
 
@@ -110,8 +111,9 @@ def with_splits(source: Source, episodes: Sequence[Episode], share: float) -> li
     """Put each episode in a split. If none is marked for validation, a `share` of them is held out."""
     held = np.array([episode.split == "validation" for episode in episodes], bool)
     reasons = "; ".join(dict.fromkeys(reason for _, reason in source.left_out))
-    require(len(held), f"Every episode of {source.config.path} is left out: {reasons}.")
-    require(not held.all(), f"Every episode of {source.config.path} is for validation, so none is left to train on.")
+    where = name_paths(source.config.paths)
+    require(len(held), f"Every episode of {where} is left out: {reasons}.")
+    require(not held.all(), f"Every episode of {where} is for validation, so none is left to train on.")
     if not held.any():
         held = held_out_episodes(len(episodes), share)
     return [replace(e, split="validation" if is_held else "train") for e, is_held in zip(episodes, held, strict=True)]

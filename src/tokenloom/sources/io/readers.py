@@ -20,6 +20,7 @@ RECORD_READERS = {
 }
 COLUMNAR_SUFFIXES = (".parquet", ".arrow")
 PLAIN_TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown")
+TOKEN_SUFFIX = ".bin"  # Token ids, as nanoGPT and llm.c write them.
 
 
 def format_suffix(path: Path) -> str:

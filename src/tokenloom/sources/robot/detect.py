@@ -1,10 +1,10 @@
 """Find the sources of episodes under a path, and tell from their first records whether they are robot data."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from tokenloom.sources.io.fields import normalize_name
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, format_suffix
 from tokenloom.sources.io.streams import blame_file
+from tokenloom.sources.io.walk import Paths, as_paths
 from tokenloom.sources.robot import keys
 from tokenloom.sources.robot.formats import BINARY_READERS, find_sources, format_of
 from tokenloom.sources.robot.pairs import Source, pair_tables, read_source
@@ -25,7 +26,7 @@ _HIDDEN_OR_README = re.compile(r"\.|readme|licen[cs]e", re.IGNORECASE)
 _TEXT_OR_CHAT_COLUMNS = TEXT_COLUMNS | {"messages", "conversations", "completion", "response", "answer"}
 
 
-def list_sources(path: str | os.PathLike[str], encoding: str | None, notes: Notes) -> list[Source]:
+def list_sources(path: Paths, encoding: str | None, notes: Notes) -> list[Source]:
     """The sources under `path` in natural order, with each table of states joined to its table of actions."""
 
     def has_actions(file: Path) -> bool:
@@ -40,12 +41,13 @@ def list_sources(path: str | os.PathLike[str], encoding: str | None, notes: Note
     return pair_tables(files, has_actions)
 
 
-def is_robot_data(path: str | os.PathLike[str]) -> bool:
+def is_robot_data(path: Paths) -> bool:
     """Whether `path` surely holds episodes. Only the first records of the first few files are looked at."""
     with suppress(InputError):
         sources = list_sources(path, None, Notes())
         # A stray array or table does not turn a folder of texts into robot data.
-        files = () if format_of(Path(path)) else Path(path).rglob("*")
+        targets = [target for target in map(Path, as_paths(path)) if not format_of(target)]
+        files = (file for target in targets for file in chain([target], target.rglob("*")) if file.is_file())
         visible = (file for file in files if not _HIDDEN_OR_README.match(file.name))
         has_texts = any(format_suffix(file) in PLAIN_TEXT_SUFFIXES for file in visible)
         if all(format_of(source.path) in BINARY_READERS for source in sources) and not has_texts:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.notes import Notes, log_notes
 from tokenloom.sources.io.split_names import SplitName, splits_by_name
 from tokenloom.sources.io.streams import blame_file
+from tokenloom.sources.io.walk import Paths, name_paths
 from tokenloom.sources.robot import keys
 from tokenloom.sources.robot.align import Pool, align_keys
 from tokenloom.sources.robot.detect import has_action_key, is_robot_data, list_sources, probe
@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 
 
 def read_episodes(
-    path: str | os.PathLike[str],
+    path: Paths,
     *,
     actions: Sequence[str] = (),
     states: Sequence[str] | None = (),
     encoding: str | None = None,
 ) -> Iterator[Episode]:
-    """Stream the episodes of a file, a folder or a glob, in natural order.
+    """Stream the episodes of a file, a folder or a glob, or of several, in natural order.
 
     `actions` and `states` are keys, columns or glob patterns of them, joined in order; `()` finds the default
     ones, and `states=None` reads none. Raises `InputError` on reaching a broken file or value.
@@ -46,11 +46,11 @@ def read_episodes(
     notes = Notes()
     for _, episode in _read_sources(list_sources(path, encoding, notes), actions, states, encoding, notes):
         yield episode
-    log_notes([notes.summary()], [str(path)])
+    log_notes([notes.summary()], [name_paths(path)])
 
 
 def read_joined_episodes(
-    paths: Sequence[str],
+    paths: Sequence[Paths],
     actions: Sequence[str],
     states: Sequence[str],
     encoding: str | None,
@@ -69,20 +69,20 @@ def read_joined_episodes(
     for path in reversed(paths):
         taken = {source.path.resolve() for group in groups for source in group}
         sources = [source for source in list_sources(path, encoding, notes) if source.path.resolve() not in taken]
-        require(sources, f"Every file of {path} is in the validation data, so nothing is left to train on.")
+        require(sources, f"Every file of {name_paths(path)} is in the validation data, so nothing is left to train on.")
         first = sources[0]  # The first by name of the first path decides the order of the columns.
         if by_content and len(sources) > 1:
             sources.sort(key=lambda source: _content_key(source, actions, encoding))
         groups.insert(0, sources)
-    named = _named_splits(groups[0], notes) if split_files else {}
+    named = _named_splits(groups[0], paths[0], notes) if split_files else {}
     validation = {source for group in groups[1:] for source in group}
     sources = [source for group in groups for source in group]
     episodes = _read_sources(sources, actions, states, encoding, notes, None if first is sources[0] else first)
     return (replace(each, split=_split_of(each, source, named, validation)) for source, each in episodes)
 
 
-def _named_splits(sources: Sequence[Source], notes: Notes) -> dict[Path, SplitName]:
-    splits = splits_by_name([source.path for source in sources], holds_records=lambda _: True)
+def _named_splits(sources: Sequence[Source], paths: Paths, notes: Notes) -> dict[Path, SplitName]:
+    splits = splits_by_name([source.path for source in sources], holds_records=lambda _: True, paths=paths)
     for split, count in (("validation", notes.remark), ("test", notes.warn)):
         if files := sorted(file for file in splits if splits[file] == split):
             switch = "--data.split-files false trains on them."

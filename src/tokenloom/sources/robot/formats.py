@@ -1,6 +1,5 @@
 """The registry of robot data formats: which files and folders hold episodes, and which reader each one needs."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from tokenloom.core.errors import require
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import format_suffix
-from tokenloom.sources.io.walk import find_paths
+from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths
 from tokenloom.sources.robot.arrays import read_hdf5, read_npy, read_npz, read_zarr
 from tokenloom.sources.robot.keys import natural_key
 from tokenloom.sources.robot.lerobot import read_lerobot
@@ -49,16 +48,17 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in BINARY_READERS or suffix in TABULAR_READERS else None
 
 
-def find_sources(path: str | os.PathLike[str]) -> list[Path]:
-    """Return the files and data set folders that `path` holds, in natural order. It may also be a glob."""
+def find_sources(path: Paths) -> list[Path]:
+    """Return the files and data set folders that `path` holds, in natural order. It may be a glob, or several."""
+    first, *others = as_paths(path)
 
     def is_source(entry: Path, named: bool) -> bool:
-        is_metadata = _METADATA_FILE.fullmatch(entry.name) and entry.name != Path(path).name
+        is_metadata = _METADATA_FILE.fullmatch(entry.name) and (others or entry.name != Path(first).name)
         return not is_metadata and format_of(entry) is not None
 
     sources, _ = find_paths(path, is_source, natural_key)
     kinds = ", ".join([*BINARY_READERS, *TABULAR_READERS])
-    require(sources, f"{path} holds no robot data. Give a file or folder of one of these kinds: {kinds}.")
+    require(sources, f"{name_paths(path)} holds no robot data. Give a file or folder of one of these kinds: {kinds}.")
     # A glob with ** also matches the files inside a data set, and links can lead to one source twice.
     found = set(sources)
     unique: dict[Path, Path] = {}

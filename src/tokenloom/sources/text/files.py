@@ -8,15 +8,16 @@ from pathlib import Path
 
 from tokenloom.core.errors import require
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, format_suffix
+from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TOKEN_SUFFIX, format_suffix
 from tokenloom.sources.io.split_names import common_folder, named_split, splits_by_name
-from tokenloom.sources.io.walk import find_paths
+from tokenloom.sources.io.walk import Paths, find_paths, name_paths
 
 SUFFIXES = (*PLAIN_TEXT_SUFFIXES, *RECORD_READERS)
 
-_NEVER_DATA = ("hidden", "Office lock", "run folder")
+_NEVER_DATA = ("hidden", "Office lock", "run folder", "token store")
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ARROW_BOOKKEEPING = re.compile(r"state\.json|cache-\w+\.arrow")  # `datasets` leaves these beside a saved set.
+_TOKENIZER = re.compile(r"(tokenizer(_config)?|special_tokens_map|vocab|meta)\.json|merges\.txt")
 _SWITCH = "--data.split-files false trains on them."
 
 
@@ -28,16 +29,24 @@ class SourceFiles:
     validation: list[Path]
 
 
-def find_files(path: str, notes: Notes) -> list[Path]:
-    """Return the readable files of a file name, a folder (searched recursively) or a glob, sorted.
+def find_files(path: Paths, notes: Notes) -> list[Path]:
+    """Return the readable files of file names, folders (searched recursively) and globs, sorted.
 
     A file that is named directly, or by a glob such as `*.py`, may have any suffix.
     """
     files, skipped = find_paths(path, _is_text_file)
+    tokens = [file for file, reason in skipped.items() if reason == TOKEN_SUFFIX]
+    if tokens and without_descriptions([*files, *tokens]) == tokens:
+        files += tokens
+    elif tokens:
+        pattern = common_folder(tokens) / ("*" if len({file.parent for file in tokens}) == 1 else "**/*")
+        advice = f"If they hold token ids, --data.path '{pattern}{TOKEN_SUFFIX}' reads them instead."
+        notes.warn(f"{TOKEN_SUFFIX} file(s) are skipped beside the text. {advice}", len(tokens))
+    skipped = {entry: reason for entry, reason in skipped.items() if reason != TOKEN_SUFFIX}
     reasons = ", ".join(dict.fromkeys(skipped.values()))
     require(
         files,
-        f"{path} holds no readable file{f' (skipped: {reasons})' if reasons else ''}. "
+        f"{name_paths(path)} holds no readable file{f' (skipped: {reasons})' if reasons else ''}. "
         f"Point --data.path at files that end in {', '.join(SUFFIXES)}, gzipped or not. "
         "A glob that spells a part of their names, such as '*.rst' or 'GPL*', reads files of any type as text.",
     )
@@ -49,12 +58,12 @@ def find_files(path: str, notes: Notes) -> list[Path]:
     return sorted(files)
 
 
-def select_files(path: str, validation_path: str | None, by_name: bool, chats: bool, notes: Notes) -> SourceFiles:
+def select_files(path: Paths, validation_path: Paths | None, by_name: bool, chats: bool, notes: Notes) -> SourceFiles:
     """Divide the files between the splits. With `by_name`, names such as val.jsonl and test/ tell their split."""
     found = find_files(path, notes)
-    splits = splits_by_name(without_descriptions(found), _holds_records) if by_name else {}
+    splits = splits_by_name(without_descriptions(found), _holds_records, path) if by_name else {}
     # In a folder of texts a README is one more text, but in a published data set it describes the others.
-    is_data_set = chats or splits or any(format_suffix(file) == ".arrow" for file in found)
+    is_data_set = chats or splits or any(format_suffix(file) in (".arrow", TOKEN_SUFFIX) for file in found)
     files = without_descriptions(found) if is_data_set else found
     notes.remark("file(s) describe the data set, such as a README, and are skipped.", len(found) - len(files))
 
@@ -64,7 +73,7 @@ def select_files(path: str, validation_path: str | None, by_name: bool, chats: b
     held_out = {file.resolve() for file in validation}
     files = [file for file in files if file.resolve() not in held_out]
     train = [file for file in files if splits.get(file, "train") == "train"]
-    require(train, f"Every file of {path} is in the validation data, so nothing is left to train on.")
+    require(train, f"Every file of {name_paths(path)} is in the validation data, so nothing is left to train on.")
 
     def note(some: list[Path], text: str, count: Callable[[str, int], None]) -> None:
         if some:
@@ -81,17 +90,19 @@ def select_files(path: str, validation_path: str | None, by_name: bool, chats: b
 def without_descriptions(files: Sequence[Path]) -> list[Path]:
     """Leave out the files that describe a data set, unless there are no others."""
     arrow_folders = {file.parent for file in files if format_suffix(file) == ".arrow"}
+    has_tokens = any(format_suffix(file) == TOKEN_SUFFIX for file in files)
     kept = [
         file
         for file in files
         if not _DESCRIPTION.fullmatch(file.name)
         and not (file.parent in arrow_folders and _ARROW_BOOKKEEPING.fullmatch(file.name))
+        and not (has_tokens and _TOKENIZER.fullmatch(file.name))
     ]
     return kept or list(files)
 
 
 def _holds_records(file: Path) -> bool:
-    return format_suffix(file) in RECORD_READERS
+    return format_suffix(file) in (*RECORD_READERS, TOKEN_SUFFIX)
 
 
 def _is_text_file(entry: Path, named: bool) -> bool:

@@ -1,5 +1,6 @@
 """The paths in a run's settings, as the run stores them."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,5 +20,13 @@ def with_absolute_paths(config: TrainConfig, folder: RunFolder) -> TrainConfig:
 
 
 def _absolute(settings: object, *names: str) -> dict[str, Any]:
-    paths = {name: getattr(settings, name) for name in names}
-    return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}
+    values = {name: getattr(settings, name) for name in names}
+    return {
+        name: tuple(map(_stored_path, value)) if isinstance(value, tuple) else _stored_path(value)
+        for name, value in values.items()
+        if value
+    }
+
+
+def _stored_path(path: str) -> str:
+    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (pathlib raises on a name like "~$a.txt")

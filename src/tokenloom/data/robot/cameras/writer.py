@@ -21,6 +21,7 @@ from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.robot.vision.fit import fit_vision, with_camera_settings
 from tokenloom.robot.vision.names import matching_keys
 from tokenloom.robot.vision.record import SAME_ASPECT, Camera, Vision
+from tokenloom.sources.io.walk import name_paths
 from tokenloom.storage.run_folder import FRAMES
 
 Recorded = Sequence[Sequence[Outline]]  # The episodes of each source.
@@ -83,11 +84,12 @@ class CameraWriter:
 
 
 def _keys(source: Source, episodes: Sequence[Outline], names: Sequence[str]) -> list[str]:
+    where = name_paths(source.config.paths)
     require(
         names or source.config.cameras,
-        f"Another source of data.mix has cameras, and {source.config.path} names none. Set data.cameras for all.",
+        f"Another source of data.mix has cameras, and {where} names none. Set data.cameras for all.",
     )
-    return choose_keys(source.config.path, available_keys(episodes), source.config.cameras, names)
+    return choose_keys(where, available_keys(episodes), source.config.cameras, names)
 
 
 def _tracks(vision: Vision, recorded: Recorded, keys: list[list[str]]) -> list[list[Track]]:

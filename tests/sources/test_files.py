@@ -24,8 +24,8 @@ def test_folder_skips_what_is_not_data(folder):
     notes = Notes()
     (folder / "诗" / "loop").symlink_to(folder)
     assert find_files(str(folder), notes) == [folder / name for name in READABLE]
-    assert [(note.count, note.warning) for note in notes.summary()] == [(1, False), (1, True), (1, False), (1, False)]
-    for note, reason in zip(notes.summary(), ("hidden", ".py", "run folder", "Office lock"), strict=True):
+    assert [(note.count, note.warning) for note in notes.summary()] == [(1, False), (1, False), (1, False), (1, True)]
+    for note, reason in zip(notes.summary(), ("hidden", "run folder", "Office lock", ".py"), strict=True):
         assert reason in note.text
 
 

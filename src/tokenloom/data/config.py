@@ -11,6 +11,7 @@ from tokenloom.core.registry import TaskKind
 from tokenloom.core.resume_rules import by_content, fixed, free
 from tokenloom.core.settings import fill
 from tokenloom.robot.config import RobotConfig
+from tokenloom.sources.io.file_choice import NEWER_FORMATS, VENDORED, FileChoice
 from tokenloom.sources.io.walk import as_paths, name_paths
 
 
@@ -44,6 +45,10 @@ class SourceConfig:
     """The keys of this source's cameras, in the order of the first source's. Default: data.cameras."""
     name: str | None = None
     """The name of this source in metrics, and in a prepared store of several sources. Default: that of its path."""
+    include: tuple[str, ...] = ()
+    """The further files to read as text in this source's folders. Default: data.include."""
+    exclude: tuple[str, ...] | None = None
+    """The files and folders to leave out of this source. Default: data.exclude."""
 
     def __post_init__(self) -> None:
         _normalize_paths(self)
@@ -53,6 +58,11 @@ class SourceConfig:
     @property
     def paths(self) -> tuple[str, ...]:
         return as_paths(self.path)
+
+    @property
+    def file_choice(self) -> FileChoice:
+        exclude = (VENDORED,) if self.exclude is None else self.exclude
+        return FileChoice(self.include, exclude, self.column, self.encoding)
 
 
 @dataclass(frozen=True)
@@ -119,6 +129,12 @@ class DataConfig:
     Default: true."""
     cameras: tuple[str, ...] | None = by_content(None, automatic=True)
     """The cameras that a robot policy sees: all, or their keys. Default: none, or those of the policy of --init."""
+    include: tuple[str, ...] = by_content(())
+    """Also read these files of a folder as text, such as source code: suffixes (.py), glob patterns (Makefile,
+    'src/*.c'), or all for every text file. Binary files are skipped, and counted."""
+    exclude: tuple[str, ...] | None = by_content(None, automatic=True)
+    """Leave out these files and folders: suffixes, glob patterns, or none. Default: vendored, which stands for
+    installed and generated files such as node_modules and package.json."""
 
     def __post_init__(self) -> None:
         _normalize_paths(self)
@@ -132,16 +148,16 @@ class DataConfig:
 
     def with_defaults(self) -> "DataConfig":
         """Fill in the settings whose automatic choice is the same for every new run."""
-        return fill(self, split_files=True, add_bos=True, file_order="content", trim_idle=True)
+        return fill(self, split_files=True, add_bos=True, file_order="content", trim_idle=True, exclude=(VENDORED,))
 
     def as_stored(self) -> "DataConfig":
         """A run that was stored without these settings is older than they are, and keeps what it did."""
-        return fill(self, split_files=False, add_bos=False, file_order="name", trim_idle=False)
+        return fill(self, split_files=False, add_bos=False, file_order="name", trim_idle=False, exclude=NEWER_FORMATS)
 
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
         """Each with the settings of this section that it lacks. The first has `validation_path`, if that is set."""
-        names = ["column", "encoding", "actions", "states", "cameras"]
+        names = ["column", "encoding", "actions", "states", "cameras", "include", "exclude"]
         names += ["prompt_column", "answer_column", "rejected_column"]
         sources = [
             replace(source, **{name: getattr(source, name) or getattr(self, name) for name in names})
@@ -180,6 +196,9 @@ def _normalize_paths(settings: SourceConfig | DataConfig) -> None:
         if isinstance(value := getattr(settings, name), list | tuple):
             paths = tuple(dict.fromkeys(as_paths(value)))
             object.__setattr__(settings, name, paths[0] if len(paths) == 1 else paths or None)
+    for name in ("include", "exclude"):
+        if isinstance(value := getattr(settings, name), str | list):
+            object.__setattr__(settings, name, as_paths(value))
 
 
 def _short_name(paths: tuple[str, ...]) -> str:

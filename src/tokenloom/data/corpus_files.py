@@ -20,7 +20,9 @@ class CorpusFiles:
     def __init__(self, data: DataConfig, reads_chats: bool, notes: Sequence[Notes]) -> None:
         self._data = data
         self.sources = [
-            select_files(source.path, source.validation_path, bool(data.split_files), reads_chats, own)
+            select_files(
+                source.path, source.validation_path, bool(data.split_files), reads_chats, own, source.file_choice
+            )
             for source, own in zip(data.sources, notes, strict=False)
         ]
         self._hashes: dict[str, FileHash] = {}

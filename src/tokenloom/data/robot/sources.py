@@ -54,8 +54,17 @@ class SourceReader:
         """The source's episodes, and then those of its validation data. All have states, if only of width 0."""
         config, split_files = source.config, bool(self._data.split_files)
         paths = [config.path, *([config.validation_path] if config.validation_path else [])]
-        options = {"by_content": self._data.file_order == "content", "split_files": split_files}
-        episodes = read_joined_episodes(paths, config.actions, config.states, config.encoding, source.notes, **options)
+        require(not config.include, "data.include is for text, and this is taken for robot data. Set --data.kind text.")
+        episodes = read_joined_episodes(
+            paths,
+            config.actions,
+            config.states,
+            config.encoding,
+            source.notes,
+            by_content=self._data.file_order == "content",
+            split_files=split_files,
+            exclude=config.file_choice.exclude,
+        )
         if not split_files and not config.validation_path:
             episodes = (replace(episode, split=None) for episode in episodes)
         for read in self._selection.apply(episodes, source.left_out):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.sources.io.fields import Records, normalize_name
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.io.streams import blame_file
+from tokenloom.sources.io.streams import blame_file, decompressed
 
 BATCH_ROWS = 256
 _FILE_MAGIC = b"ARROW1"  # Arrow's file format begins with this, and its stream format does not.
@@ -17,18 +17,31 @@ def read_arrow_records(path: Path, encoding: str | None, names: Collection[str],
     import pyarrow.ipc
 
     row = 1
-    with blame_file(path, "damaged, or not an Arrow file"), pyarrow.memory_map(str(path)) as file:
+    problem = "damaged, or not an Arrow file"
+    with decompressed(path) as plain, blame_file(path, problem), pyarrow.memory_map(str(plain)) as file:
         if file.read_at(len(_FILE_MAGIC), 0) == _FILE_MAGIC:
             table = pyarrow.ipc.open_file(file)
             batches = map(table.get_batch, range(table.num_record_batches))
         else:
-            batches = pyarrow.ipc.open_stream(file)
+            batches = _read_stream(file, path, notes)
         for batch in batches:
             batch.validate(full=True)  # Arrow trusts the offsets in a file, and would crash on wrong ones.
             wanted = batch.select(select_columns(batch.schema.names, len(batch), names, notes))
             for start in range(0, len(wanted), BATCH_ROWS):
                 yield from enumerate(to_records(wanted.slice(start, BATCH_ROWS)), row + start)
             row += len(batch)
+
+
+def _read_stream(file: Any, path: Path, notes: Notes) -> Iterator[Any]:
+    """The marker at the end of a stream is optional, so Arrow does not notice a file that is cut between batches."""
+    import pyarrow.ipc
+
+    end = 0
+    for batch in pyarrow.ipc.open_stream(file):
+        end = file.tell()
+        yield batch
+    if end == file.size():
+        notes.warn(f"Arrow file has no end marker, so it may be cut short: {path.name}.")
 
 
 def select_columns(columns: list[str], rows: int, names: Collection[str], notes: Notes) -> list[str]:

@@ -1,16 +1,15 @@
 """Stream the rows of a Parquet file as records, one batch at a time."""
 
-import tempfile
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.arrow import BATCH_ROWS, select_columns, to_records
 from tokenloom.sources.io.fields import Records
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.io.streams import BLOCK_BYTES, check_decompressed_size, read_blocks
+from tokenloom.sources.io.streams import BLOCK_BYTES, check_decompressed_size, decompressed
 
 
 def read_parquet_records(path: Path, encoding: str | None, names: Collection[str], notes: Notes) -> Records:
@@ -22,10 +21,7 @@ def read_parquet_records(path: Path, encoding: str | None, names: Collection[str
 
     row = 1
     with ExitStack() as stack:
-        source: Path | IO[bytes] = path
-        if path.suffix.lower() == ".gz":  # Parquet is read from its end, and gzip cannot seek.
-            source = stack.enter_context(tempfile.TemporaryFile())
-            source.writelines(read_blocks(path))
+        source = stack.enter_context(decompressed(path))
         try:
             file = pyarrow.parquet.ParquetFile(
                 source, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True

@@ -3,14 +3,17 @@
 import codecs
 import io
 import logging
+import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from tokenloom.core.charset import SAMPLE_BYTES, UTF_8, detect_encoding, is_plain_ascii
 from tokenloom.core.errors import InputError, require
+from tokenloom.sources.io.compression import compression_of, decompress, is_compressed
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +24,8 @@ TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters. Split it
 UNCHECKED_BYTES = 1 << 27
 MAX_COMPRESSION_RATIO = 200
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _BINARY_MAGIC = (b"%PDF-", b"PK\x03\x04", b"\xff\xd8\xff", b"\x89PNG")  # PDF, zip (and Office), JPEG and PNG.
+_CONTROL = re.compile("[\0-\x06]")  # Text may ring a bell or hold an escape, but has none of these.
 _BINARY = "this is binary data (such as a NUL byte), not text. Remove it, or export the file as text."
 _INVALID = (
     "this is not valid {}. Repair the line, or name the file's encoding with --data.encoding "
@@ -39,7 +42,7 @@ def line_error(path: Path, line: int, problem: str) -> InputError:
 def blame_file(path: object, problem: str = "damaged or laid out unusually") -> Iterator[None]:
     """Report a failure inside a file format's library as an `InputError` that names the file and keeps the cause.
 
-    h5py, zarr, its codecs, zipfile, pyarrow and the gzip backends of xopen share no exception class for bad input.
+    h5py, zarr, its codecs, zipfile, pyarrow and the backends of xopen share no exception class for bad input.
     """
     try:
         yield
@@ -60,20 +63,47 @@ def check_decompressed_size(name: object, decompressed: int, stored: int) -> Non
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
-    """Yield the bytes of a file in blocks. Gzip is recognized by the content, whatever the file is named."""
+    """Yield the bytes of a file in blocks. Compression is recognized by the content, whatever the file is named."""
     try:
         with path.open("rb") as file:
-            if not file.peek(2).startswith(_GZIP_MAGIC):
+            if not (compression := compression_of(file)):
                 yield from iter(partial(file.read, BLOCK_BYTES), b"")
                 return
-            from xopen import xopen  # It imports every compression library, which other files do not need.
-
-            with blame_file(path, "a truncated or damaged gzip file"), xopen(file, "rb", threads=0, format="gz") as gz:
-                for number, block in enumerate(iter(partial(gz.read, BLOCK_BYTES), b"")):
+            with blame_file(path, f"a truncated or damaged {compression} file"):
+                for number, block in enumerate(decompress(file, compression, BLOCK_BYTES)):
                     check_decompressed_size(path, number * BLOCK_BYTES, file.tell())
                     yield block
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check --data.path.") from None
+
+
+@contextmanager
+def decompressed(path: Path) -> Iterator[Path]:
+    """The file itself, or a temporary copy of a compressed one, for the formats that are not read in order."""
+    if not is_compressed(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder:
+        with (copy := Path(folder, path.stem)).open("wb") as file:
+            file.writelines(read_blocks(path))
+        yield copy
+
+
+def is_text(path: Path, encoding: str | None) -> bool:
+    """Whether the first block of a file is text: in UTF-8, or else in the given or the detected encoding."""
+    if not path.is_file():
+        return False
+    with suppress(InputError, UnicodeError):
+        block = next(read_blocks(path), b"")
+        is_whole = len(block) < BLOCK_BYTES
+        try:
+            text = _make_decoder("utf-8").decode(block, is_whole)
+        except UnicodeError:
+            if b"\0\0\0\0" in block:  # This spares most binaries the slow detection.
+                return False
+            text = _make_decoder(encoding or detect_encoding(block)).decode(block, is_whole)
+        return not block.startswith(_BINARY_MAGIC) and not _CONTROL.search(text)
+    return False
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:

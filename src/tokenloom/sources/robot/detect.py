@@ -11,6 +11,7 @@ from typing import TypeVar
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import normalize_name
 from tokenloom.sources.io.notes import Notes
+from tokenloom.sources.io.patterns import without_excluded
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, format_suffix
 from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.io.walk import Paths, as_paths
@@ -26,13 +27,13 @@ _HIDDEN_OR_README = re.compile(r"\.|readme|licen[cs]e", re.IGNORECASE)
 _TEXT_OR_CHAT_COLUMNS = TEXT_COLUMNS | {"messages", "conversations", "completion", "response", "answer"}
 
 
-def list_sources(path: Paths, encoding: str | None, notes: Notes) -> list[Source]:
+def list_sources(path: Paths, encoding: str | None, notes: Notes, exclude: Sequence[str] = ()) -> list[Source]:
     """The sources under `path` in natural order, with each table of states joined to its table of actions."""
 
     def has_actions(file: Path) -> bool:
         return bool(probe(Source(file), has_action_key, 1, encoding))
 
-    files = find_sources(path)
+    files = without_excluded(find_sources(path), path, exclude, notes)
     parquet = [file for file in files if format_of(file) == ".parquet"]
     # Beside episodes in another format, Parquet files without actions are indexes or statistics.
     if 0 < len(parquet) < len(files) and not any(map(has_actions, parquet)):

@@ -58,6 +58,7 @@ def read_joined_episodes(
     *,
     by_content: bool,
     split_files: bool,
+    exclude: Sequence[str] = (),
 ) -> Iterator[Episode]:
     """The episodes of several paths, with the same columns. A file that a later path also names belongs to that one.
 
@@ -68,7 +69,8 @@ def read_joined_episodes(
     groups: list[list[Source]] = []
     for path in reversed(paths):
         taken = {source.path.resolve() for group in groups for source in group}
-        sources = [source for source in list_sources(path, encoding, notes) if source.path.resolve() not in taken]
+        listed = list_sources(path, encoding, notes, exclude)
+        sources = [source for source in listed if source.path.resolve() not in taken]
         require(sources, f"Every file of {name_paths(path)} is in the validation data, so nothing is left to train on.")
         first = sources[0]  # The first by name of the first path decides the order of the columns.
         if by_content and len(sources) > 1:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import InputError
+from tokenloom.sources.io.compression import uncompressed_name
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.robot import keys
@@ -61,7 +62,7 @@ def _role(file: Path) -> tuple[bool, tuple[Path, str]] | None:
 
 
 def _stem(file: Path) -> str:
-    return file.name.lower().removesuffix(".gz").rpartition(".")[0]
+    return uncompressed_name(file).rpartition(".")[0]
 
 
 def read_source(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.core.errors import InputError, require
+from tokenloom.sources.io.compression import is_compressed
 from tokenloom.sources.io.delimited import Rows, column_names, read_csv_rows, rows_to_records
 from tokenloom.sources.io.fields import walk_fields
 from tokenloom.sources.io.jsonfiles import read_json_values, starts_with_array
@@ -91,8 +92,8 @@ def read_parquet_recordings(
     for recording in _read_list(str(path), chain(head, rows), {}, actions, notes):
         lengths = (series.shape[0] for series in recording.series.values())
         own = range(own.stop, own.stop + (1 if has_episode_rows else next(lengths, 0)))
-        # Frames cannot be found again in a gzipped file, or in a list of steps inside a row.
-        is_direct = path.suffix.lower() != ".gz" and recording.is_table != has_episode_rows
+        # Frames cannot be found again in a compressed file, or in a list of steps inside a row.
+        is_direct = not is_compressed(path) and recording.is_table != has_episode_rows
         yield replace(with_cameras(recording, path, partial(embedded, own) if is_direct else None), is_corrected=True)
 
 

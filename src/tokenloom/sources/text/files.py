@@ -3,18 +3,22 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenloom.core.errors import require
+from tokenloom.sources.io.file_choice import ALL, FileChoice
 from tokenloom.sources.io.notes import Notes
+from tokenloom.sources.io.patterns import excluded_files, without_excluded
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TOKEN_SUFFIX, format_suffix
 from tokenloom.sources.io.split_names import common_folder, named_split, splits_by_name
-from tokenloom.sources.io.walk import Paths, find_paths, name_paths
+from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths
+from tokenloom.sources.text.source_trees import included, is_mostly_text, note_skipped, readable_in_tree
 
 SUFFIXES = (*PLAIN_TEXT_SUFFIXES, *RECORD_READERS)
 
-_NEVER_DATA = ("hidden", "Office lock", "run folder", "token store")
+_USUAL = FileChoice()
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ARROW_BOOKKEEPING = re.compile(r"state\.json|cache-\w+\.arrow")  # `datasets` leaves these beside a saved set.
 _TOKENIZER = re.compile(r"(tokenizer(_config)?|special_tokens_map|vocab|meta)\.json|merges\.txt")
@@ -29,39 +33,27 @@ class SourceFiles:
     validation: list[Path]
 
 
-def find_files(path: Paths, notes: Notes) -> list[Path]:
+class _Found(NamedTuple):
+    files: list[Path]
+    is_code: bool
+
+
+def find_files(path: Paths, notes: Notes, choice: FileChoice = _USUAL) -> list[Path]:
     """Return the readable files of file names, folders (searched recursively) and globs, sorted.
 
     A file that is named directly, or by a glob such as `*.py`, may have any suffix.
     """
-    files, skipped = find_paths(path, _is_text_file)
-    tokens = [file for file, reason in skipped.items() if reason == TOKEN_SUFFIX]
-    if tokens and without_descriptions([*files, *tokens]) == tokens:
-        files += tokens
-    elif tokens:
-        pattern = common_folder(tokens) / ("*" if len({file.parent for file in tokens}) == 1 else "**/*")
-        advice = f"If they hold token ids, --data.path '{pattern}{TOKEN_SUFFIX}' reads them instead."
-        notes.warn(f"{TOKEN_SUFFIX} file(s) are skipped beside the text. {advice}", len(tokens))
-    skipped = {entry: reason for entry, reason in skipped.items() if reason != TOKEN_SUFFIX}
-    reasons = ", ".join(dict.fromkeys(skipped.values()))
-    require(
-        files,
-        f"{name_paths(path)} holds no readable file{f' (skipped: {reasons})' if reasons else ''}. "
-        f"Point --data.path at files that end in {', '.join(SUFFIXES)}, gzipped or not. "
-        "A glob that spells a part of their names, such as '*.rst' or 'GPL*', reads files of any type as text.",
-    )
-    for reason in skipped.values():
-        if reason in _NEVER_DATA:
-            notes.remark(f"item(s) are skipped: {reason}.")
-        else:
-            notes.warn(f"file(s) are skipped for their type: {reason!r}. A glob such as '**/*.rst' reads any as text.")
-    return sorted(files)
+    return _search(path, notes, choice).files
 
 
-def select_files(path: Paths, validation_path: Paths | None, by_name: bool, chats: bool, notes: Notes) -> SourceFiles:
+def select_files(
+    path: Paths, validation_path: Paths | None, by_name: bool, chats: bool, notes: Notes, choice: FileChoice = _USUAL
+) -> SourceFiles:
     """Divide the files between the splits. With `by_name`, names such as val.jsonl and test/ tell their split."""
-    found = find_files(path, notes)
+    found, is_code = _search(path, notes, choice)
     splits = splits_by_name(without_descriptions(found), _holds_records, path) if by_name else {}
+    if is_code and len(splits) < len(without_descriptions(found)):
+        splits = {}  # A repository's test/ and eval.py are code like any other.
     # In a folder of texts a README is one more text, but in a published data set it describes the others.
     is_data_set = chats or splits or any(format_suffix(file) in (".arrow", TOKEN_SUFFIX) for file in found)
     files = without_descriptions(found) if is_data_set else found
@@ -69,7 +61,7 @@ def select_files(path: Paths, validation_path: Paths | None, by_name: bool, chat
 
     validation = [file for file in files if splits.get(file) == "validation"]
     if validation_path:
-        validation = without_descriptions(find_files(validation_path, notes))
+        validation = without_descriptions(find_files(validation_path, notes, choice))
     held_out = {file.resolve() for file in validation}
     files = [file for file in files if file.resolve() not in held_out]
     train = [file for file in files if splits.get(file, "train") == "train"]
@@ -83,7 +75,11 @@ def select_files(path: Paths, validation_path: Paths | None, by_name: bool, chat
     note(left_out, f"are named as held-out data, and are left out. `tokenloom eval` scores one. {_SWITCH}", notes.warn)
     note([] if validation_path else validation, f"are the validation split, by their names. {_SWITCH}", notes.remark)
     doubtful = [file for file in train if len(train) > 1 and named_split([file.name]) in ("validation", "test")]
-    note(doubtful, "have names like those of held-out data, but are read with the other files.", notes.warn)
+    note(
+        [] if is_code else doubtful,
+        "have names like those of held-out data, but are read with the other files.",
+        notes.warn,
+    )
     return SourceFiles(found, train, validation)
 
 
@@ -105,9 +101,60 @@ def _holds_records(file: Path) -> bool:
     return format_suffix(file) in (*RECORD_READERS, TOKEN_SUFFIX)
 
 
-def _is_text_file(entry: Path, named: bool) -> bool:
-    if not named and format_suffix(entry) not in SUFFIXES:
-        return False
-    is_file = entry.is_file()
-    require(is_file or entry.is_dir(), f"{entry} is a broken link or not a file. Restore it or remove it.")
-    return is_file
+def _search(path: Paths, notes: Notes, choice: FileChoice) -> _Found:
+    named: set[Path] = set()
+
+    def is_file(entry: Path, is_named: bool) -> bool:
+        if is_named:
+            named.add(entry)
+        return not entry.is_dir()
+
+    every, never_data = find_paths(path, is_file)
+    for entry, reason in never_data.items():
+        if reason == "token store" and entry in {Path(each).absolute() for each in as_paths(path)}:
+            notes.warn("token store(s) are skipped among several paths. Give each as a source of data.mix.")
+        else:
+            notes.remark(f"item(s) are skipped: {reason}.")
+    usual = {file for file in every if file in named or format_suffix(file) in SUFFIXES}
+    if not choice.include and _is_only_code(every, usual, path, choice):
+        choice = replace(choice, include=(ALL,))
+    every = without_excluded(every, path, choice.exclude, notes, is_code=bool(choice.include))
+
+    wanted = usual | included(every, path, choice.include, notes)
+    files, skipped = [file for file in every if file in wanted], [file for file in every if file not in wanted]
+    if choice.include:
+        files = [*named.intersection(files), *readable_in_tree([f for f in files if f not in named], choice, notes)]
+    elif tokens := [file for file in skipped if format_suffix(file) == TOKEN_SUFFIX]:
+        files = _with_tokens(files, tokens, notes)
+        skipped = [file for file in skipped if format_suffix(file) != TOKEN_SUFFIX]
+    for file in files:
+        require(file.is_file(), f"{file} is a broken link or not a file. Restore it or remove it.")
+    kinds = (file.suffix.lower() or "without a suffix" for file in every)
+    reasons = ", ".join(dict.fromkeys([*never_data.values(), *kinds]))
+    require(
+        files,
+        f"{name_paths(path)} holds no readable file{f' (skipped: {reasons})' if reasons else ''}. "
+        f"Point --data.path at files that end in {', '.join(SUFFIXES)}, compressed or not. "
+        f"--data.include {ALL} reads text files of any type, but no table without a text column.",
+    )
+    if skipped:
+        note_skipped(skipped, files, choice, notes)
+    return _Found(sorted(files), is_code=bool(choice.include))
+
+
+def _is_only_code(every: Sequence[Path], usual: set[Path], path: Paths, choice: FileChoice) -> bool:
+    """Whether the files are text, and none has a usual type. They are then read without being asked for."""
+    excluded = excluded_files(every, path, choice.exclude)
+    own = [file for file in every if file not in excluded]
+    has_data = any(file in usual or format_suffix(file) == TOKEN_SUFFIX for file in own)
+    return not has_data and is_mostly_text(own, choice.encoding)
+
+
+def _with_tokens(files: list[Path], tokens: list[Path], notes: Notes) -> list[Path]:
+    """Add the token files of a folder, unless it has other data."""
+    if without_descriptions([*files, *tokens]) == tokens:
+        return [*files, *tokens]
+    pattern = common_folder(tokens) / ("*" if len({file.parent for file in tokens}) == 1 else "**/*")
+    advice = f"If they hold token ids, --data.path '{pattern}{TOKEN_SUFFIX}' reads them instead."
+    notes.warn(f"{TOKEN_SUFFIX} file(s) are skipped beside the text. {advice}", len(tokens))
+    return files

@@ -140,7 +140,7 @@ def test_records_expand_into_samples_with_one_key_a_batch():
 
 @pytest.mark.parametrize("batch_size", [None, 10])
 def test_a_mixture_keeps_its_weights_while_each_source_cycles(batch_size):
-    mixture = Mixture([Plan(count, 1, seed=count) for count in (7, 1000, 30)], [0.6, 0.1, 0.3], batch_size)
+    mixture = Mixture([Plan(count, 1, seed=count) for count in (7, 1000, 30)], [(0, [0.6, 0.1, 0.3])], batch_size)
     draws = np.concatenate([mixture.batch(step) for step in range(700 // (batch_size or 1))])
     small, large, middle = draws[draws < 7], draws[(draws >= 7) & (draws < 1007)], draws[draws >= 1007]
     assert (len(small), len(set(large)), len(middle)) == (420, 70, 210)

@@ -67,8 +67,7 @@ def resolve_batching(config: TrainConfig) -> Batching:
     assert context
     tokens = loop.batch_tokens or 0
     size = loop.batch_size or max(1, tokens // context)
-    weights = tuple(source.weight for source in config.data.mix)
-    return narrow(Batching, loop, context=context, batch_size=size, batch_tokens=tokens, weights=weights)
+    return narrow(Batching, loop, context=context, batch_size=size, batch_tokens=tokens, phases=config.data.phases)
 
 
 def steps_per_epoch(config: TrainConfig, steps_per_pass: int) -> int:

@@ -1,5 +1,6 @@
 """Storing a run's settings, and comparing them with those of a later launch by each field's resume rule."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError
 from tokenloom.core.resume_rules import OnResume, is_automatic, on_resume
 from tokenloom.core.settings import flatten, from_dict, to_dict
+from tokenloom.data.config import DataConfig, SourceConfig
+from tokenloom.sources.io.hub_names import hub_name
+from tokenloom.sources.io.walk import as_paths
 
 
 class Change(NamedTuple):
@@ -59,24 +63,37 @@ def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
         automatic = {key: value for key, value in automatic.items() if key not in chosen}
     if given.init and str(stored.init).startswith(f"{given.init.partition('@')[0]}@"):
         given = replace(given, init=stored.init)  # It names the commit of the Hub model that the run began from.
+    given = replace(given, data=_with_stored_commits(given.data, stored.data))
     # An empty list is how a list is left out. So a limit of a robot stays until another is given.
     stated = {key: value for key, value in flatten(to_dict(given)).items() if value != [] or key not in automatic}
     return TrainConfig().override(automatic).override(stated)
 
 
-def changes(old: TrainConfig, new: TrainConfig) -> list[Change]:
-    """Each setting that differs, other than where the run and its data lie."""
-    before, after = _without_paths(old), _without_paths(new)
+def _with_stored_commits(given: DataConfig, stored: DataConfig) -> DataConfig:
+    """A Hub data set that is named as before stays at the commit that the run began with."""
+    paths = [path for source in stored.sources for path in (*source.paths, *as_paths(source.validation_path))]
+    pinned = {path.rpartition("@")[0]: path for path in paths if hub_name(path)}
+    return given.map_paths(lambda path: pinned.get(path, path))
+
+
+def changes(old: TrainConfig, new: TrainConfig, steps: float = math.inf) -> list[Change]:
+    """Each setting that differs, other than where the run and its data lie, and a mixture's weights after `steps`."""
+    before, after = _without_paths(old, steps), _without_paths(new, steps)
     keys = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
     return [Change(key, before.get(key, "unset"), after.get(key, "unset")) for key in keys]
 
 
 def breaking_changes(old: TrainConfig, new: TrainConfig, step: int) -> list[Change]:
     """The changes that a resume after `step` refuses, because they would change the weights."""
-    return [change for change in changes(old, new) if change.rule in (OnResume.FIXED, OnResume.PERMANENT)]
+    return [change for change in changes(old, new, step) if change.rule in (OnResume.FIXED, OnResume.PERMANENT)]
 
 
-def _without_paths(config: TrainConfig) -> dict[str, Any]:
+def _without_paths(config: TrainConfig, steps: float) -> dict[str, Any]:
     """Of a mixture only the weights count. What its sources hold is compared by fingerprint."""
-    weights = [f"weight {source.weight}" for source in config.data.mix]
+    weights = [_weights_in(source, steps) for source in config.data.mix]
     return flatten(to_dict(config)) | {"out": None, "data.path": None, "data.mix": weights}
+
+
+def _weights_in(source: SourceConfig, steps: float) -> str:
+    later = [f"{change.weight} after step {change.step}" for change in source.weight_changes if change.step < steps]
+    return ", then ".join([f"weight {source.weight}", *later])

@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.registry import TaskKind
@@ -12,7 +13,18 @@ from tokenloom.core.resume_rules import by_content, fixed, free
 from tokenloom.core.settings import fill
 from tokenloom.robot.config import RobotConfig
 from tokenloom.sources.io.file_choice import NEWER_FORMATS, VENDORED, FileChoice
+from tokenloom.sources.io.hub_names import hub_name
 from tokenloom.sources.io.walk import as_paths, name_paths
+
+
+@dataclass(frozen=True)
+class WeightChange:
+    """A new weight for a source of a data mixture."""
+
+    step: int
+    """The number of steps that are taken before the weight changes."""
+    weight: float
+    """The source's weight from then on. At 0, the source pauses."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class SourceConfig:
     """One source of a data mixture."""
 
     path: str | tuple[str, ...]
-    """The file, folder or glob of this source, or a list of them."""
+    """The file, folder, glob or Hub data set of this source, or a list of them."""
     weight: float = 1.0
     """This source's share of the mixture, relative to the weights of the others."""
     column: str | None = None
@@ -49,11 +61,23 @@ class SourceConfig:
     """The further files to read as text in this source's folders. Default: data.include."""
     exclude: tuple[str, ...] | None = None
     """The files and folders to leave out of this source. Default: data.exclude."""
+    weight_changes: tuple[WeightChange, ...] = ()
+    """Later weights, such as [{step = 1000, weight = 0.3}]. A resume may add or alter those that are yet to come."""
 
     def __post_init__(self) -> None:
         _normalize_paths(self)
         require(self.paths, "A source of data.mix has an empty list as its path.")
-        require(self.weight > 0, f"The weight of {name_paths(self.paths)} in data.mix must be above 0.")
+        where = f"{name_paths(self.paths)} in data.mix"
+        weights = [self.weight, *(change.weight for change in self.weight_changes)]
+        require(min(weights) >= 0, f"A weight of {where} is negative.")
+        steps = [0, *(change.step for change in self.weight_changes)]
+        require(
+            steps == sorted(set(steps)), f"The steps of the weight_changes of {where} must increase from 1 or more."
+        )
+
+    def weight_after(self, steps: int) -> float:
+        """The weight in the batch that follows this many steps."""
+        return next((change.weight for change in self.weight_changes[::-1] if change.step <= steps), self.weight)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -71,7 +95,7 @@ class DataConfig:
 
     path: str | tuple[str, ...] | None = by_content(None)
     """The training data: one or more files, folders or globs of text, Markdown, JSON, JSON Lines, CSV, TSV, Parquet or
-    Arrow, or of robot episodes."""
+    Arrow, or of robot episodes. A data set on the Hugging Face Hub is OWNER/NAME[:SUBSET[:SPLIT]][@REVISION]."""
     kind: TaskKind | None = fixed(None, automatic=True)
     """What the data holds, which decides the task: text for pretraining, chat for SFT, preference for DPO, or robot for
     imitation learning. Default: detected from the files."""
@@ -139,6 +163,9 @@ class DataConfig:
     def __post_init__(self) -> None:
         _normalize_paths(self)
         require(not (self.path and self.mix), "Give data.path or data.mix, not both.")
+        for step, weights in self.phases:
+            when = f"after step {step}" if step else "at the start"
+            require(any(weights), f"Every weight of data.mix is 0 {when}. At least one must be above 0.")
         share = self.validation or 0
         require(0 <= share < 1, f"data.validation is a share of the data, in [0, 1), not {share}.")
         twice = self.validation_path and any(source.validation_path for source in self.mix)
@@ -154,6 +181,15 @@ class DataConfig:
         """A run that was stored without these settings is older than they are, and keeps what it did."""
         return fill(self, split_files=False, add_bos=False, file_order="name", trim_idle=False, exclude=NEWER_FORMATS)
 
+    def map_paths(self, change: Callable[[str], str]) -> "DataConfig":
+        """A copy in which `change` has been applied to each path of the training and the validation data."""
+
+        def changed(settings: SourceConfig | DataConfig) -> dict[str, Any]:
+            values = {"path": settings.path, "validation_path": settings.validation_path}
+            return {name: tuple(map(change, as_paths(value))) for name, value in values.items() if value}
+
+        return replace(self, mix=tuple(replace(source, **changed(source)) for source in self.mix), **changed(self))
+
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
         """Each with the settings of this section that it lacks. The first has `validation_path`, if that is set."""
@@ -166,6 +202,12 @@ class DataConfig:
         if sources and self.validation_path:
             sources[0] = replace(sources[0], validation_path=self.validation_path)
         return tuple(sources)
+
+    @property
+    def phases(self) -> tuple[tuple[int, tuple[float, ...]], ...]:
+        """The phases of a mixture: the number of steps before each, and the weight of each source in it."""
+        starts = sorted({0, *(change.step for source in self.mix for change in source.weight_changes)})
+        return tuple((start, tuple(source.weight_after(start) for source in self.mix)) for start in starts if self.mix)
 
     @property
     def source_names(self) -> list[str]:
@@ -203,6 +245,8 @@ def _normalize_paths(settings: SourceConfig | DataConfig) -> None:
 
 def _short_name(paths: tuple[str, ...]) -> str:
     """The name of the file or folder, up to any wildcard. Several paths take that of the folder that they share."""
+    if name := hub_name(paths[0]):
+        return name.subset or name.repository.partition("/")[2]
     fixed_parts = [Path(re.split(r"[*?]", path)[0]).parts for path in paths]
     shared = os.path.commonprefix(fixed_parts)  # noqa: RUF071 (It compares whole parts here.)
     return Path(*shared).name.partition(".")[0] or "source"

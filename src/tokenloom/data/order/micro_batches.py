@@ -14,7 +14,7 @@ from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.seeds import derive_seed, permute
 from tokenloom.data.examples import Datasets, lengths_of
 from tokenloom.data.order.buckets import Buckets
-from tokenloom.data.order.plan import Indices, Mixture, Plan, Remainder
+from tokenloom.data.order.plan import Indices, Mixture, Phase, Plan, Remainder
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Batching:
     buckets: Buckets
     remainder: Remainder
     seed: int
-    weights: tuple[float, ...]
-    """The weight of each source of a mixture. It is empty if there is no mixture."""
+    phases: tuple[Phase, ...]
+    """The weights of a mixture over the run. It is empty if there is no mixture."""
 
     @property
     def max_micro_batches(self) -> int:
@@ -46,12 +46,12 @@ class MicroBatcher:
     @cached_property
     def plan(self) -> Plan | Mixture:
         batching, lengths = self.batching, self._lengths
-        if not batching.weights:
+        if not batching.phases:
             return self._plan(len(self.datasets.train) if lengths is None else lengths, batching.seed)
         counts = self.datasets.train.counts
         sources: Sequence[Indices | int] = counts if lengths is None else np.split(lengths, np.cumsum(counts)[:-1])
         plans = [self._plan(each, derive_seed(batching.seed, "mix", i)) for i, each in enumerate(sources)]
-        return Mixture(plans, batching.weights, batching.batch_size if lengths is None else None)
+        return Mixture(plans, batching.phases, batching.batch_size if lengths is None else None)
 
     @property
     def steps_per_pass(self) -> int:
@@ -69,7 +69,9 @@ class MicroBatcher:
             return min(self.batching.batch_size, len(self.datasets.train)) * self.batching.context
         if isinstance(self.plan, Plan):
             return float(self._lengths.mean()) * (self.plan.examples - self.plan.dropped) / len(self.plan)
-        return float(np.mean([self._lengths[self.plan.batch(step)].sum() for step in range(256)]))
+        # Only the first phase counts, so that a resume may alter the later ones without changing the budget.
+        first_phase = Mixture(self.plan.plans, self.batching.phases[:1], None)
+        return float(np.mean([self._lengths[first_phase.batch(step)].sum() for step in range(256)]))
 
     def for_step(self, step: int) -> list[Indices]:
         batch = self.plan.batch(step)

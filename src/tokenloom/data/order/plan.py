@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,8 @@ from tokenloom.data.order.buckets import Buckets, bucket_edges
 
 Indices = NDArray[np.int64]
 Remainder = Literal["keep", "drop", "pad"]
+Phase = tuple[int, Sequence[float]]
+"""The step at which a phase of a mixture begins, counted from 0, and the weight of each source in it."""
 
 
 class Plan:
@@ -123,16 +126,17 @@ class Mixture:
     Examples are numbered source after source. With `batch_size`, each batch has examples of every
     source, and the weights are shares of examples. Without it each batch comes whole from one
     source, which keeps its lengths alike, and the weights are shares of batches.
+
+    The weights change with each phase, and the first of those begins at step 0. A source goes on from where it was.
     """
 
-    def __init__(self, plans: Sequence[Plan], weights: Sequence[float], batch_size: int | None) -> None:
+    def __init__(self, plans: Sequence[Plan], phases: Sequence[Phase], batch_size: int | None) -> None:
         self.plans, self._batch_size = plans, batch_size
-        self._weights = [Fraction(str(weight)) for weight in weights]
+        self._phases = [(start, [Fraction(str(weight)) for weight in weights]) for start, weights in phases]
         self._offsets = np.cumsum([0, *(plan.examples for plan in plans[:-1])])
 
     def batch(self, step: int) -> Indices:
-        draws = self._batch_size or 1
-        spans = zip(self._apportion(step * draws), self._apportion((step + 1) * draws), strict=True)
+        spans = zip(self._drawn(step), self._drawn(step + 1), strict=True)
         return np.concatenate(
             [
                 offset + (plan.stream(start, stop) if self._batch_size else plan.batch(start))
@@ -141,13 +145,23 @@ class Mixture:
             ]
         )
 
-    def _apportion(self, draws: int) -> list[int]:
-        """How many of the first `draws` fall to each source. No count falls as `draws` grows."""
-        counts = []
-        for index, weight in enumerate(self._weights):
-            counts.append(int(draws * weight / sum(self._weights[index:]) + Fraction(1, 2)))
-            draws -= counts[-1]
-        return counts
+    def _drawn(self, steps: int) -> list[int]:
+        """How many draws each source has had in the first `steps` steps, summed over the phases."""
+        edges = [*(min(start, steps) for start, _ in self._phases), steps]
+        counts = [
+            _apportion((stop - start) * (self._batch_size or 1), weights)
+            for (start, stop), (_, weights) in zip(pairwise(edges), self._phases, strict=True)
+        ]
+        return [sum(own) for own in zip(*counts, strict=True)]
+
+
+def _apportion(draws: int, weights: Sequence[Fraction]) -> list[int]:
+    """How many of the first `draws` fall to each source. No count falls as `draws` grows."""
+    counts = []
+    for index, weight in enumerate(weights):
+        counts.append(int(draws * weight / sum(weights[index:]) + Fraction(1, 2)) if weight else 0)
+        draws -= counts[-1]
+    return counts
 
 
 def _checked(lengths: ArrayLike, max_tokens: int | None) -> NDArray[Any]:

@@ -15,8 +15,9 @@ from tokenloom.data.splits import held_out_episodes
 from tokenloom.data.store import mapped
 from tokenloom.robot.config import RobotConfig
 from tokenloom.robot.embodiment import Robot
+from tokenloom.sources.io.hub_sets import with_local_folders
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.io.walk import name_paths
+from tokenloom.sources.io.walk import as_paths, name_paths
 from tokenloom.sources.robot.align import align_episode
 from tokenloom.sources.robot.episodes import Episode, read_joined_episodes
 
@@ -41,7 +42,8 @@ class Source:
 class SourceReader:
     """Reads the sources once, one after the other. `known` are the robots of a policy that training starts from."""
 
-    def __init__(self, data: DataConfig, robot: RobotConfig, known: Sequence[Robot]) -> None:
+    def __init__(self, data: DataConfig, robot: RobotConfig, known: Sequence[Robot], cameras: bool = False) -> None:
+        self._cameras = cameras
         self.sources = [Source(config, config.robot or robot) for config in data.sources]
         self._data, self._known, self._selection = data.with_defaults(), known, Selection(data)
 
@@ -53,7 +55,8 @@ class SourceReader:
     def _episodes(self, source: Source) -> Iterator[Episode]:
         """The source's episodes, and then those of its validation data. All have states, if only of width 0."""
         config, split_files = source.config, bool(self._data.split_files)
-        paths = [config.path, *([config.validation_path] if config.validation_path else [])]
+        groups = filter(None, (config.paths, as_paths(config.validation_path)))
+        paths = [with_local_folders(group, videos=self._cameras) for group in groups]
         require(not config.include, "data.include is for text, and this is taken for robot data. Set --data.kind text.")
         episodes = read_joined_episodes(
             paths,

@@ -81,7 +81,7 @@ class EpisodeWriter(StoreWriter):
         )
         if not same_settings or self._cleaning != store.record.get("cleaning", []):
             return False
-        reader = SourceReader(self._data, self._robot, self._known)
+        reader = SourceReader(self._data, self._robot, self._known, bool(self._cameras))
         if bool(self._cameras) != ("pixels" in store.record):
             return False
         recorded: list[list[Outline]] = [[] for _ in reader.sources]
@@ -98,7 +98,7 @@ class EpisodeWriter(StoreWriter):
 
     def write(self, folder: Path) -> dict[str, Any]:
         log.info("Reading the episodes.")
-        reader = SourceReader(self._data, self._robot, self._known)
+        reader = SourceReader(self._data, self._robot, self._known, bool(self._cameras))
         recorded = [copy_frames(folder / f"{n}.frames", episodes) for n, (_, episodes) in enumerate(reader)]
         sources, inputs = reader.sources, list(map(digest, recorded))
         recorded = [with_splits(source, own, self._share) for source, own in zip(sources, recorded, strict=True)]

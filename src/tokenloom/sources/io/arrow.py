@@ -21,7 +21,7 @@ def read_arrow_records(path: Path, encoding: str | None, names: Collection[str],
     with decompressed(path) as plain, blame_file(path, problem), pyarrow.memory_map(str(plain)) as file:
         if file.read_at(len(_FILE_MAGIC), 0) == _FILE_MAGIC:
             table = pyarrow.ipc.open_file(file)
-            batches = map(table.get_batch, range(table.num_record_batches))
+            batches: Iterator[Any] = map(table.get_batch, range(table.num_record_batches))
         else:
             batches = _read_stream(file, path, notes)
         for batch in batches:

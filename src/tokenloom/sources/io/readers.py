@@ -30,7 +30,7 @@ TOKEN_SUFFIX = ".bin"  # Token ids, as nanoGPT and llm.c write them.
 
 def format_suffix(path: Path) -> str:
     """Return the suffix that tells the format of a file, such as `.csv` for `Poems.CSV.gz`."""
-    suffix = _suffix_in_name(path)
+    suffix = suffix_in_name(path)
     # Dumps such as Pushshift's RC_2023-01.zst are JSON Lines without saying so. A bare .gz has always been plain text.
     if not suffix and is_compressed(path) and path.suffix.lower() != ".gz" and path.is_file():
         return ".jsonl" if _begins_with_object(path, path.stat().st_mtime_ns) else ""
@@ -39,10 +39,10 @@ def format_suffix(path: Path) -> str:
 
 def record_location(path: Path, number: int) -> str:
     """Name the place of a record in an error message."""
-    return f"{path}, {'row' if _suffix_in_name(path) in COLUMNAR_SUFFIXES else 'line'} {number}"
+    return f"{path}, {'row' if suffix_in_name(path) in COLUMNAR_SUFFIXES else 'line'} {number}"
 
 
-def _suffix_in_name(path: Path) -> str:
+def suffix_in_name(path: Path) -> str:
     stem, dot, suffix = uncompressed_name(path).rpartition(".")
     return dot + suffix if stem else ""
 

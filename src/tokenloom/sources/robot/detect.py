@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io.fields import normalize_name
+from tokenloom.sources.io.hub_names import hub_name
+from tokenloom.sources.io.hub_sets import is_lerobot
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.patterns import without_excluded
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, format_suffix
@@ -44,6 +46,8 @@ def list_sources(path: Paths, encoding: str | None, notes: Notes, exclude: Seque
 
 def is_robot_data(path: Paths) -> bool:
     """Whether `path` surely holds episodes. Only the first records of the first few files are looked at."""
+    if names := list(filter(None, map(hub_name, as_paths(path)))):
+        return is_lerobot(names[0])
     with suppress(InputError):
         sources = list_sources(path, None, Notes())
         # A stray array or table does not turn a folder of texts into robot data.

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from tokenloom.core.errors import require
 from tokenloom.sources.io.file_choice import ALL, FileChoice
+from tokenloom.sources.io.hub_names import hub_name
+from tokenloom.sources.io.hub_sets import fetch_splits
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.patterns import excluded_files, without_excluded
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TOKEN_SUFFIX, format_suffix
-from tokenloom.sources.io.split_names import common_folder, named_split, splits_by_name
+from tokenloom.sources.io.split_names import SplitName, common_folder, named_split, splits_by_name
 from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths
 from tokenloom.sources.text.source_trees import included, is_mostly_text, note_skipped, readable_in_tree
 
@@ -41,9 +43,9 @@ class _Found(NamedTuple):
 def find_files(path: Paths, notes: Notes, choice: FileChoice = _USUAL) -> list[Path]:
     """Return the readable files of file names, folders (searched recursively) and globs, sorted.
 
-    A file that is named directly, or by a glob such as `*.py`, may have any suffix.
+    A file that is named directly, or by a glob such as `*.py`, may have any suffix. The files of Hub data sets follow.
     """
-    return _search(path, notes, choice).files
+    return [*_search(path, notes, choice).files, *_from_hub(path, False, notes, choice)]
 
 
 def select_files(
@@ -51,13 +53,15 @@ def select_files(
 ) -> SourceFiles:
     """Divide the files between the splits. With `by_name`, names such as val.jsonl and test/ tell their split."""
     found, is_code = _search(path, notes, choice)
-    splits = splits_by_name(without_descriptions(found), _holds_records, path) if by_name else {}
+    splits = splits_by_name(without_descriptions(found), _holds_records, path) if by_name and found else {}
     if is_code and len(splits) < len(without_descriptions(found)):
         splits = {}  # A repository's test/ and eval.py are code like any other.
     # In a folder of texts a README is one more text, but in a published data set it describes the others.
     is_data_set = chats or splits or any(format_suffix(file) in (".arrow", TOKEN_SUFFIX) for file in found)
     files = without_descriptions(found) if is_data_set else found
     notes.remark("file(s) describe the data set, such as a README, and are skipped.", len(found) - len(files))
+    from_hub = _from_hub(path, by_name and not validation_path, notes, choice)
+    found, files, splits = [*found, *from_hub], [*files, *from_hub], splits | from_hub
 
     validation = [file for file in files if splits.get(file) == "validation"]
     if validation_path:
@@ -74,12 +78,9 @@ def select_files(
     left_out = [file for file in files if splits.get(file, "train") != "train"]
     note(left_out, f"are named as held-out data, and are left out. `tokenloom eval` scores one. {_SWITCH}", notes.warn)
     note([] if validation_path else validation, f"are the validation split, by their names. {_SWITCH}", notes.remark)
-    doubtful = [file for file in train if len(train) > 1 and named_split([file.name]) in ("validation", "test")]
-    note(
-        [] if is_code else doubtful,
-        "have names like those of held-out data, but are read with the other files.",
-        notes.warn,
-    )
+    undecided = [] if is_code or len(train) == 1 else [file for file in train if file not in from_hub]
+    doubtful = [file for file in undecided if named_split([file.name]) in ("validation", "test")]
+    note(doubtful, "have names like those of held-out data, but are read with the other files.", notes.warn)
     return SourceFiles(found, train, validation)
 
 
@@ -101,7 +102,21 @@ def _holds_records(file: Path) -> bool:
     return format_suffix(file) in (*RECORD_READERS, TOKEN_SUFFIX)
 
 
-def _search(path: Paths, notes: Notes, choice: FileChoice) -> _Found:
+def _from_hub(path: Paths, with_validation: bool, notes: Notes, choice: FileChoice) -> dict[Path, SplitName]:
+    """The files of the Hub data sets among the paths, each with its split."""
+    splits: dict[Path, SplitName] = {}
+    for name in filter(None, map(hub_name, sorted(as_paths(path)))):
+        train, validation = fetch_splits(name, with_validation, choice.exclude, notes)
+        splits |= {file: "validation" for file in validation if file not in splits}
+        splits |= dict.fromkeys(train, "train")
+    return {file: splits[file] for file in sorted(splits)}
+
+
+def _search(paths: Paths, notes: Notes, choice: FileChoice) -> _Found:
+    """The files to read under the local ones among the paths."""
+    path = [each for each in as_paths(paths) if not hub_name(each)]
+    if as_paths(paths) and not path:
+        return _Found([], is_code=False)
     named: set[Path] = set()
 
     def is_file(entry: Path, is_named: bool) -> bool:

@@ -3,30 +3,25 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tokenloom.config.train import TrainConfig
+from tokenloom.sources.io.hub_names import hub_name
+from tokenloom.sources.io.hub_sets import pinned
 from tokenloom.storage.run_folder import RunFolder
 
 
 def with_absolute_paths(config: TrainConfig, folder: RunFolder) -> TrainConfig:
-    """Absolute paths let the stored settings resume the run from any working folder."""
-    data, template = config.data, config.tokenizer.chat_template
-    mix = tuple(replace(each, **_absolute(each, "path", "validation_path")) for each in data.mix)
-    config = replace(config, data=replace(data, mix=mix, **_absolute(data, "path", "validation_path")))
+    """With absolute paths and the commits of Hub data sets, the stored settings name the same data anywhere."""
+    config, template = replace(config, data=config.data.map_paths(_stored_path)), config.tokenizer.chat_template
     if template != "default":
-        config = replace(config, tokenizer=replace(config.tokenizer, **_absolute(config.tokenizer, "chat_template")))
+        config = replace(config, tokenizer=replace(config.tokenizer, chat_template=template and _absolute(template)))
     return replace(config, out=str(folder.path))
 
 
-def _absolute(settings: object, *names: str) -> dict[str, Any]:
-    values = {name: getattr(settings, name) for name in names}
-    return {
-        name: tuple(map(_stored_path, value)) if isinstance(value, tuple) else _stored_path(value)
-        for name, value in values.items()
-        if value
-    }
-
-
 def _stored_path(path: str) -> str:
+    name = hub_name(path)
+    return pinned(path, name) if name else _absolute(path)
+
+
+def _absolute(path: str) -> str:
     return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (pathlib raises on a name like "~$a.txt")

@@ -12,8 +12,10 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
+
+from tokenloom.core.jit import compiler
 
 Array = np.ndarray
 Matrix = tuple[Array, Array]
@@ -21,9 +23,9 @@ Matrix = tuple[Array, Array]
 _BLOCK = 32  # Rows of a matrix that a thread takes at a time.
 _PARALLEL_WEIGHTS = 1 << 17  # Threads share a matrix from this many weights on.
 _LOCK = threading.Lock()  # Without OpenMP, numba's pool of threads aborts on two callers.
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
-jit: Any = njit(**_OPTIONS)
-threaded: Any = njit(**_OPTIONS, parallel=True)
+_FASTMATH = {"reassoc", "contract"}
+jit = compiler(fastmath=_FASTMATH)
+threaded = compiler(fastmath=_FASTMATH, parallel=True)
 
 # Starting numba's pool sets OpenMP's thread count, which PyTorch shares. So start it here, and restore the count.
 _torch_threads = torch.get_num_threads()

@@ -15,11 +15,11 @@ is the point before that chunk.
 """
 
 import math
-from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from tokenloom.core.jit import compiler
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -31,8 +31,7 @@ KIND, POINT, CELL, ORDER, RELATIVE = range(5)  # The columns of `axes`.
 MAX_STEP = 2**34
 _MAX_POSITION = 2.0**38  # In grid units. Further out, float64 rounding would use up the grid's margin.
 
-# The "numpy" error model leaves out the check for a division by zero.
-jit: Any = njit(cache=True, nogil=True, error_model="numpy")
+jit = compiler()
 
 
 @jit

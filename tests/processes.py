@@ -9,6 +9,9 @@ from pathlib import Path
 
 import psutil
 
+ENDLESS = {"train.steps": 10**6, "validation.every": 50}
+TORCHRUN = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "tokenloom")
+
 
 @contextlib.contextmanager
 def running(log, *arguments, module="tokenloom"):

@@ -5,13 +5,14 @@ import itertools
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from helpers import contents, flags, flip_byte, metrics, outcome, saved_steps, tiny
 
-from tokenloom import InputError, TokenloomError, load, train
+from tokenloom import InputError, TokenloomError, TrainConfig, load, train
 from tokenloom.checkpoint.save import Snapshot
 from tokenloom.tasks.objectives import next_token
 
@@ -137,6 +138,31 @@ def test_saving_goes_on_behind_training_from_a_snapshot(tmp_path, corpus, finish
 
 def outcome_of(checkpoint):
     return [(checkpoint / name).read_bytes() for name in FILES[1:]]
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://key:secret@bucket/run", "GS://bucket/run?secret", "simplecache::s3://secret/run"]
+)
+def test_a_url_as_out_is_refused_without_being_repeated(tmp_path, corpus, command, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    (settings := tmp_path / "run.toml").write_text(f'out = "{url}"')
+    for arguments in (flags(url, corpus), ["train", "--out", url], ["train", settings, "--dry-run"]):
+        status, _, err = command(*arguments)
+        assert status == 2 and "a local --out and --checkpoint.mirror URL" in err and "secret" not in err
+    for out in (url, Path(url)):
+        with pytest.raises(InputError, match="not a URL"):
+            train(TrainConfig(out=out))
+    assert list(tmp_path.iterdir()) == [settings]
+
+
+@pytest.mark.parametrize("out", ["C://runs/a", "runs/12:30/a", "run:1", "./s3://a"])
+def test_a_folder_with_a_colon_is_not_a_url(out):
+    assert TrainConfig(out=out).out == out
+
+
+def test_an_error_line_holds_no_escape_bytes(tmp_path, command):
+    status, _, err = command("train", tmp_path / "\x1b]0;title\x07\x9b2J.toml")
+    assert status == 2 and "title" in err and err.removesuffix("\n").isprintable()
 
 
 def test_a_second_trainer_is_refused(tmp_path, corpus, finished_run):

@@ -3,18 +3,17 @@
 import contextlib
 import os
 import signal
-import socket
+import subprocess
 
 import psutil
 import pytest
 from chaos import SETTINGS, chaos
 from helpers import flags, outcome, saved_steps, tiny
-from processes import alive, family, kill, running, steps_logged, wait_until
+from processes import ENDLESS, TORCHRUN, alive, family, kill, running, steps_logged, wait_until
+from torch.utils.data._utils import signal_handling
 
 from tokenloom import train
 from tokenloom.distributed.signals import stop_requests
-
-ENDLESS = {"train.steps": 10**6, "validation.every": 50}
 
 
 @pytest.mark.parametrize(
@@ -34,6 +33,38 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_go_on(tmp_path, corpus
     assert f"To go on, run: tokenloom train --out {run}" in log.read_text() and "Traceback" not in log.read_text()
     train(tiny(tmp_path / "unbroken", corpus, ENDLESS | {"stop_at": steps_logged(run)}))
     assert outcome(run) == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGUSR1, signal.SIGINT))]
+)
+def test_a_signal_to_processes_that_are_starting_is_a_clean_stop(tmp_path, corpus, command, monkeypatch, number):
+    class Signalled(subprocess.Popen):
+        def __init__(self, arguments, **options):
+            super().__init__(arguments, **options)
+            if "tokenloom.distributed.launch" in arguments:
+                self.send_signal(number)
+
+    def signalled_loader():
+        set_handlers()  # PyTorch's own, which end the process on SIGTERM.
+        os.kill(os.getpid(), number)
+
+    set_handlers = signal_handling._set_worker_signal_handlers
+    monkeypatch.setattr(subprocess, "Popen", Signalled)
+    monkeypatch.setattr(signal_handling, "_set_worker_signal_handlers", signalled_loader)
+    changes = {"workers": 2, "loader.workers": 1, "unfinished_exit_code": 75}
+    status, _, err = command(*flags(tmp_path / "run", corpus, changes))
+    assert (status, saved_steps(tmp_path / "run")) == (75, [1]), err
+
+
+def test_the_exit_code_tells_an_unfinished_run_from_a_finished_one(tmp_path, corpus, command):
+    def status(changes):
+        return command(*flags(tmp_path / "run", corpus, {"unfinished_exit_code": 75} | changes))[0]
+
+    assert status({"unfinished_exit_code": 256}) == 2 and not (tmp_path / "run").exists()
+    assert status({"stop_at": 1, "unfinished_exit_code": None}) == 0
+    assert [status({"stop_at": 1}), status({"stop_at": 2}), status({"stop_after_minutes": 1e-9})] == [75, 75, 75]
+    assert [status({}), status({})] == [0, 0]
 
 
 def test_a_second_ctrl_c_leaves_at_once(tmp_path, corpus, request):
@@ -76,15 +107,6 @@ def node(port, number, *arguments):
     return "--nnodes", 2, "--local-addr", "127.0.0.1", "--max-restarts", 5, *rendezvous, "-m", "tokenloom", *arguments
 
 
-@pytest.fixture
-def port():
-    """A free port. It stays bound, so that no other test is given it, and SO_REUSEADDR lets PyTorch listen on it."""
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        yield reservation.getsockname()[1]
-
-
 def test_two_torchrun_nodes_survive_the_death_of_one(tmp_path, corpus, port, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or torchrun lets no node in a second time.
     run, changes = (
@@ -113,17 +135,7 @@ def test_two_torchrun_nodes_survive_the_death_of_one(tmp_path, corpus, port, mon
 
 def test_torchrun_restarts_a_killed_worker(tmp_path, corpus):
     run, changes = tmp_path / "run", {"train.steps": 100, "checkpoint.every": 5, "validation.every": 50}
-    torchrun = (
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        2,
-        "--max-restarts",
-        2,
-        "-m",
-        "tokenloom",
-    )
+    torchrun = "--max-restarts", 2, *TORCHRUN
     with running(tmp_path / "log", *torchrun, *flags(run, corpus, changes), module="torch.distributed.run") as agent:
         wait_until(lambda: steps_logged(run) >= 12)
         kill(agent.children()[:1])

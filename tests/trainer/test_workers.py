@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 
 import numpy as np
 import psutil
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from helpers import metrics, outcome, tiny
 
 from tokenloom import Example, InputError, TokenloomError, train
+from tokenloom.distributed.collectives import Collectives
 
 
 @pytest.fixture
@@ -78,7 +80,10 @@ def test_float_sums_keep_the_data_order_and_workers_listen_on_loopback_only(
     ("fault", "message"),
     [
         (lambda: 1 / 0, r"(?s)Worker 1 failed.*ZeroDivisionError"),
-        (lambda: os.kill(os.getpid(), 9), "killed by SIGKILL"),
+        (lambda: os.kill(os.getpid(), 9), "killed by SIGKILL. If memory ran out"),
+        pytest.param(lambda: os.kill(os.getpid(), signal.SIGALRM), "killed by SIGALRM. Run", marks=pytest.mark.slow),
+        pytest.param(lambda: os._exit(2), "Worker 1 exited with status 2. Run", marks=pytest.mark.slow),
+        pytest.param(lambda: torch.empty(1 << 60), "^Worker 1 failed: Out of memory on cpu.*$", marks=pytest.mark.slow),
     ],
 )
 def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, message, new_children):
@@ -90,6 +95,48 @@ def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, 
     with pytest.raises(TokenloomError, match=message):
         train(tiny(tmp_path / "run", corpus, {"workers": 2}), objective=objective)
     assert not new_children()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+)
+def test_a_lack_of_memory_in_a_collective_is_not_a_lost_worker(monkeypatch, error):
+    def all_reduce(_):
+        raise error
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    with pytest.raises(RuntimeError) as raised:
+        Collectives(0, 2).barrier()
+    assert raised.value is error
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+@pytest.mark.parametrize("part", ["objective", "optimizer"])
+def test_a_lack_of_memory_is_one_line(tmp_path, corpus, part, allocate):
+    """No address space is that large, so nothing is allocated."""
+    with pytest.raises(TokenloomError, match=r"^Out of memory on cpu.*$"):
+        train(tiny(tmp_path / "run", corpus), **{part: lambda *_: allocate(1 << 60)})
+
+
+def test_a_killed_loader_process_is_one_line(tmp_path, corpus, new_children):
+    def kill_loader(context):
+        if context.step == 2:
+            new_children().pop().kill()
+
+    with pytest.raises(TokenloomError, match=r"^A loader process was killed by SIGKILL.*--loader.workers.*$"):
+        train(tiny(tmp_path / "run", corpus, {"loader.workers": 1, "train.steps": 1000}), callbacks=[kill_loader])
+    assert not new_children()
+
+
+def test_an_error_in_a_loader_process_is_the_same_as_without_one(tmp_path):
+    def message(workers):
+        config = tiny(tmp_path / str(workers), changes={"model.vocab_size": 4, "loader.workers": workers})
+        with pytest.raises(InputError) as raised:
+            train(config, examples=[[1, 2, 9]] * 9)
+        return str(raised.value)
+
+    assert message(1) == message(0)
 
 
 def test_workers_check_that_they_have_the_same_data(tmp_path):

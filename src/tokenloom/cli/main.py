@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from tokenloom.core.errors import InputError, TokenloomError, require, suggest
 from tokenloom.core.log import reporting
+from tokenloom.core.printable import printable
 
 COMMANDS = {
     "train": "Pretrain or fine-tune a model on your files, or resume a run",
@@ -41,19 +42,20 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status: 2 for a user's mistake, and 1 for another known failure."""
+    status = None
     try:
-        _dispatch(*arguments)
+        status = _dispatch(*arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has closed the pipe, as `head` does. Without this, Python's last flush would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (TokenloomError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError | PermissionError | NotADirectoryError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return 0
+    return status or 0
 
 
 def import_command(name: str) -> ModuleType:
@@ -62,7 +64,7 @@ def import_command(name: str) -> ModuleType:
     return importlib.import_module(f"tokenloom.cli.commands.{name}")
 
 
-def _dispatch(name: str = "--help", *words: str) -> None:
+def _dispatch(name: str = "--help", *words: str) -> int | None:
     if name in ("-h", "--help"):
         print(_USAGE.format(commands="\n".join(f"  {each:10} {summary}" for each, summary in COMMANDS.items())))
     elif name == "--version":
@@ -80,4 +82,5 @@ def _dispatch(name: str = "--help", *words: str) -> None:
         if hasattr(command, "preprocess"):
             words = command.preprocess(words)
         with reporting():
-            command.run(parse(command.Arguments, f"tokenloom {name}", words))
+            return command.run(parse(command.Arguments, f"tokenloom {name}", words))
+    return None

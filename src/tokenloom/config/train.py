@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,18 @@ _ALTERNATIVES: list[dict[str, Any]] = [
     {"robot.space": None, "robot.tolerance": ()},
     {"init": None, "resume_from": None},
 ]
+
+# A scheme of two letters or more, unlike a drive. `Path` leaves one of the slashes, and fsspec chains with "::".
+_URL = re.compile(r"\s*([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+
+
+def refuse_url_as_out(out: StrPath | None) -> None:
+    """The message does not repeat the URL, which may hold credentials."""
+    require(
+        not _URL.match(str(out)),
+        "--out must be a local folder, not a URL. To keep a run in object storage, give a local --out and "
+        "--checkpoint.mirror URL.",
+    )
 
 
 def _require_counts(section: str, config: object, minimum: int, *names: str) -> None:
@@ -260,12 +273,17 @@ class TrainConfig:
     """Save a checkpoint and stop after this step, leaving the learning-rate schedule as it is."""
     stop_after_minutes: float | None = per_launch(None)
     """Save a checkpoint and stop after this many minutes."""
+    worker_timeout_minutes: float | None = per_launch(None)
+    """End the run when a worker has been frozen, or stuck in one micro-batch, for this many minutes. Preparing data,
+    saving, rollouts and callbacks may take any time. Default: 10."""
 
     def __post_init__(self) -> None:
+        refuse_url_as_out(self.out)
         require(not (self.init and self.resume_from), "Give init or resume_from, not both.")
         _require_counts("", self, 1, "threads", "workers", "stop_at")
-        limit = self.stop_after_minutes
-        require(limit is None or limit > 0, "stop_after_minutes must be above 0.")
+        for name in ("stop_after_minutes", "worker_timeout_minutes"):
+            limit = getattr(self, name)
+            require(limit is None or limit > 0, f"{name} must be above 0.")
 
     @classmethod
     def from_toml(cls, path: StrPath) -> "TrainConfig":

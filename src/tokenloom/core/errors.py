@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -25,6 +25,14 @@ class MissingExtra(InputError):
 
 class WorkerLost(TokenloomError):
     """Another worker of the run has ended. The cause lies with that one."""
+
+
+class WorkerStalled(TokenloomError):
+    """The workers have waited too long for `ranks`, which are empty if they are not known."""
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = ranks
 
 
 def require(condition: object, message: str) -> None:

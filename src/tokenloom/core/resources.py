@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tokenloom.core.arithmetic import ceil_div
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`.
+_NO_MEMORY = re.compile("out of memory|not enough memory|can(no|')t allocate memory|bad_alloc", re.IGNORECASE)
 
 
 def count_cores() -> int:
@@ -21,6 +23,11 @@ def count_cores() -> int:
 def total_memory() -> float:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
     return min([total, *_cgroup("memory.max")])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator, gloo and NCCL raise a RuntimeError for it, which only its words tell from others."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 
 
 @contextlib.contextmanager

@@ -2,8 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tokenloom.core.errors import WorkerLost
+from tokenloom.core.resources import is_out_of_memory
+from tokenloom.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -21,6 +24,7 @@ class Collectives:
 
     rank: int = 0
     world_size: int = 1
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
     def merge_disjoint(self, slots: Tensor) -> list[Any]:
         """All-reduce a tensor in which each entry is non-zero on at most one rank, and copy it to the host.
@@ -28,8 +32,7 @@ class Collectives:
         Adding zeros is exact, so every worker gets the same bits whatever the order of the sum.
         """
         if self.world_size > 1:
-            with reporting_lost_workers():
-                dist.all_reduce(slots)
+            self._run(partial(dist.all_reduce, slots), slots.device)
         return slots.tolist()
 
     def any(self, *flags: bool) -> list[bool]:
@@ -53,30 +56,45 @@ class Collectives:
         """A small Python value from each worker, by rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            with reporting_lost_workers():
-                dist.all_gather_object(values, value)
+            self._run(partial(dist.all_gather_object, values, value))
         return values
 
     def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Gather the CPU tensors of all workers on rank 0. The other ranks get their own back."""
         layouts = self.all_gather([(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()])
-        with reporting_lost_workers():
-            if self.rank:
-                for tensor in tensors.values():
-                    dist.send(tensor, 0)
-                return tensors
-            tensors = dict(tensors)
-            for rank, layout in enumerate(layouts[1:], start=1):
-                for name, shape, dtype in layout:
-                    tensors[name] = torch.empty(shape, dtype=dtype)
-                    dist.recv(tensors[name], rank)  # It is sent right after the all-gather, so the wait is short.
+        if self.rank:
+            for tensor in tensors.values():
+                self._run(partial(dist.send, tensor, 0))
+            return tensors
+        tensors = dict(tensors)
+        for rank, layout in enumerate(layouts[1:], start=1):
+            for name, shape, dtype in layout:
+                tensors[name] = torch.empty(shape, dtype=dtype)
+                self._run(partial(dist.recv, tensors[name], rank))
         return tensors
 
     def _for_each_owner(self, collective: Any, shards: Sequence[Tensor]) -> None:
+        def for_each() -> None:
+            for work in [collective(s, owner, async_op=True) for owner, s in enumerate(shards) if s.numel()]:
+                work.wait()
+
         if self.world_size > 1:
+            self._run(for_each, shards[0].device)
+
+    def _run(self, collective: Callable[[], object], device: torch.device | None = None) -> None:
+        """Run a collective on tensors of `device` to its end, under the watchdog."""
+        stream = torch.cuda.current_stream(device) if device and device.type == "cuda" else None
+
+        def run() -> None:
             with reporting_lost_workers():
-                for work in [collective(s, owner, async_op=True) for owner, s in enumerate(shards) if s.numel()]:
-                    work.wait()
+                if stream:  # The watchdog's thread has a current device and stream of its own.
+                    torch.cuda.set_device(stream.device)
+                    torch.cuda.set_stream(stream)
+                collective()
+                if stream:  # NCCL only queues the work. The host would otherwise block later, where nothing watches.
+                    stream.synchronize()
+
+        self.watchdog.wait(run)
 
 
 @contextlib.contextmanager
@@ -84,5 +102,7 @@ def reporting_lost_workers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]  # Without gloo's source line and advice.
         raise WorkerLost(f"Lost contact with another worker: {cause}. Run the same command to resume.") from error

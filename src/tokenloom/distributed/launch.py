@@ -22,16 +22,24 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 
-from tokenloom.core.errors import InputError, TokenloomError, WorkerLost
-from tokenloom.distributed.signals import end_with_parent, stop_requests
+from tokenloom.core.errors import InputError, TokenloomError, WorkerLost, WorkerStalled
+from tokenloom.core.log import reporting
+from tokenloom.distributed.signals import (
+    blocking_stop_signals,
+    describe_death,
+    end_with_parent,
+    handling,
+    stop_requests,
+    unblock_stop_signals,
+)
 
 if TYPE_CHECKING:
     import torch
 
     from tokenloom.distributed.collectives import Collectives
 
-_GRACE_SECONDS = 15  # Rank 0 gets this long to notice the death of a worker by itself.
-_USER_ERROR, _LOST_CONTACT = 2, 3  # These are exit statuses.
+_POLL_SECONDS = 0.01
+_LOST_CONTACT = 3  # This is an exit status.
 
 
 @dataclass(frozen=True)
@@ -43,31 +51,31 @@ class LocalRank:
     world_size: int
     processes: tuple[subprocess.Popen[bytes], ...] = ()  # Rank 0 holds those of the other ranks.
 
-    def join(self, device: torch.device) -> contextlib.AbstractContextManager[Collectives]:
+    def join(self, device: torch.device, minutes: float | None) -> contextlib.AbstractContextManager[Collectives]:
         """Join the process group. That blocks while any rank is missing, so rank 0 first sees that none is."""
         from tokenloom.distributed.process_group import local_group
+        from tokenloom.distributed.watchdog import Stall, Watchdog, minutes_to_start
 
         (self.folder / f"ready-{self.rank}").touch()
-        while self.rank == 0 and len(list(self.folder.glob("ready-*"))) < self.world_size:
-            if failure := self.failure():
-                raise failure
-            time.sleep(0.01)
-        return local_group(self.folder / "rendezvous", self.rank, self.world_size, device)
+        stall = Stall(minutes_to_start(minutes))
+        while self.rank == 0 and (late := self._not_ready()):
+            self.raise_failure()
+            time.sleep(_POLL_SECONDS)
+            stall.tick(_POLL_SECONDS, late)
+        watchdog = Watchdog(minutes, check=self.raise_failure)  # NCCL does not notice that a rank has died.
+        return local_group(self.folder / "rendezvous", self.rank, self.world_size, device, watchdog)
 
-    def failure(self) -> TokenloomError | None:
-        """Why a subprocess ended, unless it only lost contact with another."""
+    def _not_ready(self) -> list[int]:
+        return [rank for rank in range(self.world_size) if not (self.folder / f"ready-{rank}").exists()]
+
+    def raise_failure(self) -> None:
+        """Raise the reason why a subprocess failed, if one has, unless it only lost contact with another."""
         for rank, process in enumerate(self.processes, start=1):
             report, status = self.folder / f"error-{rank}", process.poll()
-            if status == _USER_ERROR:
-                return InputError(report.read_text(encoding="utf-8"))
-            if status is not None and report.exists():
-                return TokenloomError(f"Worker {rank} failed:\n{report.read_text(encoding='utf-8')}")
+            if report.exists():
+                raise pickle.loads(report.read_bytes()) from None
             if status not in (None, 0, _LOST_CONTACT):
-                cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-                return TokenloomError(
-                    f"Worker {rank} {cause}. If memory ran out, lower --workers. Run again to resume."
-                )
-        return None
+                raise TokenloomError(describe_death(f"Worker {rank}", status, "--workers")) from None
 
 
 @contextlib.contextmanager
@@ -82,46 +90,52 @@ def launch(main: Callable[[LocalRank, threading.Event], object], world_size: int
         raise InputError(f"Your objects cannot be sent to other workers ({error}). Use workers = 1.") from error
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder, contextlib.ExitStack() as stack:
         Path(folder, "job").write_bytes(job)
-        processes, done = [], threading.Event()
+        processes = []
         for rank in range(1, world_size):
             command = [sys.executable, "-P", "-m", __name__, folder, str(rank), str(world_size), str(os.getpid())]
-            processes.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL)))
-            stack.callback(processes[-1].kill)
-        stack.callback(done.set)
+            with blocking_stop_signals():
+                processes.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL)))
+                stack.callback(processes[-1].kill)
         leader = LocalRank(Path(folder), 0, world_size, tuple(processes))
-        threading.Thread(target=_watch, args=(leader, done), daemon=True).start()
+        stack.enter_context(handling([signal.SIGURG], lambda *_: leader.raise_failure()))
         try:
             yield leader
-        except WorkerLost as lost:
+        except WorkerLost:
             deadline = time.monotonic() + 5  # A worker closes its connections a moment before it ends.
-            while not (failure := leader.failure()) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            raise failure or lost from None
-
-
-def _watch(leader: LocalRank, done: threading.Event) -> None:
-    while not done.wait(0.5):
-        if leader.failure() and not done.wait(_GRACE_SECONDS):
-            from tokenloom.distributed.process_group import abort_collectives
-
-            abort_collectives()
-            return
+            while time.monotonic() < deadline:
+                leader.raise_failure()
+                time.sleep(_POLL_SECONDS)
+            raise
 
 
 def _run_subprocess(folder: Path, rank: int, world_size: int, parent: int) -> int:
     """Returns the exit status."""
     end_with_parent(parent)
-    with stop_requests(quiet=True) as stop:
+    with stop_requests(quiet=True) as stop, reporting():
         try:
+            unblock_stop_signals()
             sys.path[:], main = pickle.loads((folder / "job").read_bytes())
             pickle.loads(main)(LocalRank(folder, rank, world_size), stop)
         except (WorkerLost, KeyboardInterrupt):
             return _LOST_CONTACT
         except Exception as error:
-            report = str(error) if isinstance(error, TokenloomError) else traceback.format_exc()
-            (folder / f"error-{rank}").write_text(report, encoding="utf-8")
-            return _USER_ERROR if isinstance(error, InputError) else 1
+            _report(error, folder, rank)
+            if isinstance(error, WorkerStalled) and 0 in error.ranks:
+                os.kill(parent, signal.SIGURG)  # Rank 0 is stuck where it reads no report. Unhandled, this is ignored.
+            return 1
     return 0
+
+
+def _report(error: Exception, folder: Path, rank: int) -> None:
+    """Leave the error for rank 0 to raise. Only one whose cause is not known comes with its traceback."""
+    if isinstance(error, InputError):
+        error = InputError(str(error))  # A subclass may not survive pickling.
+    elif not isinstance(error, WorkerStalled):
+        cause = f" {error}" if isinstance(error, TokenloomError) else f"\n{traceback.format_exc()}"
+        error = TokenloomError(f"Worker {rank} failed:{cause}")
+    partial = folder / f"partial-{rank}"
+    partial.write_bytes(pickle.dumps(error))
+    partial.replace(folder / f"error-{rank}")
 
 
 if __name__ == "__main__":

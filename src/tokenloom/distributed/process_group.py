@@ -7,42 +7,52 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from tokenloom.distributed.collectives import Collectives, reporting_lost_workers
+from tokenloom.distributed.watchdog import Watchdog, abort_collectives, minutes_to_start
 
-# Others wait this long while worker 0 prepares the data. A worker that dies is noticed at once.
-_TIMEOUT = datetime.timedelta(days=1)
+# The watchdog ends a wait. The backend's own limit must outlast the preparing of data, and a suspended job.
+_TIMEOUT = datetime.timedelta(days=14)
 _JOIN_TIMEOUT = datetime.timedelta(minutes=1)
 
 
 @contextlib.contextmanager
-def local_group(rendezvous: Path, rank: int, world_size: int, device: torch.device) -> Iterator[Collectives]:
+def local_group(
+    rendezvous: Path, rank: int, world_size: int, device: torch.device, watchdog: Watchdog
+) -> Iterator[Collectives]:
     """Workers on one machine. They meet in a file, and listen on the loopback interface alone."""
     loopback = "lo" if sys.platform == "linux" else "lo0"
     # Rank 0 joins last, so it need not wait long. It would otherwise hang if a worker died just now.
     timeout = _TIMEOUT if rank else _JOIN_TIMEOUT
-    with (
-        _environment(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback),
-        _joined(dist.FileStore(str(rendezvous), world_size), rank, world_size, device, timeout) as collectives,
-    ):
-        yield collectives
+    with _environment(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
+        _join(dist.FileStore(str(rendezvous), world_size), rank, world_size, device, timeout)
+        with _destroying(), _watched(watchdog) as collectives:
+            yield collectives
 
 
 @contextlib.contextmanager
-def torchrun_group(device: torch.device) -> Iterator[Collectives]:
+def torchrun_group(device: torch.device, minutes: float | None) -> Iterator[Collectives]:
     """Workers that torchrun started, or the group that the caller has already made."""
-    if dist.is_initialized():
-        yield Collectives(dist.get_rank(), dist.get_world_size())
-        return
+    with contextlib.ExitStack() as stack:
+        if dist.is_initialized():
+            with reporting_lost_workers():  # Until all have come, the caller's own timeout applies.
+                dist.all_reduce(torch.zeros(1))
+        else:
+            Watchdog(minutes_to_start(minutes)).wait(partial(_join_torchrun, device))
+            stack.enter_context(_destroying())
+        yield stack.enter_context(_watched(Watchdog(minutes)))
+
+
+def _join_torchrun(device: torch.device) -> None:
     with reporting_lost_workers():
         store, rank, world_size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(_name_this_attempt(store, rank, world_size), store)
-    with _joined(store, rank, world_size, device, _TIMEOUT) as collectives:
-        yield collectives
+    _join(store, rank, world_size, device, _TIMEOUT)
 
 
 def _name_this_attempt(store: dist.Store, rank: int, world_size: int) -> str:
@@ -64,26 +74,31 @@ def _name_this_attempt(store: dist.Store, rank: int, world_size: int) -> str:
     return name
 
 
-@contextlib.contextmanager
-def _joined(
-    store: dist.Store, rank: int, world_size: int, device: torch.device, timeout: datetime.timedelta
-) -> Iterator[Collectives]:
+def _join(store: dist.Store, rank: int, world_size: int, device: torch.device, timeout: datetime.timedelta) -> None:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     hook = sys.excepthook  # PyTorch wraps it, and would leave it wrapped.
     with reporting_lost_workers():
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    sys.excepthook = hook
+    dist.group.WORLD.set_timeout(_TIMEOUT)  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def _destroying() -> Iterator[None]:
     try:
-        dist.group.WORLD.set_timeout(_TIMEOUT)  # type: ignore[union-attr]
-        yield Collectives(rank, world_size)
+        yield
+    except BaseException:
+        abort_collectives()  # NCCL's orderly shutdown would wait for a rank that is dead or frozen.
+        raise
     finally:
-        sys.excepthook = hook
         dist.destroy_process_group()
 
 
-def abort_collectives() -> None:
-    """Make this rank's pending collectives fail, from another thread. NCCL would wait for a dead rank forever."""
-    if dist.group.WORLD is not None:
-        dist.group.WORLD.abort()
+@contextlib.contextmanager
+def _watched(watchdog: Watchdog) -> Iterator[Collectives]:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    with watchdog.beating(dist.group.WORLD.get_group_store(), rank, world_size):  # type: ignore[union-attr]
+        yield Collectives(rank, world_size, watchdog)
 
 
 @contextlib.contextmanager

@@ -100,19 +100,23 @@ def _work_locally(
     from tokenloom.trainer.worker import work, worker_device
 
     device = worker_device(run.config.device, place.rank if place else 0)
-    with place.join(device) if place else contextlib.nullcontext(Collectives()) as collectives:
+    with (
+        place.join(device, run.config.worker_timeout_minutes)
+        if place
+        else contextlib.nullcontext(Collectives()) as collectives
+    ):
         return work(run, overrides, collectives, device, stop, **own)
 
 
 def _join_torchrun(config: TrainConfig, folder: RunFolder, overrides: Overrides, **own: Any) -> TrainContext:
     """Every process runs the same command. Rank 0 prepares the run, and sends the others its result."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if torchrun := "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent(os.getppid())
     from tokenloom.distributed.process_group import torchrun_group
     from tokenloom.trainer.worker import work, worker_device
 
     device = worker_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
-    with torchrun_group(device) as collectives, contextlib.ExitStack() as stack:
+    with torchrun_group(device, config.worker_timeout_minutes) as collectives, contextlib.ExitStack() as stack:
         configs = collectives.all_gather(config)
         for rank, other in enumerate(configs):
             differences = "; ".join(map(str, changes(configs[0], other)))
@@ -130,5 +134,5 @@ def _join_torchrun(config: TrainConfig, folder: RunFolder, overrides: Overrides,
         assert run
         shared = all(collectives.all_gather(run.folder.path.exists()))
         require(shared, f"Not every machine sees {run.folder.path}. --out must be on a shared file system.")
-        stop = stack.enter_context(stop_requests(quiet=collectives.rank > 0))
+        stop = stack.enter_context(stop_requests(quiet=collectives.rank > 0, torchrun=torchrun))
         return work(run, overrides, collectives, device, stop, **own)

@@ -29,10 +29,13 @@ def run_loop(
     with contextlib.ExitStack() as stack:
         log_metrics = _start_logging(state, trackers, stack) if context.rank == 0 else None
         checkpointer = stack.enter_context(Checkpointer(state))
-        loader = context.batches.load(range(context.step, resolved.last_step), resolved.loader, context.device)
         state.task.check_validation(state.replica)
+        steps = range(context.step, resolved.last_step)
+        loader = stack.enter_context(context.batches.load(steps, resolved.loader, context.device))
         added_metrics, clock = CallbackMetrics(), time.perf_counter()
-        for batches in stack.enter_context(contextlib.closing(loader)):
+        for _ in steps:
+            with state.replica.collectives.watchdog.bounded():
+                batches = next(loader)
             before = progress.tokens
             context.metrics = train_step(state, batches)
             context.metrics["tokens_per_second"] = round((progress.tokens - before) / (time.perf_counter() - clock))
@@ -64,7 +67,8 @@ def train_step(state: WorkerState, batches: RankBatches) -> dict[str, Any]:
     """One optimizer step, with gradient accumulation over the micro-batches of all workers. Returns its metrics."""
     state.gradients.begin(batches.total)
     for number, batch in batches.batches.items():
-        forward_backward(state, number, batch)
+        with state.micro_batch():
+            forward_backward(state, number, batch)
     return optimizer_step(state)
 
 

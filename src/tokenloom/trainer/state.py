@@ -1,5 +1,6 @@
 """The state of a run on one worker: `WorkerState` is all of it, and `TrainContext` is the part that callbacks see."""
 
+import contextlib
 import logging
 import platform
 from collections.abc import Callable
@@ -157,7 +158,9 @@ class WorkerState:
             tokenizer=run.tokenizer,
             optimizer=optimizer,
             schedule=Schedule(config.schedule, resolved.steps),
-            batches=BatchLoader(training.datasets.train, self.batcher, config.model.vocab_size, collectives),
+            batches=BatchLoader(
+                training.datasets.train, self.batcher, config.model.vocab_size, collectives.rank, collectives.world_size
+            ),
             device=device,
             rank=collectives.rank,
             world_size=collectives.world_size,
@@ -167,6 +170,10 @@ class WorkerState:
             _progress=self.progress,
             _stop=stop,
         )
+
+    def micro_batch(self) -> contextlib.AbstractContextManager[None]:
+        """The scope of one micro-batch, which must end within the workers' timeout unless it may have to compile."""
+        return contextlib.nullcontext() if self.resolved.compile else self.replica.collectives.watchdog.bounded()
 
 
 def _load_start(model: nn.Module, run: PreparedRun, seed: int) -> None:

@@ -76,8 +76,9 @@ def _score(state: WorkerState, objective: Objective, micro_batches: list[Indices
     with evaluating(context.model), state.replica.autocast():
         for number in range(context.rank, len(micro_batches), context.world_size):
             seed_all(derive_seed("validation", number), context.device)
-            batch = collate(examples, micro_batches[number].tolist(), context.batches.vocab_size).to(context.device)
-            tallies[number, 0], tallies[number, 1], terms[number] = run_objective(objective, context.model, batch)
+            with state.micro_batch():
+                batch = collate(examples, micro_batches[number].tolist(), context.batches.vocab_size).to(context.device)
+                tallies[number, 0], tallies[number, 1], terms[number] = run_objective(objective, context.model, batch)
     losses, counts = zip(*collectives.merge_disjoint(tallies), strict=True)
     if not all(map(math.isfinite, losses)) or not any(counts):
         return None

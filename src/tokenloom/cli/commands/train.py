@@ -1,5 +1,6 @@
 """tokenloom train [CONFIG.toml] --data.path PATH --out DIR"""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,7 +9,9 @@ import tyro
 from tokenloom.cli.settings import settings_as_flags
 from tokenloom.cli.train_config import given_settings, read_config
 from tokenloom.cli.train_flags import preprocess_settings
-from tokenloom.config.train import TrainConfig
+from tokenloom.config.train import TrainConfig, refuse_url_as_out
+from tokenloom.core.errors import require
+from tokenloom.core.printable import printable
 
 _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help_behavior_hint="")
 
@@ -48,19 +51,23 @@ class Arguments(settings_as_flags(TrainConfig)):  # type: ignore[misc]
     """A TOML file of settings, which the flags override."""
     dry_run: bool = False
     """Show the resolved settings and the estimated memory and time, without training or writing anything."""
+    unfinished_exit_code: int = 0
+    """The exit status when the run saves and stops before it is finished, as on a signal or a time limit."""
 
 
 preprocess = preprocess_settings
 
 
-def run(arguments: Arguments) -> None:
+def run(arguments: Arguments) -> int:
+    require(0 <= arguments.unfinished_exit_code <= 255, "--unfinished-exit-code must be from 0 to 255.")
     changes = given_settings(arguments)
+    refuse_url_as_out(changes.get("out"))  # The run's stored settings are looked for in it next.
     config = read_config(arguments.file, changes)
     if arguments.dry_run:
         from tokenloom.trainer.dry_run import dry_run
 
         print(dry_run(config))
-        return
+        return 0
     from tokenloom.trainer.api import train
 
     context = train(config)
@@ -69,4 +76,6 @@ def run(arguments: Arguments) -> None:
         early = " early" if context.finished and context.step < (context.config.train.steps or 0) else ""
         loss = context.metrics.get("val_loss")
         score = "" if loss is None else f", validation loss {loss:.4f}"
-        print(f"{outcome}{early} at step {context.step:,}{score}: {context.config.out}")
+        with contextlib.suppress(BrokenPipeError):  # A closed pipe must not cost the exit status.
+            print(printable(f"{outcome}{early} at step {context.step:,}{score}: {context.config.out}"))
+    return 0 if context.finished else arguments.unfinished_exit_code

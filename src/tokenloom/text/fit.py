@@ -1,6 +1,7 @@
 """Fitting a tokenizer to training text."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -18,6 +19,14 @@ _FIT_BYTES = 32_000_000  # A BPE is fitted on an even sample of this size, which
 # (bytes of text, vocabulary) pairs. A small corpus cannot teach a model many tokens.
 _VOCAB_SIZES = ((2e5, 512), (4e6, 1024), (3e7, 4096), (3e8, 8192), (3e9, 16384), (float("inf"), 32768))
 
+# The time to fit a BPE grows with the total length of the distinct words, and with the square of each one's. Text
+# without spaces, such as DNA or base64, is all distinct words, or a few huge ones. These patterns find both.
+_RUN = re.compile(r"[\w+/=]{48,}|[^\w\s]{256,}")
+_BLANKS = re.compile(r"\s{256,}")
+_HUGE_WORD = re.compile(r"[^\W\d]{256,}|\d{256,}|\W{256,}")
+_PIECE_CHARACTERS = 48
+_FIT_RUN_BYTES = 3_000_000
+
 
 def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int) -> JsonTokenizer:
     if config.kind == "byte":
@@ -27,7 +36,7 @@ def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int
     sample = list(_sample(texts, _FIT_BYTES / max(1, text_bytes)))
     vocab_size = config.vocab_size or default_vocab_size(text_bytes, sample)
     log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")
-    return fit_bpe(sample, vocab_size)
+    return fit_bpe(_with_runs_cut(sample), vocab_size)
 
 
 def default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
@@ -75,6 +84,25 @@ def _sample(texts: Iterable[str], share: float) -> Iterator[str]:
             kept += len(text)
             yield text
         seen += len(text)
+
+
+def _with_runs_cut(texts: list[str]) -> list[str]:
+    """The texts, with an even sample of short pieces in place of their runs without spaces, if those would be slow.
+
+    Ordinary text stays as it is, even with a long link or an embedded image here and there.
+    """
+    # Splitting first is several times as fast as the pattern alone.
+    candidates = (word for text in texts for word in text.split() if len(word) >= _PIECE_CHARACTERS)
+    runs = [run for word in candidates for run in _RUN.findall(word)]
+    runs += [run for text in texts for run in _BLANKS.findall(text)]
+    size, characters = sum(len(run.encode()) for run in runs), sum(map(len, texts))
+    are_many = size > 250_000 and sum(map(len, runs)) > characters / 4
+    squares = (len(word.encode()) ** 2 for run in runs for word in _HUGE_WORD.findall(run))
+    if not are_many and sum(squares) < 2e9 + 400 * characters:  # They add a second, or double the time at most.
+        return texts
+    pieces = (run[n : n + _PIECE_CHARACTERS] for run in runs for n in range(0, len(run), _PIECE_CHARACTERS))
+    rest = (part for text in texts for between in _RUN.split(text) for part in _BLANKS.split(between))
+    return [*rest, *_sample(pieces, _FIT_RUN_BYTES / size)]
 
 
 def _alphabet(texts: Iterable[str]) -> list[str]:

@@ -182,3 +182,22 @@ def test_a_time_limit_stops_like_stop_at(tmp_path, corpus, finished_run, caplog)
     assert "To go on, run: tokenloom train --out" in caplog.text
     train(tiny(tmp_path / "run", corpus))
     assert outcome(tmp_path / "run") == outcome(finished_run)
+
+
+@pytest.mark.parametrize("schedule", [{"schedule.kind": "constant_with_warmup"}, {"schedule.decay_steps": 0}])
+@pytest.mark.parametrize("last_loss", [0.0, 9.0])
+def test_early_stopping_forgets_the_validation_that_ended_a_shorter_run(tmp_path, schedule, last_loss):
+    def run(name, steps):
+        def objective(model, batch):
+            """Validation is best at step 8, but for step 6, where only the shorter run validates."""
+            if model.training:
+                return next_token(model, batch)
+            return torch.tensor({4: 2.0, 6: last_loss, 8: 1.0 if last_loss == 0 else 3.0}.get(step[0] + 1, 3.0)), 1
+
+        step = [0]
+        changes = schedule | {"model.vocab_size": 12, "train.steps": steps, "validation.patience": 2}
+        own = {"examples": TEN, "validation_examples": TEN[:1], "objective": objective}
+        return train(tiny(tmp_path / name, changes=changes), **own, callbacks=[lambda c: step.insert(0, c.step)]).step
+
+    assert run("run", 6) == 6
+    assert run("run", 40) == run("planned", 40) == (16 if last_loss == 0 else 12)

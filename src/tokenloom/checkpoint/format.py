@@ -6,6 +6,7 @@ step-00000040/
     state/            optimizer.safetensors, optimizer.json: what only resuming needs; also a task's own state
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,4 +70,6 @@ def scan(folder: Path) -> tuple[list[Checkpoint], dict[Path, DamagedError]]:
                 checkpoints.append(checkpoint)
             except DamagedError as error:
                 broken[path] = error
+        if not os.path.lexists(path):  # A running trainer has pruned it, and so has saved one that is not listed here.
+            return scan(folder)
     return sorted(checkpoints, key=lambda checkpoint: checkpoint.step), broken

@@ -1,9 +1,10 @@
 """Finding the weights that MODEL names: a run, a checkpoint, a `model/` folder, a file or a Hugging Face model."""
 
+import logging
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,16 +15,17 @@ from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.format import MANIFEST, MODEL_RECORD, WEIGHTS, Checkpoint
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
 from tokenloom.checkpoint.pretrained import Pretrained
+from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
 from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.core.settings import from_dict
-from tokenloom.core.toml import parse_toml
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import get_family, resolve_model
 from tokenloom.storage.integrity import confine, verify_checksums
-from tokenloom.storage.records import read_record
-from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RUN_RECORD, RUN_VERSION, is_run
+from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RunFolder, is_run
+
+log = logging.getLogger(__name__)
 
 Origin = ModelFolder | Pretrained
 """The folder of the weights that a run is initialized or resumed from."""
@@ -39,6 +41,8 @@ class Located:
     folder: Origin | None = None
     checkpoint: Checkpoint | None = None
     settings: Path | None = None  # The config.toml of the run whose rule picked weights alone.
+    run: RunFolder | None = None  # The run that was named, if one of its own checkpoints was picked.
+    rule: str | None = None  # The rule that picked it.
 
     @property
     def fingerprint(self) -> str:
@@ -130,14 +134,16 @@ def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
         path.exists(), f"{path} does not exist. Give a run, a checkpoint, its model/ folder, or a Hugging Face name."
     )
     if is_run(path) or (path / CHECKPOINTS).is_dir():
-        settings = _run_settings(path)
+        settings = _checkpoint_settings(RunFolder(path))
         rule = rule or getattr(settings, purpose)
         if Rule.parse(rule).kind == "path":
             named = find_path(rule, search_folders(path, settings))
             require(named.resolve() != path.resolve(), f"The rule {rule!r} names the run {path} itself.")
             found = locate(named)
+            if found.checkpoint and found.checkpoint.path.parent.resolve() == (path / CHECKPOINTS).resolve():
+                return replace(found, run=RunFolder(path), rule=rule)
             return found if found.folder else Located(found.weights, settings=path / CONFIG)
-        return _in_checkpoint(find_checkpoint(path / CHECKPOINTS, rule))
+        return replace(_in_checkpoint(find_checkpoint(path / CHECKPOINTS, rule)), run=RunFolder(path), rule=rule)
     if any(path.glob("step-*")):
         return _in_checkpoint(find_checkpoint(path, rule or "latest"))
     require(rule is None, f"The rule {rule!r} picks among a run's checkpoints, and {path} is not a run folder.")
@@ -164,11 +170,12 @@ def _in_checkpoint(checkpoint: Checkpoint) -> Located:
     return Located(checkpoint.path / "model" / WEIGHTS, ModelFolder.open(checkpoint.path / "model"), checkpoint)
 
 
-def _run_settings(run: Path) -> CheckpointConfig:
-    if not (run / RUN_RECORD).is_file():
+def _checkpoint_settings(run: RunFolder) -> CheckpointConfig:
+    if not (run.record.is_file() or is_run(run.path)):
         return CheckpointConfig()
-    read_record(run / RUN_RECORD, "run", RUN_VERSION)
-    confine(run, [run / CONFIG])
-    section = parse_toml(run / CONFIG).get("checkpoint", {}) if (run / CONFIG).is_file() else {}
-    require(isinstance(section, dict), f"{run / CONFIG} is damaged: checkpoint must be a section.")
+    if damage := run.record_damage():
+        log.warning("%s The checkpoints show that this is a run, and are used all the same.", damage)
+    confine(run.path, [run.config])
+    section = run_settings(run).get("checkpoint", {})
+    require(isinstance(section, dict), f"{run.config} is damaged: checkpoint must be a section.")
     return from_dict(CheckpointConfig, section, "checkpoint.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenloom.checkpoint.format import scan
 from tokenloom.checkpoint.rules import Rule, StrPath
 from tokenloom.core.errors import DamagedError, require_integer
-from tokenloom.storage.atomic import discard, unused_name
+from tokenloom.storage.atomic import discard, rename_aside
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,8 @@ def prune_checkpoints(
 ) -> list[Path]:
     """Delete all but the last `keep`, each multiple of `keep_every`, and what each rule picks.
 
-    A folder that is not a checkpoint is neither counted nor deleted. Returns what was deleted.
+    A folder that is not a checkpoint is neither counted nor deleted, nor is what a link leads to. Returns what was
+    deleted.
     """
     require_integer("keep", keep)
     checkpoints, _ = scan(Path(folder))
@@ -32,5 +33,5 @@ def prune_checkpoints(
 
 def set_aside(path: Path, error: DamagedError) -> None:
     """Rename a damaged checkpoint out of the way. It is never deleted."""
-    aside = path.rename(unused_name(path.with_name(f"damaged-{path.name}")))
+    aside = rename_aside(path, "damaged")
     log.warning("%s It is set aside as %s, and not used.", error, aside.name)

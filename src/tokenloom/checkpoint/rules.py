@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.checkpoint.format import MANIFEST, Checkpoint, scan
+from tokenloom.checkpoint.retry import note_choice
 from tokenloom.core.errors import DamagedError, InputError, require
+from tokenloom.storage.run_folder import require_target
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ def find_checkpoint(folder: StrPath, rule: str = "latest", search: Sequence[StrP
         damaged[path] = error
 
     if found := first_intact(folder, parsed, pass_over):
+        note_choice(found.path)
         return found
     present = [_describe(c) for c in scan(folder)[0] if c.path not in damaged] + list(map(str, damaged.values()))
     raise InputError(f"No checkpoint in {folder} matches {rule!r}. {_listing(present)}")
@@ -71,6 +74,7 @@ def find_checkpoint(folder: StrPath, rule: str = "latest", search: Sequence[StrP
 
 def first_intact(folder: Path, rule: Rule, on_damage: Callable[[Path, DamagedError], None]) -> Checkpoint | None:
     """The rule's first choice whose files match their checksums. Each damaged one on the way goes to `on_damage`."""
+    require_target(folder)
     checkpoints, broken = scan(folder)
     for path, error in broken.items():
         on_damage(path, error)
@@ -78,7 +82,11 @@ def first_intact(folder: Path, rule: Rule, on_damage: Callable[[Path, DamagedErr
         try:
             checkpoint.verify()
             return checkpoint
-        except DamagedError as error:
+        except (DamagedError, FileNotFoundError) as error:
+            if not checkpoint.path.exists():  # A running trainer has pruned it, and so has saved a newer one.
+                return first_intact(folder, rule, on_damage)
+            if isinstance(error, FileNotFoundError):
+                raise
             on_damage(checkpoint.path, error)
     return None
 

@@ -19,6 +19,14 @@ class Progress:
     stale: int = 0
     """The consecutive validations without enough improvement, which early stopping compares with its patience."""
 
+    def add_validation(self, step: int, loss: float | None, min_delta: float) -> None:
+        """Count a validation. A `loss` of None is one that was not finite."""
+        best = self.best_loss
+        improved = loss is not None and (best is None or loss < best - min_delta)
+        self.stale = 0 if improved else self.stale + 1
+        if loss is not None and (best is None or loss < best):
+            self.best_loss, self.best_step = loss, step
+
 
 @dataclass(frozen=True)
 class DataIdentity:

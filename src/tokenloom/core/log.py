@@ -5,6 +5,10 @@ import logging
 import sys
 from collections.abc import Iterator
 
+from tokenloom.core.printable import printable
+
+_SAID_ONCE = ("tokenloom.sources", "tokenloom.checkpoint.recovery", "tokenloom.checkpoint.locate")
+
 
 class _StandardError(logging.Handler):
     def __init__(self) -> None:
@@ -12,14 +16,14 @@ class _StandardError(logging.Handler):
         self._printed: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("tokenloom.sources"):  # A file may be read twice, but its warnings print once.
+        if record.name.startswith(_SAID_ONCE):  # A file may be read twice, but its warnings print once.
             if record.getMessage() in self._printed:
                 return
             self._printed.add(record.getMessage())
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because a progress bar replaces it to stay below the text.
         with contextlib.suppress(OSError):  # A closed terminal or pipe must not end a run.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Delete a folder so that a kill cannot leave half of it under its own name."""
+    """Delete a folder so that a kill cannot leave half of it under its own name. Of a link, only the link goes."""
     renamed = _partial(folder.with_name(f"{folder.name}.old"))
     _delete(renamed)
     _delete(folder.rename(renamed))
@@ -62,10 +62,15 @@ def sweep(folder: Path) -> None:
 def unused_name(path: Path) -> Path:
     """`path`, or the first of path-2, path-3, ... that does not exist."""
     candidate, number = path, 1
-    while candidate.exists():
+    while os.path.lexists(candidate):
         number += 1
-        candidate = path.with_name(f"{path.name}-{number}")
+        candidate = path.with_stem(f"{path.stem}-{number}")
     return candidate
+
+
+def rename_aside(path: Path, prefix: str) -> Path:
+    """Keep a file or folder under the name PREFIX-NAME, and return its new path."""
+    return path.rename(unused_name(path.with_name(f"{prefix}-{path.name}")))
 
 
 def _partial(path: Path) -> Path:
@@ -73,7 +78,7 @@ def _partial(path: Path) -> Path:
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

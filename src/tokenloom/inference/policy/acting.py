@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.checkpoint.locate import Origin
+from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.settings import from_dict, to_dict
-from tokenloom.core.toml import parse_toml
 from tokenloom.data.store import Store
 from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, source_robots
 from tokenloom.robot.processor import Processor
@@ -19,9 +19,8 @@ from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, run_around
 def current_processor(model: Origin) -> Processor:
     """A stored policy's processor, with the present settings of the run that it lies in, if it lies in one."""
     processor, run = Processor.read(model.path, model.assets["policy"]), run_around(model.path)
-    if run is None or not run.config.is_file():
+    if run is None or not (config := run_settings(run)):
         return processor
-    config = parse_toml(run.config)
     sources = [source.get("robot") for source in config.get("data", {}).get("mix") or [{}]]
     own = [None if each is None else from_dict(RobotConfig, each, "robot.") for each in sources]
     robots = source_robots(own, from_dict(RobotConfig, config.get("robot", {}), "robot."))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.checkpoint.locate import locate
+from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import InputError, require
 from tokenloom.inference.text.model import TextModel
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from tokenloom.inference.policy.policy import Policy
 
 
+@retry_if_pruned
 def load(
     path: StrPath,
     *,

@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from tokenloom.checkpoint.format import Checkpoint
+from tokenloom.checkpoint.format import Checkpoint, folder_name, scan
 from tokenloom.checkpoint.locate import locate, search_folders
+from tokenloom.checkpoint.recovery import EDIT_ADVICE, run_settings, set_aside_damaged_settings, warn_of_gaps
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import Rule, find_checkpoint, first_intact
-from tokenloom.checkpoint.trainer_state import trainer_state
+from tokenloom.checkpoint.trainer_state import Progress, trainer_state
+from tokenloom.config.other_trainers import refuse_foreign_names
 from tokenloom.config.stored import as_stored, breaking_changes, inherit, stored_config, without_older_packing
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.resume_rules import OnResume
+from tokenloom.core.settings import flatten, from_dict
 from tokenloom.schedules.curves import Schedule
-from tokenloom.storage.run_folder import RunFolder, is_run
+from tokenloom.storage.run_folder import RunFolder, is_run, read_log, require_target
 from tokenloom.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -23,21 +27,36 @@ log = logging.getLogger(__name__)
 def settings_to_continue(out: str | None, resume_from: str | None) -> TrainConfig:
     """The settings of the run in `out`, or else of the one to branch from, or else the defaults."""
     folder = RunFolder(Path(out or "").expanduser())
-    if out and is_run(folder.path) and folder.config.exists():
-        return TrainConfig.from_toml(folder.config)
+    if out and is_run(folder.path) and (stored := run_config(folder)):
+        return stored
     return stored_config(branch_point(resume_from)) if resume_from else TrainConfig()
+
+
+def run_config(folder: RunFolder) -> TrainConfig | None:
+    """The run's settings: those of config.toml, or of its latest checkpoint if that file is damaged."""
+    table = run_settings(folder)
+    try:
+        refuse_foreign_names(flatten(table))
+        return from_dict(TrainConfig, table) if table else None
+    except InputError as error:
+        raise InputError(f"{folder.config}: {error} {EDIT_ADVICE}") from None
 
 
 def resume_point(given: TrainConfig, folder: RunFolder) -> Checkpoint | None:
     """The run's own checkpoint that `checkpoint.resume` picks, or None if it has none."""
     rule = Rule.parse(given.checkpoint.resume)
     latest = first_intact(folder.checkpoints, Rule("latest"), set_aside)
+    for path in folder.checkpoints.glob("step-*"):
+        if latest is None or path.name > folder_name(latest.step):
+            require_target(path)
+    if latest:
+        warn_of_gaps(folder, latest)
     if rule.kind == "latest" or (latest is None and rule.kind != "path"):
         return latest
     found = find_checkpoint(folder.checkpoints, given.checkpoint.resume, search_folders(folder.path, given.checkpoint))
-    inside = found.path.resolve().parent == folder.checkpoints.resolve()
-    require(inside, f"{found.path} is not a checkpoint of this run. To branch from it, use --resume-from.")
-    return found
+    own = [each for each in scan(folder.checkpoints)[0] if each.path.samefile(found.path)]  # Either may be a link.
+    require(own, f"{found.path} is not a checkpoint of this run. To branch from it, use --resume-from.")
+    return own[0]
 
 
 def branch_point(resume_from: str) -> Checkpoint:
@@ -52,13 +71,14 @@ def with_stored_settings(
     given: TrainConfig, folder: RunFolder, own: Checkpoint | None, parent: Checkpoint | None
 ) -> TrainConfig:
     """`given`, with the automatic choices of the run that it resumes from `own`, or branches from at `parent`."""
-    given = without_older_packing(given)
-    if own and folder.config.exists():
+    given, stored = without_older_packing(given), run_config(folder)
+    set_aside_damaged_settings(folder)
+    if own and stored:
         # After a rewind, the checkpoint's own settings would still hold the shorter budget.
-        return inherit(given, as_stored(TrainConfig.from_toml(folder.config)))
+        return inherit(given, as_stored(stored))
     if checkpoint := own or parent:
         return inherit(given, stored_config(checkpoint))
-    if folder.config.exists() and TrainConfig.from_toml(folder.config).data.add_bos is None:
+    if stored and stored.data.add_bos is None:
         return as_stored(given)  # An older run keeps its store, even if it has saved nothing else.
     return given
 
@@ -100,13 +120,29 @@ def rewind_point(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) ->
         raise _refusal(checkpoint, [f"{change}, but {checkpoint.step} steps are taken"])
     same = next((step for step in range(checkpoint.step) if before(step) != after(step)), checkpoint.step)
     if same == checkpoint.step:
-        return checkpoint
+        return _without_last_validation(folder, checkpoint, new)
     longer = old.schedule.kind == "warmup_stable_decay" and after.total_steps > before.total_steps
     if longer and before.decay_start <= same:
         if start := first_intact(folder.checkpoints, Rule("step", before.decay_start), set_aside):
+            return _without_last_validation(folder, start, new)
+        if start := first_intact(folder.branch_point, Rule("latest"), set_aside):
             return start
-        raise _refusal(checkpoint, [f"{change}, but step {before.decay_start}, where the decay began, is gone"])
+        gone = f"step {before.decay_start}, where the decay began, is gone, or lies before the start of this run"
+        raise _refusal(checkpoint, [f"{change}, but {gone}"])
     raise _refusal(checkpoint, [f"{change}, which would change the rates already used from step {same + 1} on"])
+
+
+def _without_last_validation(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) -> Checkpoint:
+    """A run validates at its end, where a longer one would not. Early stopping must not count that in the longer."""
+    old, state, every = stored_config(checkpoint), trainer_state(checkpoint), new.validation.every
+    is_regular = checkpoint.step != old.train.steps or (every and checkpoint.step % every == 0)
+    if state is None or is_regular or not new.validation.patience:
+        return checkpoint
+    progress = Progress(state.progress.tokens, state.progress.skipped)
+    for line, _ in read_log(folder.metrics):
+        if "val_loss" in line and line["step"] < checkpoint.step and every and line["step"] % every == 0:
+            progress.add_validation(line["step"], line["val_loss"], old.validation.min_delta)
+    return replace(checkpoint, extra=checkpoint.extra | {"progress": asdict(progress)})
 
 
 def _refusal(checkpoint: Checkpoint, changes: Sequence[object], advice: str | None = None) -> InputError:

@@ -1,11 +1,14 @@
 """The flags that several commands share, and the printing of their results."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tyro
+
+from tokenloom.core.printable import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +54,12 @@ def print_result(values: Mapping[str, Any], as_json: bool) -> None:
     width = max(map(len, values)) + 2
     for name, value in values.items():
         items = value if isinstance(value, list) else [value]
-        print(name.ljust(width) + ("\n" + " " * width).join(map(_format, items)))
+        print(printable(name.ljust(width) + ("\n" + " " * width).join(map(_format, items))))
+
+
+def print_text(text: str, end: str = "\n") -> None:
+    """Print a model's text or a path: exactly into a pipe or a file, but with no control character on a terminal."""
+    print(printable(text.replace("\r", "")) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def _format(value: Any) -> str:

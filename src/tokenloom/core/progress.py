@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from tokenloom.core.printable import printable
+
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
@@ -17,10 +19,11 @@ def progress_bar(unit: str, total: int, start: int) -> Iterator[Callable[[int, s
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         from rich import console, progress
 
-        columns = progress.MofNCompleteColumn(), progress.BarColumn(None), "{task.description}"
+        description = progress.TextColumn("{task.description}", markup=False)
+        columns = progress.MofNCompleteColumn(), progress.BarColumn(None), description
         with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
             task = bar.add_task("", total=total, completed=start)
-            yield lambda done, text: bar.update(task, completed=done, description=text)
+            yield lambda done, text: bar.update(task, completed=done, description=printable(text))
         return
     due = 0.0
 

@@ -1,8 +1,11 @@
 """Writing a model for other tools: a Hugging Face folder, a PEFT adapter, a LeRobot policy or a `model/` folder."""
 
+import contextlib
 import json
 import logging
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +15,13 @@ from tokenloom.checkpoint.format import MODEL_RECORD, VERSION
 from tokenloom.checkpoint.locate import Located, locate
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.pretrained import CONFIG, WEIGHTS, is_hub_name
+from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
+from tokenloom.checkpoint.standing import standing
 from tokenloom.checkpoint.tensors import read_tensors, write_tensors
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.core.errors import InputError, TokenloomError, require
+from tokenloom.core.printable import printable
 from tokenloom.inference.load import Artifact, load_network
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.storage.atomic import atomic_write
@@ -49,6 +55,7 @@ print(pipeline("text-generation", {quoted})("Once upon a time"))
 """
 
 
+@retry_if_pruned
 def export(
     path: StrPath,
     out: StrPath,
@@ -65,7 +72,7 @@ def export(
     With `format="lerobot"`, a policy is written as a folder that LeRobot loads through our plugin.
     """
     require(format in ("hf", "lerobot"), f"format is 'hf' or 'lerobot', not {format!r}.")
-    target = Path(out).expanduser().absolute()
+    target = Path(out).expanduser().resolve()  # It may be a link to an empty folder on another disk.
     empty = not target.exists() or (target.is_dir() and not any(target.iterdir()))
     require(empty, f"{target} exists, and nothing is overwritten. Give a new or empty folder.")
     found = locate(path, rule)
@@ -73,8 +80,28 @@ def export(
     if format == "lerobot":
         require(not adapter and base is None, "A LeRobot folder holds a whole policy, so it takes no adapter or base.")
         _export_for_lerobot(path, found, target)
-        return
-    with atomic_write(target) as folder:
+    else:
+        _export_for_transformers(found, target, adapter, base)
+    if (reached := standing(found)) and not reached.finished:
+        log.warning(
+            f"{path} is unfinished: it is at step {reached.step:,} of {reached.planned_steps:,}. "
+            "For the final weights, export the run when it has finished."
+        )
+
+
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[Path]:
+    """As `atomic_write`, and a failure names the output. The error of a write has the cause, but often no file."""
+    try:
+        with atomic_write(target) as folder:
+            yield folder
+    except OSError as error:
+        kind = InputError if isinstance(error, PermissionError | NotADirectoryError) else TokenloomError
+        raise kind(f"Could not export to {target}: {error}. Nothing of it was kept.") from error
+
+
+def _export_for_transformers(found: Located, target: Path, adapter: bool, base: str | None) -> None:
+    with _writing(target) as folder:
         if isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder):
             _copy_model(found.folder, folder)
             return
@@ -100,14 +127,17 @@ def _export_for_lerobot(path: StrPath, found: Located, target: Path) -> None:
         raise InputError(f"{path} is not a robot policy, so LeRobot cannot run it. Export it with --format hf.")
     from tokenloom.inference.policy.lerobot_folder import MODEL, write_lerobot_files  # It imports the codec.
 
-    with atomic_write(target) as folder:
+    with _writing(target) as folder:
         folder.mkdir()
         write_lerobot_files(folder, model)
         _copy_model(model, folder / MODEL)
 
 
 def _copy_model(model: ModelFolder, copy: Path) -> None:
-    shutil.copytree(model.path, copy)
+    try:
+        shutil.copytree(model.path, copy)
+    except shutil.Error as errors:  # It lists the source, the copy and the cause for each file that failed.
+        raise OSError(errors.args[0][0][-1]) from errors
     _update_assets(model, copy)
 
 
@@ -173,7 +203,8 @@ def _card(name: str, loaded: Artifact, found: Located, adapter: bool) -> str:
     """The model card. Local paths are left out, as the folder is meant to be shared."""
     checkpoint, settings = found.checkpoint, loaded.settings
     state = trainer_state(checkpoint)
-    origin = str(state.config.get("init", "")) if state else ""
+    # A Hub model is stored with its commit. Without one, OWNER/NAME may as well be a path from another folder.
+    origin = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)@[0-9a-f]{40}", str(state.config.get("init")) if state else "")
     size = sum(p.numel() for p in loaded.model.parameters())
     facts = [f"{size:,} parameters, in {settings.layers} layers of width {settings.width}"]
     facts += [f"A context of {settings.positions:,} tokens"]
@@ -181,10 +212,10 @@ def _card(name: str, loaded: Artifact, found: Located, adapter: bool) -> str:
         facts += [f"Trained for {checkpoint.step:,} steps"]
         facts += [f"Validation loss {loss:.3f}"] if (loss := checkpoint.metrics.get("val_loss")) else []
     return _CARD.format(
-        name=name,
-        quoted=json.dumps(name),
+        name=re.sub(r"[^\w .,-]|\b_|_\b", lambda mark: f"&#{ord(mark[0])};", printable(name)),  # It is no markup.
+        quoted=re.sub("[<`]", lambda mark: f"\\x{ord(mark[0]):x}", json.dumps(name)),
         library="peft" if adapter else "transformers",
         what="LoRA adapter" if adapter else "model",
-        base=f"\nbase_model: {split_revision(origin)[0]}" if is_hub_name(origin) else "",
+        base=f"\nbase_model: {origin[1]}" if origin else "",
         facts="\n".join(f"- {fact}" for fact in facts),
     )

@@ -5,7 +5,9 @@ import sys
 from dataclasses import dataclass
 
 from tokenloom.cli.commands.generate import GenerationFlags
+from tokenloom.cli.shared import print_text
 from tokenloom.core.errors import InputError
+from tokenloom.core.printable import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ def run(arguments: Arguments) -> None:
             elif line:
                 try:
                     for piece in conversation.say(line, **arguments.sampling_options()):
-                        print(piece, end="", flush=True)
+                        print_text(piece, end="")
                 except KeyboardInterrupt:
                     # The interrupt may have left the KV cache half updated, so only the messages are kept.
                     messages, conversation = conversation.messages, Conversation(model)
@@ -41,5 +43,5 @@ def run(arguments: Arguments) -> None:
                 except InputError as error:
                     if not is_terminal:
                         raise
-                    print(f"error: {error}", end="", file=sys.stderr)
+                    print(printable(f"error: {error}"), end="", file=sys.stderr)
                 print("\n" if is_terminal else "", flush=True)

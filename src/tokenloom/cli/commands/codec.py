@@ -11,6 +11,7 @@ import tyro
 
 from tokenloom.cli.shared import OutputFlags, print_result
 from tokenloom.core.errors import MissingExtra, require
+from tokenloom.core.printable import printable
 
 if TYPE_CHECKING:
     from tokenloom.actions import ActionCodec, Episode, Report
@@ -139,4 +140,4 @@ def _print_report(codec: "ActionCodec", report: "Report | None", as_json: bool) 
         about = {"horizon": codec.horizon, "vocab_size": codec.vocab_size, "fingerprint": codec.fingerprint}
         print_result(asdict(report) | about, as_json)
     else:
-        print(f"Chunks of {codec.horizon} frames; {report}")
+        print(printable(f"Chunks of {codec.horizon} frames; {report}"))

@@ -5,7 +5,7 @@ from typing import Literal
 
 import tyro
 
-from tokenloom.cli.shared import CheckpointFlags
+from tokenloom.cli.shared import CheckpointFlags, print_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,4 +33,4 @@ def run(arguments: Arguments) -> None:
         adapter=arguments.adapter,
         base=arguments.base,
     )
-    print(arguments.out)
+    print_text(arguments.out)

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.cli.shared import InferenceFlags
+from tokenloom.cli.shared import InferenceFlags, print_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,6 @@ class Arguments(GenerationFlags):
 
 def run(arguments: Arguments) -> None:
     for piece in arguments.load_model().stream(arguments.prompt, **arguments.sampling_options()):
-        print(piece, end="", flush=True)
+        print_text(piece, end="")
     if sys.stdout.isatty():
         print()

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import tyro
 
+from tokenloom.cli.shared import print_text
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -18,4 +20,4 @@ class Arguments:
 def run(arguments: Arguments) -> None:
     from tokenloom.report.page import write_report
 
-    print(write_report(arguments.runs, arguments.out))
+    print_text(str(write_report(arguments.runs, arguments.out)))

@@ -7,8 +7,10 @@ from typing import Any
 from tokenloom.checkpoint.format import WEIGHTS, scan
 from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.model_folder import ModelFolder
+from tokenloom.checkpoint.recovery import warn_of_gaps
+from tokenloom.checkpoint.retry import retry_if_pruned
+from tokenloom.checkpoint.standing import standing
 from tokenloom.checkpoint.trainer_state import trainer_state
-from tokenloom.config.stored import stored_config
 from tokenloom.core.fingerprints import file_fingerprint
 from tokenloom.core.settings import to_dict
 from tokenloom.models.family import count_parameters
@@ -16,6 +18,7 @@ from tokenloom.storage.run_folder import CHECKPOINTS
 from tokenloom.tasks.select import get_task, kind_of_model
 
 
+@retry_if_pruned
 def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
     """`weights_sha256` is the hash of the weights file, which holds nothing but the tensors."""
     found = locate(model, rule)
@@ -41,12 +44,14 @@ def summarize(model: str, rule: str | None = None) -> dict[str, Any]:
     summary |= get_task(kind_of_model(folder)).summarize_assets(folder)
     if checkpoint := found.checkpoint:
         summary |= {"epoch": checkpoint.epoch, "metrics": checkpoint.metrics}
-        if state := trainer_state(checkpoint):
-            steps = stored_config(checkpoint).train.steps
-            summary |= {"planned_steps": steps, "data": asdict(state.data), "environment": state.environment}
+        if (state := trainer_state(checkpoint)) and (reached := standing(found)):
+            summary |= {"planned_steps": reached.planned_steps, "finished": reached.finished}
+            summary |= {"data": asdict(state.data), "environment": state.environment}
     if others := scan(Path(model).expanduser() / CHECKPOINTS)[0]:
         summary["checkpoints"] = [
             {"step": other.step} | {name: value for name, value in other.metrics.items() if "loss" in name}
             for other in others
         ]
+        if found.run:
+            warn_of_gaps(found.run, others[-1])
     return summary

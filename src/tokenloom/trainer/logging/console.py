@@ -29,7 +29,7 @@ def announce(state: WorkerState) -> None:
 def describe(state: WorkerState) -> Iterator[str]:
     """The lines on the data, the model and the budget."""
     config, resolved, batching = state.context.config, state.resolved, state.resolved.batching
-    yield from state.task.describe(state.training.datasets)
+    yield from map(printable, state.task.describe(state.training.datasets))
     if dropped := state.batcher.dropped_per_epoch:
         yield f"         {dropped:,} examples are dropped from each epoch"
     parameters = list(state.context.model.parameters())

@@ -2,6 +2,7 @@
 
 import glob
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +146,7 @@ def test_token_files_are_split_by_name(tree, training, validation):
     tree(*(f"d/{name}" for name in (*training, validation)), content="\1\0\2\0")
     tree("d/readme.md", "d/prepare.py", "d/meta.pkl", "d/tokenizer.json")
     assert selected("d") == selected("d/*.bin") == (training, [validation])
+    assert parsed("--data.path", *map(str, Path("d").iterdir())).data.path == "d/*"
     tree("d/input.txt")
     notes = Notes()
     assert "input.txt" in selected("d", notes)[0] and not set(training) & set(selected("d")[0])

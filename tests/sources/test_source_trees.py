@@ -14,7 +14,7 @@ from tokenloom.sources.text.files import select_files
 CODE = {"src/a.py": b"x = 1\n" * 100, "src/train/b.PY": b"# caf\xe9 cr\xe8me\n", "test/test_a.py": b"assert x\n"}
 OTHER_TEXT = {"docs/c.rst": b"Title\n" * 20, "Makefile": b"all:\n", "eval/d.js": b"let d\n"}
 USUAL = {"README.md": b"# A\n", "examples.jsonl": b'{"text": "An example."}\n'}
-BINARY = {"logo.png": b"\x89PNG\r\n", "a.so": bytes(50), "test/model.bin": bytes(9)}
+BINARY = {"logo.png": b"\x89PNG\r\n", "a.so": bytes(50), "test/model.bin": b"ids?"}
 FIXTURES = {"test/broken.json": b"{", "test/numbers.csv": b"a,b\n1,2\n", "test/bad.txt": b"a\0\0\0\0b"}
 INSTALLED = {"package.json": b'{"name": "a"}', "node_modules/e/README.md": b"E\n", "node_modules/e/e.js": b"e\n"}
 GENERATED = {"vendor/f.py": b"f\n", "dist/g.js": b"g\n", "h.min.js": b"h\n"}

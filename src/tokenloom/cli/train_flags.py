@@ -69,7 +69,7 @@ def _bare_star(words: Sequence[str]) -> list[str]:
     """FOLDER/*, if a shell has made these words of it, and stray files among them would now count as named."""
     paths = [Path(word) for word in words]
     strays = [path for path in paths if path.is_file() and not is_data_file(str(path))]
-    if not 0 < len(strays) < len(paths):
+    if not strays or len({path.suffix for path in paths}) == 1:  # One suffix is likelier to come of FOLDER/*.py.
         return []
     folder = strays[0].parent
     differing = {entry for entry in folder.iterdir() if not entry.name.startswith(".")} ^ set(paths)

@@ -42,7 +42,7 @@ TABLE = (
     Row("out", "resume_from_checkpoint", "", "resume", _RESUME),
     Row("init", "model_name_or_path", "init_from", "policy.path", "Leave it out to train from scratch or to resume."),
     Row("device", "use_cpu", "device", "policy.device", "It takes a device's name, such as cpu or cuda."),
-    Row("data.path", "dataset_name", "dataset", "dataset.repo_id dataset.root", "It takes a local file or folder."),
+    Row("data.path", "dataset_name", "dataset", "dataset.repo_id dataset.root", "It takes paths or a Hub name."),
     Row("data.column", "dataset_text_field", "", ""),
     Row("data.validation", "", "", "dataset.eval_split"),
     Row("data.validation_path", "eval_dataset", "", ""),

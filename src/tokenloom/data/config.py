@@ -245,7 +245,7 @@ def _normalize_paths(settings: SourceConfig | DataConfig) -> None:
 
 def _short_name(paths: tuple[str, ...]) -> str:
     """The name of the file or folder, up to any wildcard. Several paths take that of the folder that they share."""
-    if name := hub_name(paths[0]):
+    if (name := hub_name(paths[0])) and paths[0] != name.repository:
         return name.subset or name.repository.partition("/")[2]
     fixed_parts = [Path(re.split(r"[*?]", path)[0]).parts for path in paths]
     shared = os.path.commonprefix(fixed_parts)  # noqa: RUF071 (It compares whole parts here.)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from fnmatch import translate
+from functools import cache
 from pathlib import Path
 
 from tokenloom.core.errors import require
@@ -45,14 +46,18 @@ def matching(files: Sequence[Path], paths: Paths, patterns: Sequence[str]) -> di
     given = [Path(os.path.expanduser(path)).absolute() for path in as_paths(paths)]  # noqa: PTH111
     own = [common_folder(files).absolute(), *filter(Path.is_dir, given)]
     above = {each for folder in own for each in (folder, *folder.parents)}
-    found = {}
-    for file in files:
-        whole = file.absolute()
-        names = [*(folder.name for folder in reversed(whole.parents) if folder not in above), file.name]
-        reasons = [*filter(by_name.match, names), *(each for each in by_path if by_path[each].match(whole.as_posix()))]
-        if reasons:
-            found[file] = reasons[0]
-    return found
+
+    @cache
+    def by_folder(folder: Path) -> str | None:
+        if folder.absolute() in above:
+            return None
+        return by_folder(folder.parent) or (folder.name if by_name.match(folder.name) else None)
+
+    def reason(file: Path) -> str | None:
+        whole = (each for each, expression in by_path.items() if expression.match(file.absolute().as_posix()))
+        return by_folder(file.parent) or (file.name if by_name.match(file.name) else next(whole, None))
+
+    return {file: found for file in files if (found := reason(file))}
 
 
 def excluded_files(
@@ -75,7 +80,5 @@ def without_excluded(
         require(len(excluded) < len(files), f"{name_paths(paths)}: all {len(files):,} {text}")
         notes.warn(text, len(excluded))
         if tuple(exclude) == NEWER_FORMATS:  # The notes in this run's store are older too.
-            log.warning(
-                "This run began before tokenloom could read %s, and goes on without. A new run reads them.", names
-            )
+            log.warning("This run began before tokenloom could read %s, so it goes on without them.", names)
     return [file for file in files if file not in excluded]

@@ -56,4 +56,4 @@ def named_split(names: Sequence[str], whole: bool = False) -> SplitName | None:
 
 
 def common_folder(files: Sequence[Path]) -> Path:
-    return Path(os.path.commonpath([file.parent for file in files]))
+    return Path(os.path.commonpath(list({file.parent for file in files})))

@@ -131,7 +131,7 @@ def _search(paths: Paths, notes: Notes, choice: FileChoice) -> _Found:
         else:
             notes.remark(f"item(s) are skipped: {reason}.")
     usual = {file for file in every if file in named or format_suffix(file) in SUFFIXES}
-    if not choice.include and _is_only_code(every, usual, path, choice):
+    if not choice.include and len(usual) < len(every) and _is_only_code(every, usual, path, choice):
         choice = replace(choice, include=(ALL,))
     every = without_excluded(every, path, choice.exclude, notes, is_code=bool(choice.include))
 

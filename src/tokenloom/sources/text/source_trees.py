@@ -10,7 +10,7 @@ from tokenloom.sources.io.fields import normalize_name
 from tokenloom.sources.io.file_choice import ALL, FileChoice
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.patterns import matching
-from tokenloom.sources.io.readers import RECORD_READERS, format_suffix
+from tokenloom.sources.io.readers import RECORD_READERS, TOKEN_SUFFIX, format_suffix
 from tokenloom.sources.io.streams import is_text
 from tokenloom.sources.io.walk import Paths
 from tokenloom.sources.text.columns import TEXT_COLUMNS
@@ -30,10 +30,11 @@ def included(files: Sequence[Path], paths: Paths, include: Sequence[str], notes:
 
 def readable_in_tree(files: Sequence[Path], choice: FileChoice, notes: Notes) -> list[Path]:
     """Leave out and count what would stop the run: binaries, and JSON or CSV files that are settings or fixtures."""
-    tables = {file for file in files if format_suffix(file) in RECORD_READERS}
+    tables = [file for file in files if format_suffix(file) in RECORD_READERS]
+    others = [file for file in files if format_suffix(file) not in RECORD_READERS]
     left_out = {
-        "are binary, or not valid text": [f for f in files if f not in tables and not is_text(f, choice.encoding)],
-        "are JSON or tables without a text column": [f for f in files if f in tables and not _has_text(f, choice)],
+        "are binary, or not valid text": [file for file in others if not _is_code_or_prose(file, choice)],
+        "are JSON or tables without a text column": [file for file in tables if not _has_text(file, choice)],
     }
     for reason, some in left_out.items():
         if some:
@@ -60,9 +61,13 @@ def note_skipped(skipped: Sequence[Path], kept: Sequence[Path], choice: FileChoi
         " and others" * (len(sizes) > len(main))
     )
     text = f"file(s), {sizes.total() / total:.0%} of the bytes, are skipped for their type: {shares}."
-    if texts := [kind for kind in main if is_text(largest[kind], choice.encoding)]:
+    if texts := [kind for kind in main if _is_code_or_prose(largest[kind], choice)]:
         text += f" --data.include {' '.join([*choice.include, *texts])} reads those that are text."
     notes.warn(f"{text} --data.include {ALL} reads every text file.", len(skipped))
+
+
+def _is_code_or_prose(file: Path, choice: FileChoice) -> bool:
+    return format_suffix(file) != TOKEN_SUFFIX and is_text(file, choice.encoding)
 
 
 def _has_text(file: Path, choice: FileChoice) -> bool:

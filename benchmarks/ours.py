@@ -62,8 +62,8 @@ def tokenizing(text, tokenizer):
     from tokenizers import Tokenizer
 
     from tokenloom.data.config import DataConfig
-    from tokenloom.data.store import prepare_store
     from tokenloom.data.text.writer import TextWriter
+    from tokenloom.data.writing.seal import prepare_store
     from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer
 
     backend = Tokenizer.from_file(tokenizer)

@@ -14,7 +14,7 @@ PREPARE = """
 import sys
 from pathlib import Path
 from tokenloom.data.config import DataConfig
-from tokenloom.data.store import prepare_store
+from tokenloom.data.writing.seal import prepare_store
 from tokenloom.data.text.writer import TextWriter
 from tokenloom.text.config import TokenizerConfig
 prepare_store(Path(sys.argv[1]), TextWriter(DataConfig(sys.argv[2]), TokenizerConfig(sys.argv[3])))

@@ -32,11 +32,12 @@ from tokenloom import TrainConfig, export, load, train
 from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
+from tokenloom.data.blocks import write_index
 from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.chat.writer import ChatWriter
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.robot.writer import EpisodeWriter
-from tokenloom.data.store import Store
+from tokenloom.data.store import Store, files_fingerprint
 from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text.writer import TextWriter
 from tokenloom.sources.io.notes import Notes
@@ -84,6 +85,8 @@ def reseal(folder):
                     with suppress(OSError):
                         record["files"][file] = file_fingerprint(path.parent / file)
                 path.write_text(json.dumps(record | {"checksum": fingerprint(record)}))
+                for file in set(record.get("indexed", ())) & {each.name for each in path.parent.glob("*.*")}:
+                    write_index(path.parent, file, files_fingerprint(record["files"]))
 
 
 def use_data(folder):

@@ -30,4 +30,5 @@ from .tasks.trained.evaluate import evaluate as evaluate
 from .tasks.trained.load import load as load
 from .trainer.api import train as train
 from .trainer.logging.trackers import Tracker as Tracker
+from .trainer.prepare_data import prepare_data as prepare_data
 from .trainer.state import TrainContext as TrainContext

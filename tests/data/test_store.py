@@ -9,10 +9,10 @@ from helpers import flip_byte, sentences, write_jsonl
 
 from tokenloom.data import corpus_files
 from tokenloom.data.config import DataConfig
-from tokenloom.data.store import prepare_store
 from tokenloom.data.text import spool
 from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text.writer import TextWriter
+from tokenloom.data.writing.seal import prepare_store
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.files import read_tokenizer
 

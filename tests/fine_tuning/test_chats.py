@@ -11,7 +11,7 @@ from tokenloom.data.batches import collate
 from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.chat.writer import ChatWriter
 from tokenloom.data.config import DataConfig
-from tokenloom.data.store import prepare_store
+from tokenloom.data.writing.seal import prepare_store
 from tokenloom.inference.text import decoders
 from tokenloom.models.losses import IGNORE_INDEX
 from tokenloom.sources.io.notes import Notes

@@ -78,10 +78,3 @@ def test_a_tokenizer_by_its_hub_name():
     except InputError as error:
         pytest.skip(str(error))
     assert (tokenizer.eot_id, tokenizer.vocab_size, tokenizer.encode("Hello world")) == (50256, 50257, [15496, 995])
-
-
-def test_encoding_in_pieces_gives_the_ids_of_the_whole(monkeypatch):
-    monkeypatch.setattr("tokenloom.text.tokenizer._PIECE_CHARACTERS", 1)
-    text = "the  cat's\n\n dog \n\tsees 猫 ... 12 345\n" * 20
-    tokenizer = fit_bpe([text], 400)
-    assert tokenizer.encode(text) == tokenizer.backend.encode(text).ids

@@ -1,6 +1,6 @@
 """What the trainer stores in a manifest's `extra`. A checkpoint that a user's own loop saved has none of it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokenloom.checkpoint.format import MANIFEST, Checkpoint
@@ -34,9 +34,12 @@ class DataIdentity:
 
     fingerprint: str
     size: str
+    stores: tuple[str, ...] = field(default=(), compare=False)
+    """The folders of the shared token stores, if the data is in such."""
 
     def __str__(self) -> str:
-        return f"{self.size} ({self.fingerprint:.8})"
+        where = f" in the token store {', '.join(self.stores)}" if self.stores else ""
+        return f"{self.size} ({self.fingerprint:.8}){where}"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,6 @@ class TrainerState:
 
 def trainer_state(checkpoint: Checkpoint | None) -> TrainerState | None:
     """None for a checkpoint of a user's own loop, whose `extra` may happen to share some of the trainer's keys."""
-    if checkpoint is None or any(field.name not in checkpoint.extra for field in fields(TrainerState)):
+    if checkpoint is None or any(each.name not in checkpoint.extra for each in fields(TrainerState)):
         return None
     return parse_record(checkpoint.extra, TrainerState, checkpoint.path / MANIFEST)

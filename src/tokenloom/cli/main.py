@@ -14,7 +14,7 @@ from tokenloom.core.printable import printable
 
 COMMANDS = {
     "train": "Pretrain or fine-tune a model on your files, or resume a run",
-    "data": "Show what a model will see of your data, and what is left out",
+    "data": "Show what a model will see of your data, or tokenize it once for many runs",
     "generate": "Generate text from a prompt",
     "chat": "Chat with a model in the terminal",
     "eval": "Measure a model's loss on held-out data",

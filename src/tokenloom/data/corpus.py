@@ -5,21 +5,24 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import msgspec
 
 from tokenloom.core.errors import InputError
+from tokenloom.core.fingerprints import fingerprint
+from tokenloom.core.resources import count_cores
 from tokenloom.core.settings import to_dict
 from tokenloom.data.config import DataConfig
 from tokenloom.data.corpus_files import CorpusFiles, FileHash
 from tokenloom.data.splits import validation_share
 from tokenloom.data.store import Split, Store, StoreWriter
+from tokenloom.data.writing.journal import SCRATCH, Journal
 from tokenloom.sources.io.notes import Notes, log_notes
 from tokenloom.storage.records import parse_record
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.customize import customize, read_template
-from tokenloom.text.files import write_tokenizer
+from tokenloom.text.files import TokenizerRecord, read_tokenizer, write_tokenizer
 from tokenloom.text.fit import fit_tokenizer
 from tokenloom.text.special_tokens import SpecialTokens
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, opening_ids
@@ -68,6 +71,7 @@ class DocumentEncoder:
 class CorpusWriter(StoreWriter):
     """`tokenizer` is the one to use, or the settings of one to fit on the training split."""
 
+    keeps_journal = True
     reads_chats: ClassVar[bool] = False
 
     def __init__(self, kind: str, data: DataConfig, tokenizer: Tokenizer | TokenizerConfig) -> None:
@@ -77,7 +81,7 @@ class CorpusWriter(StoreWriter):
         self.files = self._inputs.sources
 
     @abstractmethod
-    def write_splits(self, folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    def write_splits(self, journal: Journal) -> tuple[Tokenizer, dict[str, Any]]:
         """Write the splits of each source. Returns the tokenizer, and the record's `validation` and `sources`."""
 
     def holds_out(self, source: int) -> bool:
@@ -92,15 +96,31 @@ class CorpusWriter(StoreWriter):
             log.warning("data.validation is not used, since the data has validation files of its own.")
         return 0.0
 
-    def tokenizer_for(self, training_text: Iterable[str], text_bytes: int) -> Tokenizer:
+    def tokenizer_for(self, journal: Journal, training_text: Iterable[str], text_bytes: int) -> Tokenizer:
+        """The given tokenizer, or the one that an interrupted writer fitted, or else a new one."""
         if not isinstance(settings := self._tokenizer, TokenizerConfig):
             return settings
-        # The vocabulary must also spell what a chosen template adds to the text.
-        texts = chain(training_text, filter(None, [read_template(settings)]))
-        return customize(fit_tokenizer(settings, texts, text_bytes), settings, add_bos=False)
+        if "tokenizer" not in journal.state:
+            # The vocabulary must also spell what a chosen template adds to the text.
+            texts = chain(training_text, filter(None, [read_template(settings)]))
+            fitted = customize(fit_tokenizer(settings, texts, text_bytes), settings, add_bos=False)
+            journal.state["tokenizer"] = write_tokenizer(journal.folder / SCRATCH, fitted)
+            journal.changing(f"{SCRATCH}/tokenizer.json")
+            self.save_progress(journal)
+        record = parse_record(journal.state["tokenizer"], TokenizerRecord, journal.folder)
+        return cast(Tokenizer, read_tokenizer(journal.folder / SCRATCH, record))
 
-    def document_encoder(self, tokenizer: Tokenizer) -> DocumentEncoder:
-        return DocumentEncoder(tokenizer, bool(self.data.add_bos))
+    def save_progress(self, journal: Journal) -> None:
+        """Save the journal with the notes, if it is time to, and if a later writer could tell that it is its own."""
+        if journal.is_due and journal.state["key"]:
+            journal.state["notes"] = [notes.state() for notes in self.notes]
+            journal.save()
+
+    def restore_notes(self, journal: Journal) -> None:
+        """Count on from where an interrupted writer was."""
+        for source, state in enumerate(journal.state.get("notes", ())):
+            self.notes[source] = Notes(self.data.skip_bad_records)
+            self.notes[source].add(state)
 
     def is_current(self, store: Store) -> bool:
         stored, tokenizer = parse_record(store.record, _Provenance, store.folder), self._tokenizer
@@ -119,9 +139,15 @@ class CorpusWriter(StoreWriter):
         )
 
     def write(self, folder: Path) -> dict[str, Any]:
-        inputs = self._inputs.fingerprint({})
+        journal = Journal(folder)
+        inputs = self._inputs.fingerprint(parse_record(journal.state.get("hashes", {}), dict[str, FileHash], folder))
+        if (key := self._journal_key(inputs)) and key == journal.state.get("key"):
+            log.info("Going on with the token store that was interrupted.")
+        else:
+            journal.clear()
+            journal.state = {"key": key, "hashes": self._inputs.hashes_to_keep}
         try:
-            tokenizer, record = self.write_splits(folder)
+            tokenizer, record = self.write_splits(journal)
         except InputError:  # What was left out so far may be the reason why nothing is left.
             log_notes([notes.summary() for notes in self.notes], self.data.source_names)
             raise
@@ -136,6 +162,17 @@ class CorpusWriter(StoreWriter):
             "notes": to_dict([notes.summary() for notes in self.notes]),
         }
 
+    def _journal_key(self, inputs: str) -> str | None:
+        """A hash of all that the store depends on. There is none for documents or a tokenizer from Python."""
+        if isinstance(tokenizer := self._tokenizer, TokenizerConfig):
+            described: object = _fitting(tokenizer)
+        elif isinstance(tokenizer, JsonTokenizer):
+            described = [tokenizer.backend.to_str(), tokenizer.eot_id, to_dict(tokenizer.conventions)]
+        else:
+            return None
+        order = [list(map(str, (*files.train, *files.validation))) for files in self.files]
+        return fingerprint([self.kind, inputs, order, self.data.validation, described]) if self.files else None
+
 
 def _fitting(settings: TokenizerConfig) -> dict[str, Any]:
     """The settings that a fitted tokenizer depends on, with its template's text in place of the file's name."""
@@ -143,9 +180,11 @@ def _fitting(settings: TokenizerConfig) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value}
 
 
-def has_sound_boundaries(store: Store, source: int, split: Split, sequences: int) -> bool:
-    """Whether the boundaries cut the split's tokens, in order, into this many sequences."""
-    if store.file_size(source, split, "boundaries") != 8 * (sequences + 1) or sequences < 0:
-        return False
-    ends = store.boundaries(source, split)
-    return (ends[0], ends[-1]) == (0, store.counts(source, split).tokens) and bool((ends[1:] >= ends[:-1]).all())
+def has_boundaries(store: Store, source: int, split: Split, sequences: int) -> bool:
+    """Whether a split has boundaries for this many sequences. `Store.boundaries` checks what they are."""
+    return store.file_size(source, split, "boundaries") == 8 * (sequences + 1) and sequences >= 0
+
+
+def tokenizing_processes(tokenizer: Tokenizer, is_large: bool) -> int:
+    """A user's own tokenizer stays in the user's process."""
+    return count_cores() if is_large and isinstance(tokenizer, JsonTokenizer) else 1

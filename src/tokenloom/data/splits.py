@@ -33,9 +33,14 @@ def held_out_documents(sizes: NDArray[np.int64], share: float) -> Mask | None:
     held, target = np.zeros(len(sizes), bool), share * int(sizes.sum())
     if share == 0:
         return held
-    candidates = np.flatnonzero(sizes <= 2 * target)[: len(sizes) - 1]
-    totals = np.cumsum(sizes[candidates])
-    if not len(candidates) or totals[last := np.abs(totals - target).argmin()] < target / 2:
+    small = sizes <= 2 * target
+    small[-1] &= not small.all()  # At least one document is left to train on.
+    totals = sizes[small]
+    totals.cumsum(out=totals)  # A corpus may have a billion documents.
+    nearest = [n for n in np.searchsorted(totals, target) - np.array([1, 0]) if 0 <= n < len(totals)]
+    if not nearest or totals[last := min(nearest, key=lambda n: abs(totals[n] - target))] < target / 2:
         return None
-    held[candidates[: last + 1]] = True
+    taken = np.zeros(len(totals), bool)
+    taken[: last + 1] = True
+    held[small] = taken
     return held

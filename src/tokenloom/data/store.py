@@ -4,30 +4,31 @@ Every source has a training and a validation split, each with its tokens in one 
 to the `StoreWriter` of its task.
 """
 
-import logging
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import fingerprint
+from tokenloom.data.blocks import INDEX, SUSPECT, Blocks, Checked, mapped
 from tokenloom.sources.io.notes import Note, log_notes
-from tokenloom.storage.atomic import atomic_write, discard
-from tokenloom.storage.integrity import checksums, confine, verify_checksums
-from tokenloom.storage.records import parse_record, read_record, write_record
-from tokenloom.storage.run_folder import STORE_RECORD
+from tokenloom.storage.integrity import confine, verify_checksums
+from tokenloom.storage.records import parse_record, read_record
+from tokenloom.storage.run_folder import FRAMES, STORE_RECORD
 from tokenloom.text.files import TokenizerRecord
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
+
+_ALWAYS_VERIFY_BYTES = 64_000_000  # This much is checked in some hundredths of a second.
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,57 @@ class Store:
     notes: list[list[Note]] | None = field(default=None, hash=False)
     """What was left out of each source. An older store kept no account."""
 
+    indexed: tuple[str, ...] = ()
+    """The files that have block checksums. An older store has none, and is read whole at each launch."""
+    settings: dict[str, Any] | None = field(default=None, hash=False)
+    """What `tokenloom data prepare` was given and chose. A run's own store has the run's settings instead."""
+
     @classmethod
     def open(cls, folder: Path) -> "Store":
         record = read_record(folder / STORE_RECORD, "store", VERSION)
-        return parse_record(record | {"folder": folder, "record": record}, cls, folder / STORE_RECORD)
+        return parse_record(record | {"folder": folder, "record": record}, Store, folder / STORE_RECORD)
 
-    def verify(self, writer: "type[StoreWriter]") -> None:
-        """Check the checksums and, since anyone can compute those, that every id and offset is within its bounds."""
-        confine(self.folder, self.folder.iterdir())
-        verify_checksums(self.folder, self.files)
+    def verify(self, writer: "type[StoreWriter]", thorough: bool = False) -> None:
+        """Check the checksums and, since anyone can compute those, that the files agree with the counts.
+
+        Unless this is `thorough`, the indexed files of a large store are left to be checked as they are read.
+        """
+        suspect = self.folder / INDEX / SUSPECT
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.indexed):
+            raise DamagedError(f"{self.folder} is damaged: its record names a file outside it.")
+        confine(self.folder, [*self.folder.iterdir(), *self.folder.glob("*/*")])
+        large = [self.checked(name, mapped(self.folder / name, "u1", 1)) for name in self.indexed]
+        verify_checksums(self.folder, {name: value for name, value in self.files.items() if name not in self.indexed})
         splits = [(source, split) for source in range(len(self.sources)) for split in SPLITS]
-        if not splits or not all(self._has_tokens(*each) and writer.is_sound(self, *each) for each in splits):
+        if not splits or not all(
+            self.file_size(*each, "tokens") >= 0 and writer.is_sound(self, *each) for each in splits
+        ):
             raise DamagedError(f"{self.folder} is damaged: its files disagree with its record.")
+        if thorough or suspect.exists() or sum(map(len, large)) < _ALWAYS_VERIFY_BYTES:
+            tokens = [self.token_file(*each) for each in splits]
+            for file in {each.path: each for each in [*large, *tokens]}.values():
+                file.check_all()
+            with contextlib.suppress(OSError):  # A shared store may be read-only.
+                suspect.unlink()
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A hash that changes when any token does."""
-        return fingerprint({name: value for name, value in self.files.items() if "json" not in name})
+        return files_fingerprint(self.files)
+
+    @property
+    def frames(self) -> Path:
+        """The frame cache. A prepared store holds its own, and a run has it beside its store."""
+        return self.folder / FRAMES if self.settings else self.folder.with_name(FRAMES)
+
+    def place(self, source: int) -> tuple["Store", int]:
+        """The store whose folder holds the files of a source, and the number that the source has there."""
+        return self, source
+
+    def checked(self, name: str, array: NDArray[Any]) -> Checked:
+        """The mapped file `name`, to be checked as it is read."""
+        blocks = Blocks(self.folder, name, self.fingerprint, array) if name in self.indexed else None
+        return Checked(self.folder / name, array, blocks)
 
     def counts(self, source: int, split: Split) -> Counts:
         return getattr(self.sources[source], split)
@@ -94,19 +129,28 @@ class Store:
 
     def file_size(self, source: int, split: Split, suffix: str) -> int:
         """The bytes in one of a split's files, or -1 if the record does not cover that file."""
-        path = split_file(self.folder, source, split, suffix)
-        return path.stat().st_size if path.name in self.files else -1
+        name = split_name(source, split, suffix)
+        return (self.folder / name).stat().st_size if name in self.files else -1
+
+    def array(self, source: int, split: Split, suffix: str, dtype: str) -> Checked:
+        """One of a split's files."""
+        store, number = self.place(source)
+        name = split_name(number, split, suffix)
+        return store.checked(name, mapped(store.folder / name, dtype, 1)[:, 0])
+
+    def token_file(self, source: int, split: Split) -> Checked:
+        return replace(self.array(source, split, "tokens", token_dtype(self.vocab_size)), limit=self.vocab_size)
 
     def tokens(self, source: int, split: Split) -> NDArray[Any]:
-        return mapped(split_file(self.folder, source, split, "tokens"), token_dtype(self.vocab_size), 1)[:, 0]
+        """All of `token_file`, which this reads to check it."""
+        return self.token_file(source, split)[:]
 
     def boundaries(self, source: int, split: Split) -> NDArray[np.int64]:
         """The offsets at which the sequences of a split begin and end."""
-        return np.fromfile(split_file(self.folder, source, split, "boundaries"), "<i8")
-
-    def _has_tokens(self, source: int, split: Split) -> bool:
-        present = self.file_size(source, split, "tokens") >= 0
-        return present and int(self.tokens(source, split).max(initial=0)) < self.vocab_size
+        ends = self.array(source, split, "boundaries", "<i8")[:]
+        if (ends[0], ends[-1]) != (0, self.counts(source, split).tokens) or (ends[1:] < ends[:-1]).any():
+            raise DamagedError(f"{self.place(source)[0].folder} is damaged: its boundaries disagree with its record.")
+        return ends
 
 
 @dataclass(frozen=True)
@@ -149,6 +193,10 @@ class StoreWriter(ABC):
 
     kind: str
     """The task's `data.kind`."""
+    keeps_journal: ClassVar[bool] = False
+    """Whether `write` can go on in the folder that an interrupted one left. Otherwise it gets an empty folder."""
+    large_suffixes: ClassVar[tuple[str, ...]] = ()
+    """The files that are only read through `Store.array`. They get block checksums, and a launch passes over them."""
 
     @abstractmethod
     def is_current(self, store: Store) -> bool:
@@ -160,48 +208,23 @@ class StoreWriter(ABC):
 
     @staticmethod
     def is_sound(store: Store, source: int, split: Split) -> bool:
-        """Whether the writer's own files of a split agree with its tokens and its counts."""
+        """Whether the writer's own files of a split have the sizes that its counts call for."""
         return True
 
 
-def prepare_store(folder: Path, writer: StoreWriter, accept: Callable[[Store], object] | None = None) -> Store:
-    """Reuse the store in `folder` if it is intact and current, and otherwise replace it atomically.
-
-    `accept` sees a new store before that takes the place of an older one, and may raise to refuse it.
-    """
-    if (old := _intact_store(folder, writer)) and writer.is_current(old):
-        return old
-    with atomic_write(folder) as staging:
-        staging.mkdir()
-        record = writer.write(staging)
-        write_record(staging / STORE_RECORD, "store", VERSION, record | {"files": checksums(staging)})
-        if accept:
-            accept(Store.open(staging))
-        if folder.exists():
-            discard(folder)
-    return Store.open(folder)
+def files_fingerprint(files: Mapping[str, str]) -> str:
+    """Descriptions are left out, and so is the index, which follows from the rest."""
+    return fingerprint(
+        {name: value for name, value in files.items() if "json" not in name and not name.startswith(f"{INDEX}/")}
+    )
 
 
-def _intact_store(folder: Path, writer: StoreWriter) -> Store | None:
-    try:
-        if folder.exists() and (store := Store.open(folder)).kind == writer.kind:
-            store.verify(type(writer))
-            return store
-    except DamagedError as error:
-        log.warning("%s The token store will be written again.", error)
-    return None
+def split_name(source: int, split: Split, suffix: str) -> str:
+    return f"{source}.{split}.{suffix}"
 
 
 def split_file(folder: Path, source: int, split: Split, suffix: str) -> Path:
-    return folder / f"{source}.{split}.{suffix}"
-
-
-def mapped(path: Path, dtype: str, width: int) -> NDArray[Any]:
-    """A file as a memory-mapped array of rows."""
-    size = path.stat().st_size if path.is_file() else -1
-    if size < 0 or width < 1 or size % (width * np.dtype(dtype).itemsize):
-        raise DamagedError(f"{path} is damaged: it is missing, or does not hold whole rows.")
-    return np.asarray(np.memmap(path, dtype, "r") if size else np.empty(0, dtype)).reshape(-1, width)
+    return folder / split_name(source, split, suffix)
 
 
 def token_dtype(vocab_size: int) -> str:

@@ -14,12 +14,12 @@ from tokenloom.checkpoint.weights import fill_network
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict
 from tokenloom.core.toml import parse_toml
-from tokenloom.data.store import Store
+from tokenloom.data.shared import store_of_run
 from tokenloom.models.build import OwnNetwork, build_model, own_network, pick_device
 from tokenloom.models.config import ModelConfig
 from tokenloom.models.family import resolve_model
 from tokenloom.models.network import Logits, Network
-from tokenloom.storage.run_folder import STORE, STORE_RECORD
+from tokenloom.storage.run_folder import RunFolder
 from tokenloom.text.files import open_tokenizer, read_tokenizer
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -87,10 +87,10 @@ def load_network(
                 "and code is never stored. From Python, pass model=."
             )
     elif not isinstance(settings, ModelConfig):
-        store = Path(settings).with_name(STORE)  # A run's config.toml has its tokenizer beside it.
-        if tokenizer is None and (store / STORE_RECORD).is_file():
-            tokenizer = read_tokenizer(store, Store.open(store).tokenizer)
-        settings = from_dict(ModelConfig, parse_toml(Path(settings)).get("model", {}), "model.")
+        run, table = RunFolder(Path(settings).parent), parse_toml(Path(settings))
+        if tokenizer is None and (store := store_of_run(run, table)):  # A run's config.toml comes with a tokenizer.
+            tokenizer = read_tokenizer(store.folder, store.tokenizer)
+        settings = from_dict(ModelConfig, table.get("model", {}), "model.")
     lora_base = locate_base(found.lora, base) if found.lora else None
     if model is None:
         settings = resolve_model(fill(settings, vocab_size=tokenizer and tokenizer.vocab_size))

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
+from tokenloom.data.shared import data_section, store_folder
 from tokenloom.report.charts import build_figure, choose_charts
 from tokenloom.report.joints import joint_figure
 from tokenloom.report.render import html_file, render
@@ -56,7 +58,9 @@ def _predictions(run: Run) -> list[tuple[str, list[tuple[str, dict[str, Any]]]]]
     if kind not in TASKS:
         return []
     try:
-        groups = get_task(kind)(TrainConfig(), Overrides(), run.folder.store).plot_predictions(run.folder.path)
+        shared = filter(None, map(store_folder, data_section(run_settings(run.folder)).sources))
+        folder = next(shared, run.folder.store)
+        groups = get_task(kind)(TrainConfig(), Overrides(), folder).plot_predictions(run.folder.path)
     except (InputError, OSError) as error:  # The curves are worth seeing without it.
         return [(f"There is no plot. {error}", [])]
     legend = "Grey: demonstrated. Colour: the chunks that the policy predicts from the recorded observations."

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.checkpoint.format import MODEL_RECORD, VERSION, scan
+from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.core.errors import DamagedError, require
 from tokenloom.core.settings import flatten, from_dict
-from tokenloom.core.toml import parse_toml
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.storage.records import read_record
 from tokenloom.storage.run_folder import RunFolder, is_run, read_log
@@ -41,7 +41,7 @@ class Run:
         self.checkpoints, _ = scan(folder.checkpoints)
 
         # A run that is still preparing its data has no settings yet, and so no learning-rate schedule.
-        config = parse_toml(folder.config) if folder.config.exists() else {}
+        config = run_settings(folder)
         self.settings = {key: value for key, value in flatten(config).items() if key != "out"}
         schedule = from_dict(ScheduleConfig, config.get("schedule", {}), "schedule.")
         total_steps = self.settings.get("train.steps")

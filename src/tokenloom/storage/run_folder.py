@@ -59,7 +59,7 @@ class RunFolder:
         for link in (path, self.checkpoints, self.metrics):
             require_target(link)
         require(path.is_dir() or not path.exists(), f"--out {path} is a file. Give a new or empty folder.")
-        names = sorted(_names(path) - _CLUTTER) if path.exists() else []
+        names = other_files(path)
         if self.checkpoints.is_dir() and _names(self.checkpoints) <= _CLUTTER:
             names.remove(CHECKPOINTS)  # A new run may be given another disk for its checkpoints.
         require(
@@ -152,6 +152,11 @@ def require_target(path: Path) -> None:
             f"{path} links to {path.readlink()}, which is not there. Nothing was changed. "
             "Mount that disk, or remove the link if what it held is gone for good."
         )
+
+
+def other_files(folder: Path) -> list[str]:
+    """The names in a folder, without those that an empty one may have. The folder need not exist."""
+    return sorted(_names(folder) - _CLUTTER) if folder.exists() else []
 
 
 def is_store(folder: Path) -> bool:

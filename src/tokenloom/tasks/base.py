@@ -26,8 +26,10 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
-from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
+from tokenloom.data.shared import open_shared, stores_of
+from tokenloom.data.store import Split, Store, StoreWriter
 from tokenloom.data.text.writer import Documents
+from tokenloom.data.writing.seal import prepare_store
 from tokenloom.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -139,7 +141,7 @@ class Task(ABC):
     config: TrainConfig
     overrides: Overrides
     folder: Path
-    """Where its token store is, or will be."""
+    """Where its own token store is, or will be."""
     tokenizer: Tokenizer | None = None
     dry: bool = False
     """Whether the store is only for a look or for an estimate, so that costly work may be done on a sample."""
@@ -183,11 +185,27 @@ class Task(ABC):
     def store_writer(self, origin: Origin | None) -> StoreWriter: ...
 
     def write_store(self, origin: Origin | None, accept: Callable[[Store], object] | None = None) -> None:
-        prepare_store(self.folder, self.store_writer(origin), accept)
+        """Make the store ready. A shared one is only checked."""
+        if self.shared:
+            self.verify_store()
+            self.check_shared(origin)
+        else:
+            prepare_store(self.folder, self.store_writer(origin), accept)
+
+    def verify_store(self) -> None:
+        self.store.verify(type(type(self)(TrainConfig(), Overrides(), self.folder).store_writer(None)))
+
+    def check_shared(self, origin: Origin | None) -> None:  # noqa: B027 (It is optional.)
+        """Refuse a shared store whose ids would mean something else to the weights in `origin`."""
+
+    @cached_property
+    def shared(self) -> Store | None:
+        """The store that the settings name, which is read where it lies. None if they name files."""
+        return open_shared(self.config.data)
 
     @cached_property
     def store(self) -> Store:
-        return Store.open(self.folder)
+        return self.shared or Store.open(self.folder)
 
     def with_store_choices(self) -> Self:
         """Record in the settings what was chosen in writing the store."""
@@ -204,7 +222,8 @@ class Task(ABC):
         return self.store.count("train", "tokens")
 
     def data_identity(self) -> DataIdentity:
-        return DataIdentity(self.store.fingerprint, f"{self.training_tokens:,} training tokens")
+        stores = tuple(str(store.folder) for store in stores_of(self.shared)) if self.shared else ()
+        return DataIdentity(self.store.fingerprint, f"{self.training_tokens:,} training tokens", stores)
 
     def way_on(self, checkpoint: Checkpoint) -> str | None:
         """The advice to give when a run cannot resume because its data has changed, if that is not to branch."""
@@ -280,7 +299,7 @@ class Task(ABC):
             self.write_store(origin)
             self.store.log_notes(self.config.data.source_names)
         else:
-            self.store.verify(type(self.store_writer(origin)))
+            self.verify_store()
 
     @classmethod
     def summarize_assets(cls, model: Origin) -> dict[str, Any]:

@@ -17,17 +17,17 @@ from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Located, Origin, locate
 from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.config.train import TrainConfig
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict, to_dict
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
-from tokenloom.data.store import Split, Store, StoreWriter, prepare_store
+from tokenloom.data.store import Split, Store, StoreWriter
 from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, may_change, source_robots
 from tokenloom.robot.record import PolicySummary
 from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.storage.records import parse_record
-from tokenloom.storage.run_folder import FRAMES, STORE_RECORD
+from tokenloom.storage.run_folder import STORE_RECORD
 from tokenloom.tasks.base import Defaults, Evaluation, ExampleLengths, Replica, Task, Training, perplexity
 from tokenloom.text.config import TokenizerConfig
 
@@ -94,8 +94,26 @@ class Imitation(Task):
     def write_store(self, origin: Origin | None, accept: Callable[[Store], object] | None = None) -> None:
         from tokenloom.data.robot.cameras.cache import prune_cache
 
-        store = prepare_store(self.folder, self.store_writer(origin), accept)
-        prune_cache(self.folder.with_name(FRAMES), {name for own in store.record.get("pixels", ()) for name in own})
+        super().write_store(origin, accept)
+        if not self.shared:
+            store = Store.open(self.folder)
+            prune_cache(store.frames, {name for own in store.record.get("pixels", ()) for name in own})
+
+    def check_shared(self, origin: Origin | None) -> None:
+        from tokenloom.data.robot.cameras.stored import verify_pixels
+        from tokenloom.data.robot.writer import was_written_for
+        from tokenloom.tasks.policy_vision import camera_writer
+
+        camera_writer(self, origin, self.continues)  # This refuses camera settings that do not fit the weights.
+        is_new = self.trains and not self.continues
+        if origin and not was_written_for(self.store, self._inherited_processor(origin), with_limits=is_new):
+            raise InputError(
+                f"The token store {self.store.folder} has another codec, scaling, cameras or limits than the policy in "
+                f"{origin.path}. Prepare the episodes with that policy as --init."
+            )
+        if not self.store.settings:  # The frames of another run's store have no block checksums.
+            verify_pixels(self._datasets.train)
+            verify_pixels(self._datasets.validation)
 
     def with_store_choices(self) -> Self:
         from tokenloom.tasks.policy_vision import with_vision_choices
@@ -112,7 +130,8 @@ class Imitation(Task):
 
     def data_identity(self) -> DataIdentity:
         frames = " and their camera frames" if "pixels" in self.store.record else ""
-        return DataIdentity(self.store.fingerprint, f"{self.training_tokens:,} training tokens{frames}")
+        identity = super().data_identity()
+        return replace(identity, size=identity.size + frames)
 
     def way_on(self, checkpoint: Checkpoint) -> str:
         return (
@@ -233,7 +252,8 @@ class Imitation(Task):
 
         sampler = ActionSampler.load(found, device)
         robot, *others = sampler.processor.robots
-        require(not (others and self.config.data.sources), "A policy of several robots is evaluated on its own split.")
+        has_files = self.config.data.sources and not self.shared
+        require(not (others and has_files), "A policy of several robots is evaluated on its own split.")
         replace(self, config=replace(self.config, robot=robot.asked), trains=False).open_for_evaluation(found.folder)
         examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
         verify_pixels(examples)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from tokenloom.checkpoint.locate import Located, Origin
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.seeds import derive_seed
 from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets, Example, as_example
-from tokenloom.data.store import Split
+from tokenloom.data.shared import stores_of
+from tokenloom.data.store import Split, Store
+from tokenloom.storage.run_folder import is_store
 from tokenloom.tasks.base import Evaluation, Replica, Task
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.customize import customize
@@ -26,14 +29,20 @@ if TYPE_CHECKING:
     from tokenloom.inference.text.generator import TextGenerator
     from tokenloom.inference.text.model import TextModel
 
+log = logging.getLogger(__name__)
+
 
 class LanguageModelTask(Task):
     packing: ClassVar[str]
     """The default of `data.packing`."""
+    renders_template: ClassVar[bool] = False
+    """Whether the chat template shapes the tokens in the store."""
 
     def inherit(self, origin: Origin | None, continues: bool) -> Self:
         tokenizer, config = self._open_tokenizer(origin, continues), self.config
         settings = config.tokenizer
+        if self.shared:
+            tokenizer = self._shared_tokenizer(tokenizer)
         if isinstance(tokenizer, JsonTokenizer):
             if continues and not Path(str(settings.chat_template)).is_file():
                 settings = replace(settings, chat_template=None)  # The checkpoint holds the template.
@@ -53,7 +62,7 @@ class LanguageModelTask(Task):
         if tokenizer is not None:
             check_eot(tokenizer)
         elif settings.path and (stored is None or Path(settings.path).expanduser().exists()):
-            tokenizer = open_tokenizer(settings.path, settings.eot_token)
+            tokenizer = _open_named(settings.path, settings.eot_token)
         if origin and stored:
             is_same = not isinstance(tokenizer, JsonTokenizer) or tokenizer.fingerprint == stored.fingerprint
             if continues and isinstance(tokenizer, JsonTokenizer) and tokenizer.agrees_with(stored):
@@ -64,6 +73,35 @@ class LanguageModelTask(Task):
                 "other text to those weights. Use that one, or start afresh in a new --out.",
             )
         return tokenizer or stored
+
+    def _shared_tokenizer(self, own: Tokenizer | None) -> Tokenizer:
+        """That of the shared store, which may have added tokens to `own`. Plain text leaves `own` its template."""
+        stored = read_tokenizer(self.store.folder, self.store.tokenizer)
+        if stored is None or not isinstance(own, JsonTokenizer):
+            require(
+                stored and not own, "A shared token store has a tokenizer.json, and takes no tokenizer of your own."
+            )
+            return cast(Tokenizer, stored)
+        if own.vocab_size > stored.vocab_size or not own.agrees_with(stored):
+            return own  # `check_shared` refuses it.
+        if self.renders_template and own.conventions.template not in (None, stored.conventions.template):
+            log.warning("The store's chats are formatted with another chat template, which replaces the model's own.")
+        return stored if self.renders_template or own.vocab_size < stored.vocab_size else own
+
+    def check_shared(self, origin: Origin | None) -> None:
+        owner = origin.path if origin else "this run"
+        for store in stores_of(self.store):
+            own, stored = self.tokenizer, store.tokenizer
+            if not (isinstance(own, JsonTokenizer) and stored and own.fingerprint == stored.fingerprint):
+                raise InputError(
+                    f"The token store {store.folder} has another tokenizer than {owner}, so its ids would mean other "
+                    "text. Prepare the data with the same --init or --tokenizer.path."
+                )
+            require(
+                not self.renders_template or own.conventions.template == stored.conventions.template,
+                f"The chats in {store.folder} were formatted with another chat template than this run's. Leave the "
+                "template's settings out, or prepare the data with them.",
+            )
 
     @property
     def added_tokens(self) -> tuple[int, ...]:
@@ -77,7 +115,7 @@ class LanguageModelTask(Task):
         if record and not config.tokenizer.path:
             config = replace(config, tokenizer=replace(config.tokenizer, kind=record.kind))
         config = replace(config, data=fill(config.data, packing=self.packing))
-        return replace(self, config=config, tokenizer=self.tokenizer or read_tokenizer(self.folder, record))
+        return replace(self, config=config, tokenizer=self.tokenizer or read_tokenizer(self.store.folder, record))
 
     def validation_extras(self, replica: Replica, datasets: Datasets) -> dict[str, Any]:
         """Generate from the same prompts with the same seed each time, so that only the model differs."""
@@ -132,3 +170,11 @@ class LanguageModelTask(Task):
 
     @abstractmethod
     def score(self, loaded: Artifact, tokenizer: Tokenizer, device: torch.device, split: Split) -> Evaluation: ...
+
+
+def _open_named(name: str, eot_token: str | None) -> JsonTokenizer:
+    """A token store lends its tokenizer whole, so that another store can be mixed with it."""
+    folder = Path(name).expanduser()
+    if is_store(folder) and not eot_token and (tokenizer := read_tokenizer(folder, Store.open(folder).tokenizer)):
+        return tokenizer
+    return open_tokenizer(name, eot_token)

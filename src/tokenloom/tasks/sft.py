@@ -41,6 +41,7 @@ class SFT(LanguageModelTask):
     kind: ClassVar[str] = "chat"
     records: ClassVar[str] = "conversations"
     packing = "documents"
+    renders_template = True
     defaults = Defaults(fine_tuning_epochs=2)
 
     @classmethod

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.fingerprints import fingerprint
+from tokenloom.text.words import encode_by_words, word_separators
 
 END_OF_TEXT = "<|endoftext|>"
 
-_PIECE_CHARACTERS = 2048  # `tokenizers` encodes texts of this length 1.5 times as fast as those of 64 KB.
-_GROUP_PIECES = 256
-_WORD_END = re.compile(r"(?<=\S)[ \n]")
+_BY_WORDS_FROM_CHARACTERS = 1 << 20  # In less text, the words do not repeat enough to pay for importing pyarrow.
+_GROUP_TEXTS = 4096  # `tokenizers` takes about 100 bytes for each token until its ids are read out.
 
 
 class Tokenizer(Protocol):
@@ -75,32 +75,32 @@ class JsonTokenizer:
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
-        if max(map(len, texts), default=0) <= _PIECE_CHARACTERS or not self._splits_at_words:
-            return self._encode_each(texts)
-        cut = [list(_pieces(text)) for text in texts]
-        encoded = iter(self._encode_each([piece for pieces in cut for piece in pieces]))
-        return [np.concatenate(list(islice(encoded, len(pieces)))) for pieces in cut]
+        if sum(map(len, texts)) >= _BY_WORDS_FROM_CHARACTERS and self._word_separators:
+            return encode_by_words(texts, self._word_separators, self._encode_joined)
+        ids, offsets = self._encode_joined(texts)
+        return [ids[start:stop] for start, stop in pairwise(offsets.tolist())]
 
-    def _encode_each(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
-        encode = partial(self.backend.encode_batch_fast, add_special_tokens=False)
-        groups = [texts[start : start + _GROUP_PIECES] for start in range(0, len(texts), _GROUP_PIECES)]
-        # Reading the ids out takes one core, so the others encode the next group meanwhile.
-        with ThreadPoolExecutor(1) as pool:
-            encoded = pool.map(encode, groups) if len(groups) > 1 else map(encode, groups)
-            return [np.array(encoding.ids, dtype=np.uint32) for group in encoded for encoding in group]
+    def _encode_joined(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """The ids of all the texts in a row, and the offsets between the texts."""
+        ids, offsets = array("I"), [0]
+        for start in range(0, len(texts), _GROUP_TEXTS):
+            for encoding in self.backend.encode_batch_fast(
+                texts[start : start + _GROUP_TEXTS], add_special_tokens=False
+            ):
+                ids.fromlist(encoding.ids)
+                offsets.append(len(ids))
+        return np.frombuffer(ids, np.uint32), np.array(offsets, np.int64)
 
-    @property
-    def _splits_at_words(self) -> bool:
-        """Whether cutting a text at the end of a word is sure to leave its ids as they are, as in GPT-2's scheme."""
-        splitter = self.backend.pre_tokenizer
-        return (
-            isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
-            and splitter.use_regex
-            and not splitter.add_prefix_space
-            and self.backend.normalizer is None
-            and not self.conventions.parse_special_tokens
-            and all(token.special for token in self.backend.get_added_tokens_decoder().values())
-        )
+    @cached_property
+    def _word_separators(self) -> bytes:
+        return word_separators(self.backend, self.conventions.parse_special_tokens)
+
+    @cached_property
+    def token_bytes(self) -> NDArray[np.int64] | None:
+        """The UTF-8 bytes of each token's text, if the tokenizer is byte-level and so spells a byte as a character."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return None
+        return np.array([len(self.backend.id_to_token(index) or "") for index in range(self.vocab_size)])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
@@ -163,14 +163,6 @@ class CharTokenizer(JsonTokenizer):
 TOKENIZERS = {cls.kind: cls for cls in (JsonTokenizer, ByteTokenizer, CharTokenizer)}
 
 
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while end := _WORD_END.search(text, start + _PIECE_CHARACTERS):
-        yield text[start : end.start()]
-        start = end.start()
-    yield text[start:]
-
-
 def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
 
@@ -183,6 +175,13 @@ def encode_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> list[NDArray[np.
     inside = all(((ids >= 0) & (ids < tokenizer.vocab_size)).all() for ids in encoded)
     require(inside, f"The tokenizer gave an id outside its vocabulary of {tokenizer.vocab_size}.")
     return [ids.astype(np.uint32) for ids in encoded]
+
+
+def text_bytes(tokenizer: Tokenizer, ids: NDArray[np.uint32]) -> int:
+    """The size in UTF-8 of the text that the ids stand for."""
+    if isinstance(tokenizer, JsonTokenizer) and tokenizer.token_bytes is not None:
+        return int(tokenizer.token_bytes[ids].sum())
+    return len(tokenizer.decode(ids.tolist()).encode())
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:

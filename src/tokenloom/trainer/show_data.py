@@ -13,13 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
+from tokenloom.core.settings import from_dict
 from tokenloom.data.examples import Example
-from tokenloom.data.store import SPLITS, Split, Store
+from tokenloom.data.shared import open_store, store_of_run, stored_data
+from tokenloom.data.store import SPLITS, Split
 from tokenloom.sources.io.notes import Note
-from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run
+from tokenloom.sources.io.walk import name_paths
+from tokenloom.storage.run_folder import RunFolder, is_run, is_store
 from tokenloom.tasks.base import Overrides, Task
 from tokenloom.tasks.select import get_task
 from tokenloom.text.files import read_tokenizer
@@ -32,19 +36,24 @@ _HISTOGRAM_BINS = 8
 
 def show_stored(path: Path, split: Split, count: int) -> dict[str, Any]:
     """Describe the store of a run, or a store by itself. The files that it was written from are not read."""
-    config, folder = TrainConfig(), path
+    run = RunFolder(path)
     if is_run(path):
-        run = RunFolder(path)
-        config, folder = TrainConfig.from_toml(run.config) if run.config.exists() else config, run.store
-    require(
-        (folder / STORE_RECORD).is_file(),
-        f"{path} holds no token store. Give a run that was trained on files, or give the files as --data.path.",
-    )
-    store = Store.open(folder)
-    require(store.kind in TASKS, f"{folder} holds {store.kind!r} data, which this tokenloom does not know.")
-    task = get_task(store.kind)(TrainConfig(), Overrides(), folder)
-    task.open_for_evaluation(None)  # With no data in the settings, this checks the store that is there.
-    return _describe(replace(task, config=config), split, count, [])
+        settings = run_settings(run)
+        config, store = from_dict(TrainConfig, settings), store_of_run(run, settings)
+    else:
+        config, store = TrainConfig(), open_store(path) if is_store(path) else None
+    if store is None:
+        gone = f" Its data was {name_paths(config.data.sources[0].paths)}." if config.data.sources else ""
+        raise InputError(
+            f"{path} holds no token store.{gone} Give a run that was trained on files, or a store, or give the files "
+            "as --data.path."
+        )
+    require(store.kind in TASKS, f"{store.folder} holds {store.kind!r} data, which this tokenloom does not know.")
+    if not is_run(path) and store.settings:
+        config = TrainConfig(data=stored_data(store))  # For the names of its sources.
+    task = get_task(store.kind)(config, Overrides(), store.folder)
+    task.verify_store()
+    return _describe(task, split, count, [])
 
 
 def show_files(config: TrainConfig, split: Split, count: int) -> dict[str, Any]:

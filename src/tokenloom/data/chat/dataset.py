@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import chain, pairwise
-from typing import Any
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.arithmetic import ceil_div
+from tokenloom.data.blocks import Checked
+from tokenloom.data.chat.spans import loss_mask, scored_spans
 from tokenloom.data.chat.writer import sequences_per_record
 from tokenloom.data.examples import Example, ExampleGroup
 from tokenloom.data.preview import Preview, in_turns
-from tokenloom.data.store import Split, Store, StoreDataset, mapped, split_file
+from tokenloom.data.store import Split, Store, StoreDataset
 from tokenloom.models.config import MAX_POSITIONS
 from tokenloom.sources.io.notes import Note
 
@@ -61,9 +62,9 @@ class ChatDataset(StoreDataset):
         return (self._table[..., 2] - self._table[..., 1] - 1).max(axis=1)
 
     @cached_property
-    def _arrays(self) -> list[tuple[NDArray[Any], NDArray[np.bool_]]]:
+    def _arrays(self) -> list[tuple[Checked, Checked]]:
         sources = range(len(self.store.sources))
-        return [(self.store.tokens(n, self.split), _loss_mask(self.store, n, self.split)) for n in sources]
+        return [(self.store.token_file(n, self.split), loss_mask(self.store, n, self.split)) for n in sources]
 
     @cached_property
     def _table(self) -> NDArray[np.int64]:
@@ -78,8 +79,8 @@ class ChatDataset(StoreDataset):
 
     @cached_property
     def kept_spans(self) -> NDArray[np.int64]:
-        """The rows of `_scored_spans` that have something to score within the context."""
-        spans = _scored_spans(self.store, self.split)
+        """(records, sequences, 5): the rows of `scored_spans` that have something to score within the context."""
+        spans = scored_spans(self.store, self.split).reshape(-1, sequences_per_record(self.store.kind), 5)
         first_scored = spans[..., 3]
         return spans[((first_scored > 0) & (first_scored <= self.context)).all(axis=1)]
 
@@ -90,7 +91,7 @@ def preview_sequences(store: Store, split: Split, context: int | None) -> Previe
     boundaries = [store.boundaries(source, split) for source in range(len(store.sources))]
 
     def records(source: int) -> Iterator[list[tuple[int, Example]]]:
-        tokens, mask, ends = store.tokens(source, split), _loss_mask(store, source, split), boundaries[source]
+        tokens, mask, ends = store.token_file(source, split), loss_mask(store, source, split), boundaries[source]
         for record in dataset.kept_spans[dataset.kept_spans[:, 0, 0] == source]:
             sequences = []
             for _, start, scored_end, _, is_text in record.tolist():
@@ -107,22 +108,3 @@ def preview_sequences(store: Store, split: Split, context: int | None) -> Previe
     ]
     examples = chain.from_iterable(in_turns(map(records, range(len(boundaries)))))
     return Preview(np.concatenate([np.diff(ends) for ends in boundaries]), examples, [n for n in notes if n.count])
-
-
-def _loss_mask(store: Store, source: int, split: Split) -> NDArray[np.bool_]:
-    return mapped(split_file(store.folder, source, split, "scored"), "?", 1)[:, 0]
-
-
-@lru_cache(maxsize=2)  # A launch cuts both splits to several contexts, and this reads every loss mask.
-def _scored_spans(store: Store, split: Split) -> NDArray[np.int64]:
-    """As `ChatDataset._table` for every record. Then the offset of its first scored token (or 0), and 1 for text."""
-    rows = []
-    for source in range(len(store.sources)):
-        mask = _loss_mask(store, source, split)
-        for start, stop in pairwise(store.boundaries(source, split).tolist()):
-            scored = np.flatnonzero(mask[start + 1 : stop]) + 1
-            if len(scored):
-                rows.append((source, start, start + scored[-1] + 1, scored[0], mask[start]))
-            else:
-                rows.append((source, start, stop, 0, 0))
-    return np.array(rows, np.int64).reshape(-1, sequences_per_record(store.kind), 5)

@@ -9,29 +9,34 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from tokenloom.core.errors import InputError, require
 from tokenloom.data.chat import spool
-from tokenloom.data.chat.spool import Passage, Record, SpooledFile
-from tokenloom.data.corpus import CorpusWriter, DocumentEncoder, has_sound_boundaries
+from tokenloom.data.chat.encoder import Entry, RecordEncoder
+from tokenloom.data.chat.spans import spans_name
+from tokenloom.data.chat.spool import Passage, SpooledFile
+from tokenloom.data.corpus import CorpusWriter, has_boundaries, tokenizing_processes
 from tokenloom.data.splits import held_out_records
-from tokenloom.data.store import SPLITS, Split, Store, split_file, token_dtype
-from tokenloom.sources.io.notes import Notes
+from tokenloom.data.store import SPLITS, Split, Store, split_name
+from tokenloom.data.writing.journal import SCRATCH, Journal
+from tokenloom.data.writing.processes import ordered_map
+from tokenloom.data.writing.progress import megabytes_bar
 from tokenloom.sources.text.chats import read_chats
 from tokenloom.sources.text.documents import Document, read_file_documents
 from tokenloom.sources.text.layouts import Columns
 from tokenloom.sources.text.messages import Chat
-from tokenloom.text.chat import ChatFormat, ChatSequence
 from tokenloom.text.template import DEFAULT_TEMPLATE, Template
-from tokenloom.text.tokenizer import Tokenizer, unknown_id
+from tokenloom.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _MAX_VALIDATION_RECORDS = 2000
+_BATCH_RECORDS = 256
+_PROCESSES_FROM_CHARACTERS = 2_000_000  # Less is encoded before processes would have paid for their start.
 
 
 def sequences_per_record(kind: str) -> int:
@@ -47,24 +52,27 @@ class _Source:
 
 
 class ChatWriter(CorpusWriter):
-    reads_chats = True
+    """An interrupted writer reads the files again, which takes far less time than encoding them."""
 
-    def write_splits(self, folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
-        with tempfile.TemporaryFile(dir=folder) as file:
+    reads_chats = True
+    large_suffixes = (".tokens", ".scored", ".boundaries")
+
+    def write_splits(self, journal: Journal) -> tuple[Tokenizer, dict[str, Any]]:
+        with tempfile.TemporaryFile(dir=journal.folder / SCRATCH) as file:
             log.info("Reading the conversations.")
             share, sources = self._read_and_split(file)
+            self.restore_notes(journal)
             sizes = (zip(_sizes(source.files), source.held_out, strict=True) for source in sources)
             training_size = sum(size for each in sizes for size, is_held in each if not is_held)
-            tokenizer = self.tokenizer_for(_training_text(file, sources), training_size)
-            encoder = _RecordEncoder(tokenizer, self.document_encoder(tokenizer))
-            counts = [self._write_source(folder, n, file, source, encoder) for n, source in enumerate(sources)]
+            tokenizer = self.tokenizer_for(journal, _training_text(file, sources), training_size)
+            counts = self._encode(journal, file, sources, tokenizer)
         return tokenizer, {"validation": share, "sources": counts}
 
     @staticmethod
     def is_sound(store: Store, source: int, split: Split) -> bool:
         counts = store.counts(source, split)
-        whole = counts.tokens == len(store.tokens(source, split)) == store.file_size(source, split, "scored")
-        return whole and has_sound_boundaries(store, source, split, counts.documents * sequences_per_record(store.kind))
+        whole = counts.tokens == len(store.token_file(source, split)) == store.file_size(source, split, "scored")
+        return whole and has_boundaries(store, source, split, counts.documents * sequences_per_record(store.kind))
 
     def _read_and_split(self, file: BinaryIO) -> tuple[float, list[_Source]]:
         """Spool every source. Returns the share that is held out of those with no validation files, and the sources."""
@@ -94,65 +102,53 @@ class ChatWriter(CorpusWriter):
         columns = Columns(source.prompt_column, source.answer_column, source.rejected_column)
         return read_chats(path, source.encoding, columns, pairs, notes, self.data.keep_undesirable)
 
-    def _write_source(
-        self, folder: Path, number: int, file: BinaryIO, source: _Source, encoder: "_RecordEncoder"
-    ) -> dict[Split, dict[str, int]]:
-        counts, notes = {split: {"tokens": 0, "documents": 0} for split in SPLITS}, self.notes[number]
-        with contextlib.ExitStack() as stack:
-            outputs = {}
-            for split in SPLITS:
-                paths = [split_file(folder, number, split, suffix) for suffix in ("tokens", "scored", "boundaries")]
-                outputs[split] = [stack.enter_context(path.open("wb")) for path in paths]
-                outputs[split][-1].write(bytes(8))  # The first boundary is 0.
-            for (place, record), is_held in zip(spool.read(file, source.files), source.held_out, strict=True):
-                try:
-                    sequences = encoder.encode(record, notes)
-                except InputError as error:
-                    notes.reject(InputError(f"{place}: {error}"))
-                    continue
-                count = counts[SPLITS[is_held]]
-                tokens, masks, boundaries = outputs[SPLITS[is_held]]
-                for sequence in sequences:
-                    count["tokens"] += len(sequence.ids)
-                    tokens.write(np.array(sequence.ids, encoder.dtype).tobytes())
-                    masks.write(sequence.scored)
-                    boundaries.write(count["tokens"].to_bytes(8, "little"))
-                count["documents"] += len(sequences) // sequences_per_record(self.kind)
-        require(counts["train"]["documents"], "No conversation has an assistant's turn to score.")
-        return counts
+    def _encode(self, journal: Journal, file: BinaryIO, sources: list[_Source], tokenizer: Tokenizer) -> list[Any]:
+        """Write the splits. Returns the counts of each source."""
+        if "written" not in journal.state:
+            empty = {"tokens": 0, "documents": 0}
+            journal.state["written"] = [{"records": 0, "counts": {s: dict(empty) for s in SPLITS}} for _ in sources]
+            for number, split in product(range(len(sources)), SPLITS):
+                _append(journal, number, split, [b"", b"", bytes(8), b""])  # The first boundary is 0.
+        states = journal.state["written"]
+        sizes = [_sizes(source.files) for source in sources]
+        done = sum(sum(own[: state["records"]]) for own, state in zip(sizes, states, strict=True))
+        total, pairs = sum(map(sum, sizes)), sequences_per_record(self.kind)
+        encoder = partial(RecordEncoder, tokenizer, bool(self.data.add_bos), self.data.skip_bad_records)
+        with (
+            ordered_map(encoder, tokenizing_processes(tokenizer, total - done > _PROCESSES_FROM_CHARACTERS)) as encode,
+            megabytes_bar("Tokenizing", total, done) as advance,
+        ):
+            for number, (source, state) in enumerate(zip(sources, states, strict=True)):
+                records = zip(spool.read(file, source.files), source.held_out, strict=True)
+                for batch, (splits, notes) in encode(_batched(islice(records, state["records"], None))):
+                    for split, encoded in zip(SPLITS, splits, strict=True):
+                        counts = state["counts"][split]
+                        ends = (counts["tokens"] + encoded.ends).astype("<i8")
+                        _append(
+                            journal,
+                            number,
+                            split,
+                            [encoded.tokens.data, encoded.scored.data, ends.data, encoded.spans.data],
+                        )
+                        counts["tokens"] += len(encoded.tokens)
+                        counts["documents"] += len(ends) // pairs
+                    self.notes[number].add(notes.state())
+                    advance(sum(sizes[number][state["records"] : state["records"] + len(batch)]))
+                    state["records"] += len(batch)
+                    self.save_progress(journal)
+                require(state["counts"]["train"]["documents"], "No conversation has an assistant's turn to score.")
+        return [state["counts"] for state in states]
 
 
-class _RecordEncoder:
-    """Turns a record into its sequences."""
+def _append(journal: Journal, source: int, split: Split, data: Sequence[bytes | memoryview]) -> None:
+    names = [split_name(source, split, suffix) for suffix in ("tokens", "scored", "boundaries")]
+    for name, each in zip([*names, spans_name(source, split)], data, strict=True):
+        journal.append(name, each)
 
-    def __init__(self, tokenizer: Tokenizer, documents: DocumentEncoder) -> None:
-        self._tokenizer, self._documents, self._format = tokenizer, documents, ChatFormat(tokenizer)
-        self._unknown = None if unknown_id(tokenizer) == tokenizer.eot_id else unknown_id(tokenizer)
-        self.dtype = token_dtype(tokenizer.vocab_size)
 
-    def encode(self, record: Record, notes: Notes) -> list[ChatSequence]:
-        if isinstance(record, Passage):
-            sequences = [self._encode_passage(record, notes)]
-        elif len(record) == 1:
-            sequences = self._format.sequences(record[0], notes)
-            if len(sequences) > 1:
-                notes.remark("conversation(s) become several examples, as their template rewrites earlier turns.")
-        else:
-            sides = [self._format.sequences(chat, notes) for chat in record]
-            sequences = [side[-1] for side in sides] if all(sides) else []
-            if max(map(len, sides)) > 1:
-                notes.warn("pair(s) are compared by their last turns alone, as their template rewrites earlier ones.")
-        if self._unknown is not None and (unknown := sum(each.ids.count(self._unknown) for each in sequences)):
-            notes.warn("character(s) are outside the tokenizer's vocabulary, and count as unknown.", unknown)
-        return sequences
-
-    def _encode_passage(self, passage: Passage, notes: Notes) -> ChatSequence:
-        eot, documents = self._tokenizer.eot_id, self._documents
-        documents.note_spelled(passage.text, notes)
-        ids = self._tokenizer.encode(documents.trim(passage.text, passage.is_first, passage.is_last))
-        opening = (documents.opening or [eot]) if passage.is_first else []
-        ids = [*opening, *ids, *([eot] if passage.is_last else [])]
-        return ChatSequence(ids, bytearray([True]) * len(ids))
+def _batched(records: Iterator[Entry]) -> Iterator[list[Entry]]:
+    while batch := list(islice(records, _BATCH_RECORDS)):
+        yield batch
 
 
 def _sizes(files: Sequence[SpooledFile]) -> list[int]:

@@ -14,9 +14,10 @@ from tokenloom.actions.geometry.paths import CodecState
 from tokenloom.actions.kernels import parse
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.core.errors import DamagedError
+from tokenloom.data.blocks import Checked, mapped
 from tokenloom.data.examples import Example
 from tokenloom.data.robot.cameras.cache import map_pixels
-from tokenloom.data.store import StoreDataset, mapped
+from tokenloom.data.store import StoreDataset
 from tokenloom.robot.observation import Observation
 from tokenloom.robot.processor import Processor
 from tokenloom.robot.vision.resize import Pixels
@@ -95,9 +96,10 @@ class RobotDataset(StoreDataset):
         robot, settings, start = self.processor.robots[source.robot], self.processor.settings, source.starts[index]
         width, points = robot.space.width, len(robot.geometry.origin)
         states = source.frames[max(episode, frame + 1 - settings.history) : frame + 1, width:]
-        seen = slice(max(episode, frame + 1 - vision.history), frame + 1) if (vision := self.processor.vision) else None
+        frames_seen = vision.history if (vision := self.processor.vision) else 0
+        seen = slice(max(episode, frame + 1 - frames_seen), frame + 1)
         return Sample(
-            Observation(source.robot, states, source.tasks[task], tuple(each[seen] for each in self.pixels[number])),
+            Observation(source.robot, states, source.tasks[task], tuple(each[seen] for each in self._checked[number])),
             CodecState(start[None, :points].copy(), start[None, points:].astype(np.int64)),
             source.tokens[first:stop].astype(np.int64),
             source.frames[frame : min(end, frame + settings.horizon), :width],
@@ -158,13 +160,21 @@ class RobotDataset(StoreDataset):
     @cached_property
     def pixels(self) -> list[list[Pixels]]:
         """For each source and camera, a prepared frame for each row of `SourceFiles.frames`."""
-        folder, vision = self.store.folder.with_name(FRAMES), self.processor.vision
+        folder, vision = self.store.frames, self.processor.vision
         cameras = vision.cameras if vision else ()
         if list(map(len, self.pixel_names)) != [len(cameras)] * len(self.sources):
             raise DamagedError(f"{self.store.folder} is damaged: its cameras disagree with its policy's. Delete it.")
         return [
             [map_pixels(folder, name, camera, len(source.frames)) for name, camera in zip(names, cameras, strict=True)]
             for source, names in zip(self.sources, self.pixel_names, strict=True)
+        ]
+
+    @cached_property
+    def _checked(self) -> list[list[Checked]]:
+        """A prepared store has block checksums of its pixels. A run checks its own at each launch."""
+        return [
+            [self.store.checked(f"{FRAMES}/{name}.pixels", pixels) for name, pixels in zip(names, own, strict=True)]
+            for names, own in zip(self.pixel_names, self.pixels, strict=True)
         ]
 
     @cached_property

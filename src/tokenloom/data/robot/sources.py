@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.core.errors import require
+from tokenloom.data.blocks import mapped
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.robot.selection import Selection
 from tokenloom.data.splits import held_out_episodes
-from tokenloom.data.store import mapped
 from tokenloom.robot.config import RobotConfig
 from tokenloom.robot.embodiment import Robot
 from tokenloom.sources.io.hub_sets import with_local_folders

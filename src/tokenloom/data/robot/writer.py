@@ -31,6 +31,7 @@ from tokenloom.robot.modalities.task import tasks_of
 from tokenloom.robot.processor import Processor
 from tokenloom.robot.widen import widen_processor
 from tokenloom.sources.robot.episodes import Episode
+from tokenloom.storage.records import parse_record
 
 log = logging.getLogger(__name__)
 
@@ -127,6 +128,7 @@ class EpisodeWriter(StoreWriter):
             "sources": counts,
             "inputs": inputs,
             "translator": _binding(processor),
+            "base": _identity(self._processor) if isinstance(self._processor, Processor) else None,
             "cameras": sorted({camera for episodes in recorded for episode in episodes for camera in episode.cameras}),
             "vocab_size": processor.vocab_size,
             "policy": processor.write(folder),
@@ -179,6 +181,17 @@ class EpisodeWriter(StoreWriter):
             return widen_processor(self._processor, training) if self._widens else self._processor
         robots = [fill(sources[names.index(name)].robot, name=name) for name in training]
         return fit_processor(list(zip(robots, training.values(), strict=True)), self._processor)
+
+
+def was_written_for(store: Store, processor: Processor, with_limits: bool) -> bool:
+    """Whether the store has this processor, or has widened it. A new run takes its limits from the store too."""
+    own, parts = Processor.read(store.folder, store.record.get("policy")), slice(None if with_limits else 2)
+    base = parse_record(store.record.get("base") or [], list[str], store.folder)
+    return _identity(processor)[parts] in (_identity(own)[parts], base[parts])
+
+
+def _identity(processor: Processor) -> list[str]:
+    return [_binding(processor), fingerprint(to_dict(processor.vision)), fingerprint(processor.acting)]
 
 
 def _binding(given: Processor | PolicyConfig | RobotConfig) -> Any:

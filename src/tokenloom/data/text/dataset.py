@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.arithmetic import ceil_div
+from tokenloom.data.blocks import Checked
 from tokenloom.data.examples import Example
 from tokenloom.data.preview import Preview, in_turns
 from tokenloom.data.store import Split, Store, StoreDataset
@@ -48,8 +49,8 @@ class TextDataset(StoreDataset):
         return Example(ids, ~np.isin(ids, opening))
 
     @cached_property
-    def _tokens(self) -> list[NDArray[Any]]:
-        return [self.store.tokens(source, self.split) for source in range(len(self.store.sources))]
+    def _tokens(self) -> list[Checked]:
+        return [self.store.token_file(source, self.split) for source in range(len(self.store.sources))]
 
     @cached_property
     def _cuts(self) -> list[NDArray[np.int64]]:
@@ -57,9 +58,9 @@ class TextDataset(StoreDataset):
         cuts = []
         for source in range(len(self.store.sources)):
             ends = self.store.boundaries(source, self.split)
-            long = np.flatnonzero(np.diff(ends) > self.context)
-            inner = [np.arange(ends[i] + self.context, ends[i + 1], self.context) for i in long]
-            cuts.append(np.sort(np.concatenate([ends, *inner])))
+            pieces = ceil_div(np.diff(ends), self.context)
+            within = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
+            cuts.append(np.append(np.repeat(ends[:-1], pieces) + self.context * within, ends[-1]))
         return cuts
 
 
@@ -68,7 +69,7 @@ def preview_documents(store: Store, split: Split) -> Preview:
     boundaries = [store.boundaries(source, split) for source in range(len(store.sources))]
 
     def documents(source: int) -> Iterator[tuple[int, Example]]:
-        tokens = store.tokens(source, split)
+        tokens = store.token_file(source, split)
         for start, stop in pairwise(boundaries[source]):
             ids = tokens[start + 1 : stop + 1]
             yield source, Example(ids, ~np.isin(ids, store.opening))

@@ -6,132 +6,194 @@ Each document begins with the store's `opening`, such as a BOS token.
 """
 
 import logging
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenloom.core.errors import require
 from tokenloom.data.config import DataConfig
-from tokenloom.data.corpus import CorpusWriter, DocumentEncoder, has_sound_boundaries
-from tokenloom.data.store import SPLITS, Split, Store, split_file, token_dtype
+from tokenloom.data.corpus import CorpusWriter, DocumentEncoder, has_boundaries, tokenizing_processes
+from tokenloom.data.store import SPLITS, Split, Store, split_name, token_dtype
 from tokenloom.data.text import spool
-from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.text.documents import Document, read_documents
+from tokenloom.data.text.encoder import Batch, ChunkEncoder, Encoded
+from tokenloom.data.text.spool import Chunk, Spans, Spool
+from tokenloom.data.text.tokenized import read_id_documents
+from tokenloom.data.writing.journal import SCRATCH, Journal
+from tokenloom.data.writing.processes import ordered_map
+from tokenloom.data.writing.progress import megabytes_bar, part_of
+from tokenloom.sources.io.readers import TOKEN_SUFFIX, format_suffix
+from tokenloom.sources.text.documents import Document, read_file_documents
+from tokenloom.sources.text.token_ids import holds_ids
 from tokenloom.text.config import TokenizerConfig
-from tokenloom.text.tokenizer import Tokenizer, encode_batch, unknown_id
+from tokenloom.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 Documents = Iterable[Document | str]
 
 _MAX_VALIDATION_BYTES = 16_000_000
-_BATCH_CHARACTERS = 1 << 22
+_BATCH_BYTES = 1 << 22
 _BATCH_CHUNKS = 1 << 14
+_PROCESSES_FROM_BYTES = 24_000_000  # Less is tokenized before processes would have paid for their start.
+
+
+class _Part(NamedTuple):
+    """The documents of one split of one source, in their final order."""
+
+    source: int
+    split: Split
+    spool: Spool
+    spans: Spans
 
 
 class TextWriter(CorpusWriter):
     """`documents` takes the place of files."""
 
+    large_suffixes = (".tokens", ".boundaries")
+
     def __init__(self, data: DataConfig, tokenizer: Tokenizer | TokenizerConfig, documents: Documents | None = None):
         super().__init__(data.kind or "text", data, tokenizer)
         self._documents = documents
 
-    def write_splits(self, folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            log.info("Reading the text.")
-            share, splits = self._read_and_split(file)
-            training_text = (text for train, _ in splits for text, _ in spool.read(file, train))
-            tokenizer = self.tokenizer_for(training_text, sum(spool.size(train) for train, _ in splits))
-            log.info("Tokenizing %s bytes.", f"{sum(spool.size(spans) for both in splits for spans in both):,}")
-            documents = self.document_encoder(tokenizer)
-            counts: list[dict[Split, dict[str, int]]] = [{} for _ in splits]
-            for source, both in enumerate(splits):
-                for split, own in zip(SPLITS, both, strict=True):
-                    chunks = _prepared(spool.read(file, own), documents, self.notes[source])
-                    written = _write_split(folder, source, split, chunks, tokenizer, documents.opening)
-                    counts[source][split] = written | {"bytes": spool.size(own)}
-        return tokenizer, {"validation": share, "sources": counts, "opening": documents.opening}
-
-    def _read_and_split(self, file: BinaryIO) -> tuple[float, list[tuple[spool.Spans, spool.Spans]]]:
-        """Spool every source. Returns the share that is held out, and each source's training and validation spans."""
-        given = [] if self._documents is None else [self._documents]
-        sources = given or [self._read(number, files.train) for number, files in enumerate(self.files)]
-        spans = [spool.append(file, source) for source in sources]
-        require(all(map(len, spans)), "There is no text to read.")
-        share, splits = self.validation_share(list(map(spool.size, spans)), _MAX_VALIDATION_BYTES), []
-        for number, each in enumerate(spans):
-            train, validation = spool.split(file, each, share if self.holds_out(number) else 0)
-            if self.files and (paths := self.files[number].validation):
-                validation, _ = spool.split(file, spool.append(file, self._read(number, paths)), 0)
-            splits.append((train, validation))
-        return share, splits
-
-    def _read(self, number: int, paths: Sequence[Path]) -> Documents:
-        source = self.data.sources[number]
-        return read_documents(paths, column=source.column, encoding=source.encoding, notes=self.notes[number])
+    def write_splits(self, journal: Journal) -> tuple[Tokenizer, dict[str, Any]]:
+        self.restore_notes(journal)
+        share, parts = self._split(self._read(journal))
+        training = [part for part in parts if part.split == "train"]
+        text = (chunk.data.decode() for part in training for chunk in part.spool.read(part.spans))
+        tokenizer = self.tokenizer_for(journal, text, sum(spool.size(part.spans) for part in training))
+        counts = self._tokenize(journal, parts, tokenizer)
+        opening = DocumentEncoder(tokenizer, bool(self.data.add_bos)).opening
+        return tokenizer, {"validation": share, "sources": counts, "opening": opening}
 
     @staticmethod
     def is_sound(store: Store, source: int, split: Split) -> bool:
         counts = store.counts(source, split)
-        whole = counts.tokens == len(store.tokens(source, split)) - 1 and counts.bytes >= counts.documents
-        return whole and has_sound_boundaries(store, source, split, counts.documents)
+        whole = counts.tokens == len(store.token_file(source, split)) - 1 and counts.bytes >= counts.documents
+        return whole and has_boundaries(store, source, split, counts.documents)
+
+    def _read(self, journal: Journal) -> list[dict[Split, Spool]]:
+        """Spool the training files of each source, and its validation files if it has any."""
+        log.info("Reading the text.")
+        if self._documents is not None:
+            given = _open_spool(journal, 0, "train", False)
+            given.append(map(_utf8, self._documents), lambda _: None)
+            require(given.size, "There is no text to read.")
+            return [{"train": given}]
+        spools: list[dict[Split, Spool]] = [{} for _ in self.files]
+        parts = [(n, split, getattr(files, split)) for n, files in enumerate(self.files) for split in SPLITS]
+        with megabytes_bar("Reading", sum(path.stat().st_size for *_, paths in parts for path in paths)) as advance:
+            for source, split, paths in parts:
+                if paths:
+                    spools[source][split] = self._read_files(journal, source, split, paths, advance)
+        return spools
+
+    def _read_files(
+        self, journal: Journal, source: int, split: Split, paths: list[Path], advance: Callable[[int], None]
+    ) -> Spool:
+        """An interrupted writer goes on with the first file that it had not finished."""
+        settings = self.data.sources[source]
+        state = journal.state.setdefault(split_name(source, split, "read"), {"files": 0, "columns": []})
+        as_ids = holds_ids(paths[0], settings.column, settings.encoding)
+        for number, path in enumerate(paths):
+            own = _open_spool(journal, source, split, as_ids)
+            with part_of(advance, path.stat().st_size) as report:
+                if number == state["files"]:
+                    own.append(self._documents_of(path, source, as_ids, state["columns"]), report)
+                    state["files"] += 1
+                    self.save_progress(journal)
+        where = paths[0] if len(paths) == 1 else f"any of the {len(paths)} files"
+        require(own.size, f"There is no text in {where}: it is empty. Check --data.path and --data.column.")
+        return own
+
+    def _documents_of(self, path: Path, source: int, as_ids: bool, columns: list[str]) -> Iterable[Iterable[bytes]]:
+        settings, notes = self.data.sources[source], self.notes[source]
+        if as_ids:
+            return read_id_documents(path, settings, self._tokenizer, bool(self.data.add_bos), notes)
+        require(format_suffix(path) != TOKEN_SUFFIX, f"{path} holds token ids among files of text. Put it in data.mix.")
+        return map(_utf8, read_file_documents(path, settings.column, settings.encoding, columns, notes))
+
+    def _split(self, spools: list[dict[Split, Spool]]) -> tuple[float, list[_Part]]:
+        """Returns the share that is held out, and the training and validation part of each source."""
+        share, parts = self.validation_share([own["train"].size for own in spools], _MAX_VALIDATION_BYTES), []
+        for source, own in enumerate(spools):
+            train, validation = own["train"].split(share if self.holds_out(source) else 0)
+            if "validation" in own:
+                validation, _ = own["validation"].split(0)
+            parts.append(_Part(source, "train", own["train"], train))
+            parts.append(_Part(source, "validation", own.get("validation", own["train"]), validation))
+        return share, parts
+
+    def _tokenize(self, journal: Journal, parts: list[_Part], tokenizer: Tokenizer) -> list[dict[Split, Any]]:
+        """Returns the counts of each split of each source."""
+        total = sum(spool.size(part.spans) for part in parts)
+        log.info("Tokenizing %s bytes.", f"{total:,}")
+        counts: list[dict[Split, Any]] = [{} for _ in self.notes]
+        done = sum(journal.state.get(split_name(p.source, p.split, "written"), {}).get("read", 0) for p in parts)
+        encoder = partial(ChunkEncoder, tokenizer, bool(self.data.add_bos))
+        with (
+            ordered_map(encoder, tokenizing_processes(tokenizer, total - done > _PROCESSES_FROM_BYTES)) as encode,
+            megabytes_bar("Tokenizing", total, done) as advance,
+        ):
+            for part in parts:
+                counts[part.source][part.split] = self._write_part(journal, part, tokenizer, encode, advance)
+        return counts
+
+    def _write_part(
+        self,
+        journal: Journal,
+        part: _Part,
+        tokenizer: Tokenizer,
+        encode: Callable[[Iterable[Batch]], Iterable[tuple[Batch, Encoded]]],
+        advance: Callable[[int], None],
+    ) -> dict[str, int]:
+        tokens, boundaries, written = (
+            split_name(part.source, part.split, s) for s in ("tokens", "boundaries", "written")
+        )
+        if written not in journal.state:
+            counts = {"tokens": 0, "documents": 0, "unknown": 0, "bytes": 0}  # The first token is not counted.
+            journal.state[written] = {"counts": counts, "read": 0, "noted": -1}
+            journal.append(tokens, np.array(tokenizer.eot_id, token_dtype(tokenizer.vocab_size)).tobytes())
+            journal.append(boundaries, bytes(8))
+        state = journal.state[written]
+        counts = state["counts"]
+        offset = state["read"] - spool.size(part.spans[: counts["documents"]])
+        chunks = part.spool.read(part.spans, counts["documents"], offset)
+        for batch, encoded in encode(_batched(chunks, part.spool.holds_ids)):
+            journal.append(tokens, encoded.tokens.data)
+            journal.append(boundaries, (counts["tokens"] + encoded.ends).astype("<i8").data)
+            for number, notes in encoded.notes.items():
+                if counts["documents"] + number > state["noted"]:  # A long document is in several batches.
+                    self.notes[part.source].add(notes.state())
+                    state["noted"] = counts["documents"] + number
+            counts["tokens"] += len(encoded.tokens)
+            counts["documents"] += len(encoded.ends)
+            counts["unknown"] += encoded.unknown
+            counts["bytes"] += encoded.bytes
+            state["read"] += (size := sum(len(chunk.data) for chunk in batch.chunks))
+            self.save_progress(journal)
+            advance(size)
+        return counts
 
 
-class _Chunk(NamedTuple):
-    text: str
-    is_first: bool
-    is_last: bool
+def _open_spool(journal: Journal, source: int, split: Split, holds_ids: bool) -> Spool:
+    data, table = (journal.changing(f"{SCRATCH}/{split_name(source, split, suffix)}") for suffix in ("spool", "table"))
+    return Spool(data, table, holds_ids)
 
 
-def _prepared(chunks: Iterable[tuple[str, bool]], documents: DocumentEncoder, notes: Notes) -> Iterator[_Chunk]:
-    """The spool's chunks, each with whether it begins and ends its document."""
-    is_first, is_noted = True, False
-    for text, is_last in chunks:
-        is_noted = (is_noted and not is_first) or documents.note_spelled(text, notes)
-        yield _Chunk(documents.trim(text, is_first, is_last), is_first, is_last)
-        is_first = is_last
+def _utf8(document: Document | str) -> Iterable[bytes]:
+    return map(str.encode, (document,) if isinstance(document, str) else document.pieces)
 
 
-def _write_split(
-    folder: Path, source: int, split: Split, chunks: Iterable[_Chunk], tokenizer: Tokenizer, opening: list[int]
-) -> dict[str, int]:
-    """Tokenize chunks of text into the split's files. Returns its counts."""
-    dtype, eot = token_dtype(tokenizer.vocab_size), np.array([tokenizer.eot_id], np.uint32)
-    counts = {"tokens": 0, "documents": 0, "unknown": 0}  # The first end-of-text token is not counted.
-    with (
-        split_file(folder, source, split, "tokens").open("wb") as tokens,
-        split_file(folder, source, split, "boundaries").open("wb") as boundaries,
-    ):
-        tokens.write(eot.astype(dtype).tobytes())
-        boundaries.write(bytes(8))
-        for batch in _batched(chunks):
-            texts, starts, ends = zip(*batch, strict=True)
-            encoded = encode_batch(tokenizer, texts)
-            if opening:
-                bos = np.array(opening, np.uint32)
-                encoded = [
-                    np.concatenate([bos, ids]) if first else ids for ids, first in zip(encoded, starts, strict=True)
-                ]
-            stops = np.cumsum([len(ids) for ids in encoded])[list(ends)]
-            ids = np.concatenate(encoded)
-            counts["unknown"] += int(np.count_nonzero(ids == unknown_id(tokenizer)))
-            tokens.write(np.insert(ids, stops, eot).astype(dtype).tobytes())
-            boundaries.write((counts["tokens"] + stops + np.arange(1, len(stops) + 1)).astype("<i8").tobytes())
-            counts["tokens"] += len(ids) + len(stops)
-            counts["documents"] += len(stops)
-    return counts
-
-
-def _batched(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
-    batch, characters = [], 0
+def _batched(chunks: Iterable[Chunk], holds_ids: bool) -> Iterator[Batch]:
+    batch, size = [], 0
     for chunk in chunks:
         batch.append(chunk)
-        characters += len(chunk.text)
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_CHUNKS:
-            yield batch
-            batch, characters = [], 0
+        size += len(chunk.data)
+        if size >= _BATCH_BYTES or len(batch) >= _BATCH_CHUNKS:
+            yield Batch(batch, holds_ids)
+            batch, size = [], 0
     if batch:
-        yield batch
+        yield Batch(batch, holds_ids)

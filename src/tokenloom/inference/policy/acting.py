@@ -10,10 +10,10 @@ from tokenloom.checkpoint.locate import Origin
 from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.core.errors import require, suggest
 from tokenloom.core.settings import from_dict, to_dict
-from tokenloom.data.store import Store
+from tokenloom.data.shared import store_of_run
 from tokenloom.robot.config import PolicyConfig, RobotConfig, changeable, source_robots
 from tokenloom.robot.processor import Processor
-from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, run_around
+from tokenloom.storage.run_folder import RunFolder, run_around
 
 
 def current_processor(model: Origin) -> Processor:
@@ -25,7 +25,9 @@ def current_processor(model: Origin) -> Processor:
     own = [None if each is None else from_dict(RobotConfig, each, "robot.") for each in sources]
     robots = source_robots(own, from_dict(RobotConfig, config.get("robot", {}), "robot."))
     policy = from_dict(PolicyConfig, config.get("policy", {}), "policy.")
-    return processor.with_settings(policy, dict(zip(_robot_numbers(processor, run, robots), robots, strict=True)))
+    return processor.with_settings(
+        policy, dict(zip(_robot_numbers(processor, run, config, robots), robots, strict=True))
+    )
 
 
 def with_limits(processor: Processor, limits: Mapping[str, Any], robot: str | None) -> Processor:
@@ -42,13 +44,15 @@ def with_limits(processor: Processor, limits: Mapping[str, Any], robot: str | No
     return processor.with_settings(PolicyConfig(), {n: given for n, name in enumerate(names) if robot in (None, name)})
 
 
-def _robot_numbers(processor: Processor, run: RunFolder, robots: list[RobotConfig]) -> list[int]:
+def _robot_numbers(
+    processor: Processor, run: RunFolder, settings: Mapping[str, Any], robots: list[RobotConfig]
+) -> list[int]:
     """Which of the processor's robots each source of the run has, or -1 if that is no longer known."""
     names = [robot.name for robot in processor.robots]
     if len(names) == 1:
         return [0] * len(robots)
-    if (run.store / STORE_RECORD).is_file():
-        numbers = [source.get("robot") for source in Store.open(run.store).record["sources"]]
+    if store := store_of_run(run, settings):
+        numbers = [source.get("robot") for source in store.record["sources"]]
         if len(numbers) == len(robots) and set(numbers) <= set(range(len(names))):
             return numbers
     return [names.index(robot.name) if robot.name in names else -1 for robot in robots]

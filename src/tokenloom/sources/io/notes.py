@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenloom.core.errors import InputError
 
@@ -69,6 +70,21 @@ class Notes:
         self._bad_records += 1
         if len(self._first_errors) < _MAX_NAMED_RECORDS:
             self._first_errors.append(str(error))
+
+    def state(self) -> list[Any]:
+        """The counts so far as JSON values, for `add`."""
+        counters = ([[*key, count] for key, count in each.items()] for each in (self._counts, self._unused_keys))
+        return [*counters, self._bad_records, list(self._first_errors)]
+
+    def add(self, state: Sequence[Any]) -> None:
+        """Add the counts of another process, or of an earlier one."""
+        counts, unused_keys, bad_records, errors = state
+        for text, is_warning, count in counts:
+            self._counts[text, is_warning] += count
+        for owner, key, count in unused_keys:
+            self.unused_key(key, owner, count)
+        self._bad_records += bad_records
+        self._first_errors = [*self._first_errors, *errors][:_MAX_NAMED_RECORDS]
 
     def summary(self) -> list[Note]:
         notes = [Note(count, text, warning) for (text, warning), count in self._counts.items() if count]

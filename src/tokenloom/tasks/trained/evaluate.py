@@ -1,12 +1,14 @@
 """`evaluate`: the loss of a stored model on its whole validation split, or on other files."""
 
+import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import locate
+from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.config.stored import stored_config
@@ -14,13 +16,16 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
 from tokenloom.data.config import DataConfig
-from tokenloom.data.store import Store
+from tokenloom.data.shared import data_section, open_shared
+from tokenloom.data.store import Split, Store
 from tokenloom.models.build import OwnNetwork, pick_device
 from tokenloom.robot.vision.config import VisionConfig
-from tokenloom.storage.run_folder import STORE_RECORD, RunFolder
+from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run
 from tokenloom.tasks.base import Evaluation, Overrides
 from tokenloom.tasks.select import detect_kind, get_task, kind_of_model
 from tokenloom.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -40,7 +45,7 @@ def evaluate(
 ) -> Evaluation:
     """Score every token once, in windows that do not overlap, in float32.
 
-    `data` is a file, folder or glob; by default, the run's validation split is used. `rule` picks
+    `data` is a file, folder, glob or token store; by default, the run's validation split is used. `rule` picks
     among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
     takes them. `actions`, `states` and `cameras` name a robot's keys, where they differ from the training data's.
     `corrected_images` says of `data` what it says of a client in `load`.
@@ -63,30 +68,50 @@ def evaluate(
     own_kind = kind_of_model(found.folder)
     kinds = [kind for kind in TASKS if get_task(kind).asset == get_task(own_kind).asset]  # Those that fit the model.
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
-        if data:
-            kind, folder = detect_kind(TrainConfig(data=source), kinds, own_kind), Path(scratch, "data")
+        folder = Path(scratch, "data")
+        split: Split = "train" if data else "validation"
+        if not data:
+            store, named = _own_store(found.checkpoint, kinds)
+            kind, folder, source = store.kind, store.folder, replace(source, path=named.path, mix=named.mix)
+        elif shared := open_shared(source):
+            require(shared.kind in kinds, f"{shared.folder} holds {shared.kind} data, which this model cannot score.")
+            kind, split = shared.kind, "validation" if shared.count("validation", "tokens") else "train"
+            log.info("Scoring the %s split of the token store.", split)
         else:
-            store = _own_store(found.checkpoint, kinds)
-            kind, folder = store.kind, store.folder
+            kind = detect_kind(TrainConfig(data=source), kinds, own_kind)
         task = get_task(kind)(
             TrainConfig(data=replace(source, kind=kind), vision=vision),
             Overrides(model=model, tokenizer=tokenizer),
             folder,
         )
-        return task.evaluate(found, where, "train" if data else "validation")
+        return task.evaluate(found, where, split)
 
 
 def _keys(given: Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
-def _own_store(checkpoint: Checkpoint | None, kinds: list[str]) -> Store:
-    """The store that the checkpoint was trained on, in the run folder around it or in one further out."""
+def _own_store(checkpoint: Checkpoint | None, kinds: list[str]) -> tuple[Store, DataConfig]:
+    """The store that the checkpoint was trained on, and the settings that name it if it is shared."""
     if checkpoint and (state := trainer_state(checkpoint)):
-        for run in map(RunFolder, checkpoint.path.absolute().parents):
-            if (run.store / STORE_RECORD).is_file():
-                store = Store.open(run.store)
-                if store.fingerprint == state.data.fingerprint and store.kind in kinds:
-                    require(store.count("validation", "tokens"), "This run held nothing out. Give --data.path.")
-                    return store
+        for store, named in _candidates(checkpoint):
+            if store and store.fingerprint == state.data.fingerprint and store.kind in kinds:
+                require(store.count("validation", "tokens"), "This run held nothing out. Give --data.path.")
+                return store, named
+        require(
+            not state.data.stores,
+            f"This model was trained on the token store {', '.join(state.data.stores)}, which has moved or changed. "
+            "Give its new place, or other data to score, as --data.path.",
+        )
     raise InputError("This model's validation split is not beside it. Give the data to score as --data.path.")
+
+
+def _candidates(checkpoint: Checkpoint) -> Iterator[tuple[Store | None, DataConfig]]:
+    """The stores of the run folder around the checkpoint and of those further out, then the shared ones."""
+    runs = list(map(RunFolder, checkpoint.path.absolute().parents))
+    yield from ((Store.open(run.store), DataConfig()) for run in runs if (run.store / STORE_RECORD).is_file())
+    for data in [
+        stored_config(checkpoint).data,
+        *(data_section(run_settings(run)) for run in runs if is_run(run.path)),
+    ]:
+        yield open_shared(data), data

@@ -78,7 +78,7 @@ def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> S
     own = resume.resume_point(given, folder)
     parent = resume.branch_point(given.resume_from) if given.resume_from and own is None else None
     checkpoint = own or parent
-    given = with_prepared_settings(resume.with_stored_settings(given, folder, own, parent))
+    given = with_prepared_settings(given, resume.with_stored_settings(given, folder, own, parent), own)
     config = with_absolute_paths(replace(given, data=given.data.with_defaults()), folder)
     again = " To go on decoding this run's frames, repeat its first command." if folder.frames.exists() else ""
     require(

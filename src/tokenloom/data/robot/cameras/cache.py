@@ -31,8 +31,8 @@ from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.progress import progress_bar
 from tokenloom.core.resources import keeping_freed_memory
+from tokenloom.data.blocks import mapped
 from tokenloom.data.robot.cameras.clips import Clip, on_all_cores, refuse_broken
-from tokenloom.data.store import mapped
 from tokenloom.robot.modalities.images import count_black, prepare
 from tokenloom.robot.vision.record import Camera
 from tokenloom.robot.vision.resize import Pixels

@@ -10,7 +10,6 @@ from tokenloom.data.robot.cameras.cache import REPAIR, checksum, read_lines
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.robot.table import episode_rows
 from tokenloom.robot.modalities.images import ImageEncoder
-from tokenloom.storage.run_folder import FRAMES
 
 _EPISODES = 3
 _FRAMES = 6
@@ -18,7 +17,7 @@ _FRAMES = 6
 
 def verify_pixels(dataset: RobotDataset) -> None:
     """Refuse a cache whose frames of this split are not those that the store was written with."""
-    folder = dataset.store.folder.with_name(FRAMES)
+    folder = dataset.store.frames
     for source, (names, cameras) in enumerate(zip(dataset.pixel_names, dataset.pixels, strict=True)):
         if not names:
             continue
@@ -35,7 +34,7 @@ def film_strips(dataset: RobotDataset) -> Iterator[FilmStrip]:
     """A strip for each camera in a few episodes of each source. Those of the data set's split come first."""
     if (vision := dataset.processor.vision) is None:
         return
-    folder, encode = dataset.store.folder.with_name(FRAMES), ImageEncoder(vision)
+    folder, encode = dataset.store.frames, ImageEncoder(vision)
     for source, names in enumerate(dataset.pixel_names):
         lines = [read_lines(folder, name) for name in names]
         rows = [row for row in episode_rows(dataset.store, source) if row.split]

@@ -40,14 +40,17 @@ class CameraWriter:
 
     def is_current(self, store: Store, sources: Sequence[Source], recorded: Recorded) -> bool:
         """This opens no video, unless the cache lacks some of its frames."""
-        if self._known is None:
+        if self._known:
+            vision = with_camera_settings(self._known, self._config)
+        elif store.settings:  # It is prepared a second time.
+            vision, _ = self.choose(sources, recorded)
+        else:
             return False
-        vision = with_camera_settings(self._known, self._config)
         keys = [_keys(source, own, vision.names) for source, own in zip(sources, recorded, strict=True)]
         tracks = _tracks(vision, recorded, keys)
         if to_dict(vision) != store.record["policy"].get("vision") or _names(tracks) != store.record.get("pixels"):
             return False
-        lines = _decode(store.folder, tracks, self._dry)
+        lines = _decode(store.frames, tracks, self._dry)
         stored = [(store.folder / f"{number}.images").read_text(encoding="utf-8") for number in range(len(lines))]
         return self._dry or stored == list(map(_checksums, lines))
 
@@ -68,7 +71,7 @@ class CameraWriter:
 
     def write(self, folder: Path, sources: Sequence[Source], tracks: list[list[Track]]) -> dict[str, Any]:
         """Fill the cache beside the store in `folder`. Returns the entries for the store's record."""
-        lines = _decode(folder, tracks, self._dry and not self._resumes)
+        lines = _decode(folder.with_name(FRAMES), tracks, self._dry and not self._resumes)
         for number, source in enumerate(sources):
             (folder / f"{number}.images").write_text(_checksums(lines[number]), encoding="utf-8", newline="\n")
             for track, own in zip(tracks[number], lines[number], strict=True):
@@ -103,9 +106,9 @@ def _names(tracks: list[list[Track]]) -> list[list[str]]:
     return [[track.name for track in own] for own in tracks]
 
 
-def _decode(store: Path, tracks: list[list[Track]], sampled: bool) -> list[list[list[Decoded | None]]]:
+def _decode(cache: Path, tracks: list[list[Track]], sampled: bool) -> list[list[list[Decoded | None]]]:
     """The lines of the cache by source, camera and episode."""
-    lines = iter(fill_cache(store.with_name(FRAMES), [track for own in tracks for track in own], sampled))
+    lines = iter(fill_cache(cache, [track for own in tracks for track in own], sampled))
     return [[next(lines) for _ in own] for own in tracks]
 
 

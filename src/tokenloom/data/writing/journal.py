@@ -1,0 +1,87 @@
+"""The journal that lets the writing of a store go on after a kill or a power cut.
+
+A writer only appends to its files. Now and then the journal forces them to the disk, and records their sizes with the
+writer's state. Whatever was appended after that is cut off when the journal is opened again.
+"""
+
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenloom.core.errors import DamagedError
+from tokenloom.storage.atomic import sync
+from tokenloom.storage.integrity import confine
+from tokenloom.storage.records import parse_record, read_record, write_record
+
+VERSION = 1
+SCRATCH = "scratch"
+"""The subfolder for the files that the finished store does without."""
+JOURNAL = f"{SCRATCH}/journal.json"
+
+_SECONDS_BETWEEN_SAVES = 5.0
+
+
+class _Record(msgspec.Struct):
+    sizes: dict[str, int]
+    state: dict[str, Any]
+
+
+class Journal:
+    """`state` holds JSON values. It is that of the last save, or empty if there was none or its files are gone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.state: dict[str, Any] = {}
+        self._sizes: dict[str, int] = {}
+        self._changed: set[str] = set()
+        self._due = time.monotonic() + _SECONDS_BETWEEN_SAVES
+        try:
+            self._go_back_to(parse_record(read_record(folder / JOURNAL, "journal", VERSION), _Record, folder))
+        except DamagedError:
+            self.clear()
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder)
+        (self.folder / SCRATCH).mkdir(parents=True)
+        self.state, self._sizes = {}, {}
+
+    def append(self, name: str, data: bytes | memoryview) -> None:
+        with self.changing(name).open("ab") as file:
+            file.write(data)
+
+    def changing(self, name: str) -> Path:
+        """The path of a file that the caller will append to, and close, before the next save."""
+        self._changed.add(name)
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        return self.folder / name
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save(self) -> None:
+        """Call this only where `state` describes exactly what the files hold."""
+        began = time.monotonic()
+        while self._changed:
+            name = self._changed.pop()
+            sync(self.folder / name)
+            self._sizes[name] = (self.folder / name).stat().st_size
+        write_record(self.folder / JOURNAL, "journal", VERSION, {"sizes": self._sizes, "state": self.state})
+        # On a slow disk, or with the hashes of a million files in the state, saving still takes a small share.
+        self._due = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - began))
+
+    def _go_back_to(self, record: _Record) -> None:
+        paths = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*") if not path.is_dir()}
+        confine(self.folder, paths.values())
+        if any(name not in paths or not 0 <= size <= paths[name].stat().st_size for name, size in record.sizes.items()):
+            raise DamagedError(f"{self.folder} lacks a part of what its journal lists.")
+        for name, path in paths.items():
+            if name in record.sizes:
+                os.truncate(path, record.sizes[name])
+            elif name != JOURNAL:
+                path.unlink()
+        self.state, self._sizes = record.state, record.sizes

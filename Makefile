@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[robot,cameras,transformers,plot,sim,serve,track,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[robot,cameras,transformers,plot,sim,serve,s3,track,dev]"
 	touch $@
 
 # Trains on Python's own reference manual, which ships with the interpreter.
@@ -38,10 +38,12 @@ compat: install
 lerobot-check: install
 	$(BIN)/python tests/lerobot/check.py $(CASES) $(if $(RUN),--run $(RUN)) $(if $(LEROBOT_PYTHON),--python $(LEROBOT_PYTHON))
 
-# About a quarter of an hour on two cores.
+# About half an hour on two cores.
 chaos: install
 	$(BIN)/pytest -m slow --quiet
 	$(BIN)/python tests/chaos.py
+	$(BIN)/python tests/chaos.py 100 --mirror s3
+	$(BIN)/python tests/chaos.py 100 --mirror file
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py

@@ -1,18 +1,19 @@
 """Kill real trainers at random, and check that every run ends as an unbroken one does.
 
-python tests/chaos.py [KILLS [SEED]]
+With --mirror, the run folder is deleted too, and the mirror is cut off in mid-upload.
 """
 
+import argparse
 import collections
 import itertools
 import random
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from helpers import flags, outcome, saved_steps, sentences, write_jsonl
+from mirror_chaos import mirror_chaos
 from processes import alive, family, kill, running, steps_logged, wait_until
 
 KILLS_PER_RUN = 20
@@ -87,6 +88,18 @@ def chaos(folder, kills, seed, settings=SETTINGS):
     return hits
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faults", nargs="?", type=int, default=200)
+    parser.add_argument("seed", nargs="?", type=int, default=0)
+    parser.add_argument("--mirror", choices=["s3", "file"], help="an S3 server on loopback, or a file:// URL")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(dict(chaos(Path(scratch), *[*map(int, sys.argv[1:]), *(200, 0)[len(sys.argv) - 1 :]])))
+        if options.mirror:
+            print(*mirror_chaos(Path(scratch), options.mirror, options.faults, options.seed, VARIANTS), sep="\n")
+        else:
+            print(dict(chaos(Path(scratch), options.faults, options.seed)))
+
+
+if __name__ == "__main__":
+    main()

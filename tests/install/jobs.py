@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
@@ -247,7 +248,31 @@ def track():
     assert b"val_loss" in log.read_bytes()
 
 
-JOBS = {job.__name__: job for job in (text, policy, robot, cameras, transformers, plot, sim, serve, track)}
+def s3():
+    """Mirror a run to an S3 server on loopback, and go on from there in a new folder."""
+    # The server is no part of the extra, and its requirements must not change the versions that are being checked.
+    subprocess.run([sys.executable, "-m", "venv", "s3-server"], check=True)
+    subprocess.run(["s3-server/bin/pip", "install", "--quiet", "moto[s3]", "flask", "flask-cors"], check=True)
+    command = ["s3-server/bin/moto_server", "--host", "127.0.0.1", "--port", "0"]
+    with Path("s3.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            while not (url := re.search(r"http://127\.0\.0\.1:\d+\s", Path("s3.log").read_text())):
+                assert server.poll() is None, "The server ended before it listened."
+                time.sleep(0.1)
+            for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+                del os.environ[name]
+            os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", no_proxy="127.0.0.1")
+            os.environ.update(AWS_ENDPOINT_URL=url[0].strip(), AWS_EC2_METADATA_DISABLED="true")
+            urllib.request.urlopen(urllib.request.Request(f"{url[0].strip()}/bucket", method="PUT"), timeout=60).close()
+            mirror = "--checkpoint.mirror", "s3://bucket/run"
+            train(corpus(), "mirrored-run", *mirror, "--stop-at", 4)
+            assert "Resuming from step 4" in tokenloom("train", "--out", "restored-run", "--workers", 1, *mirror).stderr
+            assert "At step 10" in tokenloom("download", mirror[1], "downloaded-run").stdout
+        finally:
+            server.terminate()
+
+
+JOBS = {job.__name__: job for job in (text, policy, robot, cameras, transformers, plot, sim, serve, track, s3)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.resume_rules import free
+from tokenloom.storage.remote import check_url
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,17 @@ class CheckpointConfig:
     """The rule that picks the checkpoint for `generate`, `serve`, `export` and `load`."""
     search: tuple[str, ...] = free(())
     """The folders in which to look for a checkpoint that a rule gives as a relative path. Default: the run's own."""
+    mirror: str | None = free(None)
+    """Copy the checkpoints, settings and metrics to this URL or folder in the background, such as s3://BUCKET/NAME. A
+    run whose --out is empty or behind goes on from there. Credentials go in the environment."""
+    mirror_wait_seconds: float = free(300.0)
+    """The longest wait for the mirror's last upload, when the run ends or is stopped."""
 
     def __post_init__(self) -> None:
         for name in ("every", "every_epochs", "keep", "keep_every"):
             require_integer(f"checkpoint.{name}", getattr(self, name), 0)
         require(self.every_minutes >= 0, "checkpoint.every_minutes cannot be negative.")
+        require(self.mirror_wait_seconds >= 0, "checkpoint.mirror_wait_seconds cannot be negative.")
+        check_url(self.mirror or "")
         for rule in (self.resume, self.test, self.deploy):
             Rule.parse(rule)

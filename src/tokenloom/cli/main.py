@@ -23,6 +23,7 @@ COMMANDS = {
     "serve": "Serve a text model or a policy to other programs",
     "report": "Write one HTML page about one or more runs",
     "export": "Write a model in Hugging Face format",
+    "download": "Copy a run from its mirror in object storage",
     "codec": "Fit an action codec to robot data, or report on one",
 }
 _USAGE = """usage: tokenloom COMMAND [OPTIONS]

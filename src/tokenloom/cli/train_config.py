@@ -1,11 +1,13 @@
 """From the settings file and the flags of a command line to a `TrainConfig`, for `train` and `data`."""
 
+from pathlib import Path
 from typing import Any
 
 from tokenloom.cli.train_flags import is_data_file
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.settings import to_dict
+from tokenloom.storage.run_folder import RunFolder
 
 
 def given_settings(arguments: object) -> dict[str, Any]:
@@ -20,6 +22,21 @@ def read_config(file: str | None, changes: dict[str, Any]) -> TrainConfig:
         return TrainConfig.from_toml(file).override(changes)
     if "path" in changes["data"]:
         return TrainConfig().override(changes)
+    return _stored_settings(changes).override(changes)
+
+
+def _stored_settings(changes: dict[str, Any]) -> TrainConfig:
+    """Those of the run in --out or in its mirror, whichever are the later, or else of the run to branch from."""
+    from tokenloom.trainer.setup.mirror import mirrored_settings
     from tokenloom.trainer.setup.resume import settings_to_continue
 
-    return settings_to_continue(changes.get("out"), changes.get("resume_from")).override(changes)
+    out, parent = changes.get("out"), changes.get("resume_from")
+    folder = RunFolder(Path(out).expanduser()) if out else None
+    own = settings_to_continue(out, None)
+    is_run = own != TrainConfig()
+    url = changes.get("checkpoint", {}).get("mirror", own.checkpoint.mirror)
+    if url and (mirrored := mirrored_settings(url, folder if is_run else None, bool(parent))):
+        return mirrored.override({"checkpoint.mirror": url})
+    if is_run:
+        return own
+    return settings_to_continue(None, parent).override({"checkpoint.mirror": None})  # A mirror holds one run.

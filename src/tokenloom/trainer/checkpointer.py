@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from tokenloom.checkpoint.format import scan
+from tokenloom.checkpoint.mirror.background import BackgroundUpload
 from tokenloom.checkpoint.retention import prune_checkpoints
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.checkpoint.save import Snapshot
@@ -23,7 +24,7 @@ from tokenloom.trainer.state import WorkerState
 class Checkpointer:
     """All workers call `save` together. Rank 0 writes, one checkpoint at a time.
 
-    An error in writing is raised at the next step, or on leaving the `with` block.
+    An error in writing is raised at the next step, or on leaving the `with` block. Leaving it completes the mirror.
     """
 
     def __init__(self, state: WorkerState) -> None:
@@ -33,13 +34,25 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
+        self._upload: BackgroundUpload | None = None
 
     def __enter__(self) -> Self:
+        run = self._state.run
+        if self._config.mirror and self._state.context.rank == 0:
+            self._upload = BackgroundUpload(run.folder, self._config, run.damaged_copies, self._rules)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if not isinstance(error, KeyboardInterrupt):  # A second Ctrl-C does not wait.
-            self._wait()
+        try:
+            if not isinstance(error, KeyboardInterrupt):  # A second Ctrl-C does not wait.
+                if self._thread:
+                    self._thread.join()
+                if self._upload:  # Even if the last checkpoint could not be written, the earlier ones go there.
+                    self._upload.finish()
+                self._wait()
+        finally:
+            if self._upload:
+                self._upload.close()
 
     def overdue(self) -> bool:
         """Whether `checkpoint.every_minutes` have passed by this worker's clock."""
@@ -99,11 +112,16 @@ class Checkpointer:
             sync(folder.metrics)  # No checkpoint may outlive the metrics that led to it.
             snapshot.write(folder.checkpoints)
             if config.keep:
-                best = ["best", *(f"best:{name}:max" for name in self._state.task.scores)]
-                rules = [*best, config.resume, config.test, config.deploy, *self._rewind_rules()]
-                prune_checkpoints(folder.checkpoints, config.keep, keep_every=config.keep_every, rules=rules)
+                prune_checkpoints(folder.checkpoints, config.keep, keep_every=config.keep_every, rules=self._rules())
         except Exception as error:
             self._error = error
+        if self._upload:
+            self._upload.notify()
+
+    def _rules(self) -> list[str]:
+        """The rules whose checkpoints are kept."""
+        config, best = self._config, ["best", *(f"best:{name}:max" for name in self._state.task.scores)]
+        return [*best, config.resume, config.test, config.deploy, *self._rewind_rules()]
 
     def _rewind_rules(self) -> list[str]:
         """What a longer run would need: where the decay began, and the best up to there."""

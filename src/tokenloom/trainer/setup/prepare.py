@@ -4,6 +4,7 @@ It happens once, before any worker trains, and needs no PyTorch. Every check com
 existing run.
 """
 
+import contextlib
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import NamedTuple
 
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Origin, locate
+from tokenloom.checkpoint.mirror.background import BackgroundUpload
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
-from tokenloom.config.stored import storable
+from tokenloom.checkpoint.trainer_state import trainer_state
+from tokenloom.config.stored import storable, stored_config
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.toml import to_toml
@@ -26,8 +29,9 @@ from tokenloom.trainer.setup import resume
 from tokenloom.trainer.setup.defaults import choose_defaults
 from tokenloom.trainer.setup.init_from import lora_record, with_architecture
 from tokenloom.trainer.setup.machine import check_machine
+from tokenloom.trainer.setup.mirror import record_lineage, restored
 from tokenloom.trainer.setup.paths import with_absolute_paths
-from tokenloom.trainer.setup.rewind import move_aside
+from tokenloom.trainer.setup.rewind import keep_branch_point, move_aside
 from tokenloom.trainer.setup.shared_store import with_prepared_settings
 
 log = logging.getLogger(__name__)
@@ -42,6 +46,8 @@ class PreparedRun:
     checkpoint: Checkpoint | None
     tokenizer: Tokenizer | None
     lora: LoraRecord | None
+    damaged_copies: frozenset[str] = frozenset()
+    """The mirror's checkpoints that turned out to be damaged when they were downloaded."""
 
     @property
     def resumes(self) -> bool:
@@ -68,10 +74,25 @@ class Start(NamedTuple):
 def prepare_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> PreparedRun:
     """Resolve the run, and leave its folder ready for the first step."""
     run = resolve_run(given, folder, overrides)
-    if run.checkpoint and run.resumes and (aside := move_aside(folder, run.checkpoint.step)):
+    record_lineage(folder, run.checkpoint, run.config)
+    if run.checkpoint and not run.resumes:
+        keep_branch_point(folder, run.checkpoint, run.config)
+    if run.checkpoint and (aside := move_aside(folder, run.checkpoint.step)):
         log.info("Going back to step %d. The later checkpoints are kept in %s.", run.checkpoint.step, aside)
     write_text(folder.config, to_toml(storable(run.config)))
+    if run.config.checkpoint.mirror and not _has_steps_left(run):  # Otherwise the loop's checkpointer does this.
+        upload = BackgroundUpload(folder, run.config.checkpoint, run.damaged_copies, lambda: ["best"])
+        with contextlib.closing(upload):
+            upload.finish()
     return run
+
+
+def _has_steps_left(run: PreparedRun) -> bool:
+    config, state = run.config, trainer_state(run.checkpoint)
+    if not (run.checkpoint and run.resumes and state):
+        return True
+    is_spent = any(last and run.checkpoint.step >= last for last in (config.train.steps, config.stop_at))
+    return not is_spent and not 0 < config.validation.patience <= state.progress.stale
 
 
 def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> Start:
@@ -102,6 +123,14 @@ def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> S
 
 def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: bool = False) -> PreparedRun:
     check_extras(given.tracking)
+    with restored(given, folder, dry) as mirror:
+        if mirror is None:
+            return _resolve(given, folder, overrides, dry)
+        given = replace(given, checkpoint=replace(given.checkpoint, mirror=mirror.url))
+        return replace(_resolve(given, folder, overrides, dry), damaged_copies=frozenset(mirror.damaged))
+
+
+def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: bool) -> PreparedRun:
     task, origin, own, parent, lora, initial_context = find_start(given, folder, overrides)
     task = replace(task, dry=dry)
 
@@ -121,5 +150,8 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry
     task = resolve_with(folder.store)
     if parent:
         resume.check_branch(parent, task.config)
+        mirror = task.config.checkpoint.mirror
+        is_shared = mirror and mirror == stored_config(parent).checkpoint.mirror
+        require(not is_shared, f"{mirror} is the parent's mirror. Give the branch a --checkpoint.mirror of its own.")
     checkpoint = resume.rewind_point(folder, own, task.config) if own else parent
     return PreparedRun(task.config, folder, checkpoint, task.tokenizer, lora)

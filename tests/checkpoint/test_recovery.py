@@ -222,7 +222,6 @@ def trainer_moves_on(stopped, finished_run):
 
 
 MOMENTS = {
-    "listing": (format, "read_record"),
     "verifying": (format, "confine"),
     "opening": (format, "verify_checksums"),
     "loading": (locate.Located, "check_size"),
@@ -242,6 +241,12 @@ def test_a_reader_takes_the_next_checkpoint_if_its_own_is_pruned(
     after_call(monkeypatch, *MOMENTS[moment], trainer_moves_on)
     assert result(stopped) == result(finished_run) and saved_steps(stopped) == [8]
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_a_listing_that_is_overtaken_by_pruning_starts_again(stopped, trainer_moves_on, monkeypatch):
+    after_call(monkeypatch, format, "read_record", trainer_moves_on)
+    checkpoints, broken = format.scan(stopped / "checkpoints")
+    assert [checkpoint.step for checkpoint in checkpoints] == [8] and not broken
 
 
 def test_a_checkpoint_that_was_named_is_not_replaced(stopped, trainer_moves_on, monkeypatch, tmp_path):

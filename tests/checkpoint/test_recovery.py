@@ -128,8 +128,11 @@ def test_damaged_settings_come_back_from_the_checkpoint(stopped, finished_run, c
 def test_every_reader_goes_on_with_damaged_settings(run, finished_run, command, tmp_path):
     for name in ("config.toml", "run.json"):
         DAMAGE["zeroed"](run / name)
-    for words in (["generate", "--seed", 1, "--max-tokens", 5], ["eval"]):
+    for words in (["generate", "--seed", 1, "--max-tokens", 5], ["eval"], ["data", "show", "--json"]):
         assert command(*words, run)[:2] == command(*words, finished_run)[:2]
+    assert (
+        command("report", run, "--out", tmp_path / "r.html")[0] == 0 and "8 of 8" in (tmp_path / "r.html").read_text()
+    )
     assert command("export", run, tmp_path / "out")[0] == 0
 
 

@@ -201,3 +201,17 @@ def test_early_stopping_forgets_the_validation_that_ended_a_shorter_run(tmp_path
 
     assert run("run", 6) == 6
     assert run("run", 40) == run("planned", 40) == (16 if last_loss == 0 else 12)
+
+
+@pytest.mark.parametrize("start", [6, 7])
+def test_a_branch_begun_in_its_decay_can_be_extended_without_its_parent(tmp_path, corpus, start):
+    train(tiny(tmp_path / "parent", corpus, {"stop_at": start}))
+    branch = {"resume_from": tmp_path / "parent"}
+    train(tiny(tmp_path / "planned", corpus, branch | {"train.steps": 16}))
+    train(tiny(tmp_path / "run", corpus, branch))
+    shorter = outcome(tmp_path / "run")
+    shutil.rmtree(tmp_path / "parent")
+    train(tiny(tmp_path / "run", corpus, branch | {"train.steps": 16}))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "planned")
+    assert outcome(tmp_path / "run/superseded/step-00000008") == shorter
+    assert not [*tmp_path.glob("run/earlier-*"), *tmp_path.glob("planned/checkpoints/branch-point")]

@@ -48,7 +48,8 @@ def _with_paths_apart(words: Sequence[str]) -> list[str]:
         paths = [value, *words[start + 1 : stop]] if has_value else list(words[start + 1 : stop])
         require(paths, f"{flag} needs a file, a folder or a glob after it.")
         settings = [paths.pop()] if paths[1:] and _ends_in_settings(paths) else []
-        action = [paths.pop()] if paths[1:] == ["show"] and not Path("show").exists() else []  # Of `tokenloom data`.
+        is_action = paths[1:] in (["show"], ["prepare"]) and not Path(paths[1]).exists()  # Of `tokenloom data`.
+        action = [paths.pop()] if is_action else []
         positional += [*action, *settings]
         flags += [flag, *(_bare_star(paths) or paths)]
     return [*positional, *flags]

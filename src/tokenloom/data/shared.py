@@ -11,6 +11,7 @@ from tokenloom.core.settings import from_dict
 from tokenloom.core.toml import parse_toml
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.store import Store, StoreWriter
+from tokenloom.sources.io.walk import name_paths
 from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run, is_store
 
 
@@ -42,8 +43,9 @@ def open_shared(data: DataConfig) -> Store | None:
     for source in data.sources:
         if (folder := store_folder(source)) is None:
             raise InputError(
-                f"data.mix has both a token store and {source.path}, which is none. If that holds files, make it a "
-                f"store too: tokenloom data prepare --data.path FILES --tokenizer.path {first.folder} --out NEW_STORE"
+                f"data.mix has both a token store and {name_paths(source.paths)}, which is none. If that holds files, "
+                "make it a store too: tokenloom data prepare --data.path FILES --out NEW_STORE --tokenizer.path "
+                f"{first.folder}"
             )
         store = opened[folder]
         _require_alike(first, store)

@@ -65,7 +65,7 @@ class Imitation(Task):
         described = (config.robot, config.policy, config.vision) != (RobotConfig(), PolicyConfig(), VisionConfig())
         if described or any(source.actions or source.states or source.robot or source.cameras for source in sources):
             return True
-        return not any(source.column for source in sources) and is_robot_data(sources[0].path)
+        return not any(source.column or source.include for source in sources) and is_robot_data(sources[0].path)
 
     def inherit(self, origin: Origin | None, continues: bool) -> Self:
         built_in = not self.overrides.has_data and self.overrides.model is None and self.overrides.tokenizer is None

@@ -119,5 +119,5 @@ def _kind_of(source: SourceConfig) -> str | None:
         return "preference"
     if source.column:
         return None
-    found = chat_kind(without_descriptions(find_files(source.path, Notes())), source.encoding)
+    found = chat_kind(without_descriptions(find_files(source.path, Notes(), source.file_choice)), source.encoding)
     return "chat" if source.answer_column or (source.prompt_column and not found) else found

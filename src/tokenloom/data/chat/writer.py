@@ -25,6 +25,7 @@ from tokenloom.data.store import SPLITS, Split, Store, split_name
 from tokenloom.data.writing.journal import SCRATCH, Journal
 from tokenloom.data.writing.processes import ordered_map
 from tokenloom.data.writing.progress import megabytes_bar
+from tokenloom.sources.io.walk import name_paths
 from tokenloom.sources.text.chats import read_chats
 from tokenloom.sources.text.documents import Document, read_file_documents
 from tokenloom.sources.text.layouts import Columns
@@ -84,7 +85,8 @@ class ChatWriter(CorpusWriter):
         for n in numbers:
             validation = self._spool(file, n, self.files[n].validation)
             require(
-                _sizes(validation) or not validation, f"The validation files of {self.data.sources[n].path} are empty."
+                _sizes(validation) or not validation,
+                f"The validation files of {name_paths(self.data.sources[n].paths)} are empty.",
             )
             held_out = held_out_records(counts[n], share if self.holds_out(n) else 0).tolist()
             sources.append(_Source(train[n] + validation, held_out + [True] * len(_sizes(validation))))
@@ -97,7 +99,7 @@ class ChatWriter(CorpusWriter):
     def _read(self, number: int, path: Path) -> Iterator[tuple[str, list[Chat] | Document]]:
         source, notes, pairs = self.data.sources[number], self.notes[number], sequences_per_record(self.kind) == 2
         if source.column:
-            require(not pairs, f"{source.path} has a text column, and DPO takes only preference pairs.")
+            require(not pairs, f"{name_paths(source.paths)} has a text column, and DPO takes only preference pairs.")
             return ((str(path), each) for each in read_file_documents(path, source.column, source.encoding, [], notes))
         columns = Columns(source.prompt_column, source.answer_column, source.rejected_column)
         return read_chats(path, source.encoding, columns, pairs, notes, self.data.keep_undesirable)

@@ -20,6 +20,7 @@ from tokenloom.data.shared import data_section, open_shared
 from tokenloom.data.store import Split, Store
 from tokenloom.models.build import OwnNetwork, pick_device
 from tokenloom.robot.vision.config import VisionConfig
+from tokenloom.sources.io.walk import Paths, as_paths
 from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run
 from tokenloom.tasks.base import Evaluation, Overrides
 from tokenloom.tasks.select import detect_kind, get_task, kind_of_model
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def evaluate(
     path: StrPath,
-    data: StrPath | None = None,
+    data: Paths | None = None,
     *,
     column: str | None = None,
     encoding: str | None = None,
@@ -45,7 +46,7 @@ def evaluate(
 ) -> Evaluation:
     """Score every token once, in windows that do not overlap, in float32.
 
-    `data` is a file, folder, glob or token store; by default, the run's validation split is used. `rule` picks
+    `data` is what `data.path` takes; by default, the run's validation split is used. `rule` picks
     among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
     takes them. `actions`, `states` and `cameras` name a robot's keys, where they differ from the training data's.
     `corrected_images` says of `data` what it says of a client in `load`.
@@ -58,8 +59,8 @@ def evaluate(
         stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
     )
     # The files are read as the training data was, but all of them are scored.
-    source = replace(trained, path=str(data) if data else None, mix=(), validation=0.0, validation_path=None)
-    source = replace(source, split_files=False, skip_bad_records=False, encoding=encoding)
+    source = replace(trained, path=as_paths(data) or None, mix=(), validation=0.0, validation_path=None)
+    source = replace(source, split_files=False, exclude=None, skip_bad_records=False, encoding=encoding)
     source = replace(source, episodes=(), exclude_episodes=(), validation_episodes=(), only_successes=False)
     if column:
         source = replace(source, prompt_column=None, answer_column=None, rejected_column=None)

@@ -10,7 +10,7 @@ import pytest
 from helpers import contents, flags, flip_byte, metrics, outcome, saved_steps, tiny
 from robots import reaching, tiny_policy
 
-from tokenloom import InputError, export, find_checkpoint, load, save_checkpoint, train
+from tokenloom import InputError, evaluate, export, find_checkpoint, load, load_artifact, save_checkpoint, train
 from tokenloom.checkpoint import format, locate
 from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.checkpoint.retry import retry_if_pruned
@@ -187,8 +187,9 @@ def test_a_gap_in_the_log_is_announced(stopped, corpus, command, caplog, kept, m
     (stopped / "metrics.jsonl").write_text("".join(lines[n] for n in kept) + lines[-1][:20])
     train(tiny(stopped, corpus, {"stop_at": 6}))
     assert message in caplog.text
-    caplog.clear()
-    assert command("inspect", stopped)[0] == 0 and message.removesuffix("5") in caplog.text
+    for words in (["inspect"], ["report", "--out", stopped / "report.html"]):
+        caplog.clear()
+        assert command(*words, stopped)[0] == 0 and message.removesuffix("5") in caplog.text
 
 
 @pytest.mark.parametrize("start", ["branch", "skip"])
@@ -267,3 +268,24 @@ def test_only_a_failure_on_the_pruned_checkpoint_is_tried_again(stopped, trainer
 
     with pytest.raises(InputError, match="The data is empty"):
         read()
+
+
+@pytest.mark.parametrize(
+    "read", [evaluate, lambda run: load_artifact(run).model.state_dict()], ids=["eval", "artifact"]
+)
+def test_evaluating_takes_the_next_checkpoint_too(stopped, finished_run, trainer_moves_on, monkeypatch, read):
+    after_call(monkeypatch, *MOMENTS["loading"], trainer_moves_on)
+    assert str(read(stopped)) == str(read(finished_run)) and saved_steps(stopped) == [8]
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 1], ids=["preparing", "loading"])
+def test_init_takes_the_next_checkpoint_too(
+    stopped, finished_run, corpus, trainer_moves_on, monkeypatch, tmp_path, earlier_calls
+):
+    def later():
+        after_call(monkeypatch, *MOMENTS["loading"], trainer_moves_on)
+
+    after_call(monkeypatch, *MOMENTS["loading"], later if earlier_calls else trainer_moves_on)
+    for name, base in {"late": stopped, "final": finished_run}.items():
+        train(tiny(tmp_path / name, corpus, {"init": base, "stop_at": 1}))
+    assert outcome(tmp_path / "late") == outcome(tmp_path / "final")

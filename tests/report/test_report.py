@@ -181,6 +181,7 @@ def test_a_run_in_progress(run, tmp_path, whole):
 def test_a_run_that_is_still_reading_its_data(run, tmp_path):
     for name in ("config.toml", "metrics.jsonl", "launches.jsonl"):
         (run / name).unlink()
+    shutil.rmtree(run / "checkpoints")
     assert "preparing" in Page(run, tmp_path).texts
 
 

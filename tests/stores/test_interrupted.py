@@ -57,7 +57,7 @@ def interrupted(monkeypatch, owner, name, calls, config):
 
 @pytest.mark.parametrize("data", ["texts", "chats"])
 def test_a_writer_that_is_cut_off_at_every_save_ends_with_the_same_store(tmp_path, monkeypatch, request, caplog, data):
-    settings = {"data.path": request.getfixturevalue(data), "tokenizer.kind": "bpe"}
+    settings = {"data.path": request.getfixturevalue(data), "tokenizer.kind": "bpe", "data.validation": 0.01}
     prepare_data(tiny(tmp_path / "whole", None, settings))
     caplog.clear()
     config = tiny(tmp_path / "store", None, settings)
@@ -65,6 +65,8 @@ def test_a_writer_that_is_cut_off_at_every_save_ends_with_the_same_store(tmp_pat
     attempts = next(n for n in range(30) if not interrupted(monkeypatch, Journal, "save", 1, config))
     assert attempts > 3 and caplog.text.count("Fitting") <= 2
     assert written(tmp_path / "store") == written(tmp_path / "whole")
+    spelled = [note.count for note in Store.open(tmp_path / "store").notes[0] if "special tokens" in note.text]
+    assert spelled == ([1] if data == "texts" else [])
 
 
 def test_a_store_is_whole_or_refused_wherever_its_last_moves_are_cut_off(tmp_path, monkeypatch, corpus, store):

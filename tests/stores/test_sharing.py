@@ -175,6 +175,13 @@ def test_a_fine_tuned_policy_keeps_its_codec_and_its_limits(tmp_path):
     assert json.dumps([0.25]) in json.dumps(Store.open(tmp_path / "widened").record["policy"])
 
 
+def test_a_limit_that_a_run_was_given_outlasts_that_of_its_store(tmp_path):
+    store = prepare_data(tiny_policy(tmp_path / "store", reaching(tmp_path / "a.jsonl"), {"robot.high": [0.9]}))
+    assert train(tiny_policy(tmp_path / "run", store, {"stop_at": 1})).config.robot.high == (0.9,)
+    train(tiny_policy(tmp_path / "run", store, {"stop_at": 2, "robot.high": [0.25]}))
+    assert train(tiny_policy(tmp_path / "run", store, {"stop_at": 3})).config.robot.high == (0.25,)
+
+
 def test_a_store_inside_the_data_is_not_data(tmp_path, corpus, store):
     shutil.copy(corpus, tmp_path)
     for _ in range(2):

@@ -53,6 +53,7 @@ ROWS = {
     "masked": [padded(ids, 7, left=True) for ids in DOCUMENTS],
     "padded": [padded(ids, PAD) for ids in DOCUMENTS],
     "padded with the end": [padded(ids, EOT) for ids in DOCUMENTS],
+    "padded before, with the end": [{"input_ids": padded(ids, EOT, left=True)["input_ids"]} for ids in DOCUMENTS],
     "packed": [{"input_ids": STREAM[start : start + 32]} for start in range(0, len(STREAM), 32)],
 }
 
@@ -73,6 +74,12 @@ def test_columns_of_ids(tmp_path, named, name):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[name]), tmp_path / "a.parquet")
     assert holds_the_documents(show(tmp_path / "a.parquet", named))
     assert holds_the_documents(show(save(tmp_path / "a.jsonl", ROWS[name]), named))
+
+
+def test_a_full_row_among_padded_ones_is_a_document_of_its_own(tmp_path, named):
+    full = [token for token in STREAM if token != EOT][:LONGEST]
+    rows = [padded(ids, EOT) for ids in (full, DOCUMENTS[0], DOCUMENTS[1])]
+    assert [*full, EOT] in show(save(tmp_path / "a.jsonl", rows), named).ids
 
 
 def test_text_wins_over_ids_unless_their_column_is_named(tmp_path, named):

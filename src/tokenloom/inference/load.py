@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tokenloom.checkpoint.locate import Located, locate, locate_base
+from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.weights import fill_network
 from tokenloom.core.errors import InputError, require
@@ -33,6 +34,7 @@ class Artifact:
     settings: ModelConfig
 
 
+@retry_if_pruned
 def load_artifact(
     path: StrPath,
     form: Literal["training", "inference"] = "inference",

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.checkpoint.format import MODEL_RECORD, VERSION, scan
-from tokenloom.checkpoint.recovery import run_settings
+from tokenloom.checkpoint.recovery import run_settings, warn_of_gaps
 from tokenloom.core.errors import DamagedError, require
 from tokenloom.core.settings import flatten, from_dict
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
@@ -39,6 +39,8 @@ class Run:
         self.step = max((int(points[-1, 0]) for points in self.series.values()), default=0)
         self.launches = [line for line, _ in read_log(folder.launches)]
         self.checkpoints, _ = scan(folder.checkpoints)
+        if self.checkpoints:
+            warn_of_gaps(folder, self.checkpoints[-1])
 
         # A run that is still preparing its data has no settings yet, and so no learning-rate schedule.
         config = run_settings(folder)

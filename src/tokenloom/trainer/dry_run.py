@@ -61,7 +61,7 @@ def _link_files(run: RunFolder, twin: RunFolder) -> None:
     run.check()
     if run.config.exists():
         shutil.copyfile(run.config, twin.config)
-    for folder in (run.store, run.checkpoints):
+    for folder in (run.store, run.branch_point, *run.checkpoints.glob("step-*")):
         for file in filter(Path.is_file, folder.rglob("*")):
             link = twin.path / file.relative_to(run.path)
             link.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from torch import nn
 
 from tokenloom.checkpoint.format import WEIGHTS
 from tokenloom.checkpoint.locate import locate
+from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.tensors import Optimizer, load_optimizer, load_weights, unwrap
 from tokenloom.checkpoint.trainer_state import Progress, trainer_state
 from tokenloom.checkpoint.weights import fill_network
@@ -120,7 +121,9 @@ class WorkerState:
         _load_start(model, run, seed)
         model = model.to(device).train()
         configure_blocks(model, resolved)
-        if overrides.model is not None:  # Under torchrun, each process has initialized weights of its own.
+        # Under torchrun, each process has initialized a user's network in its own way. And where --init names a run
+        # that is still training, each worker may have picked another of its checkpoints.
+        if overrides.model is not None or (config.init and not saved and not run.lora):
             for tensor in model.state_dict().values():
                 collectives.broadcast_from_owners([tensor])
         self.replica = Replica(model, device, collectives, resolved, partial(autocast, resolved.precision, device))
@@ -176,6 +179,7 @@ class WorkerState:
         return contextlib.nullcontext() if self.resolved.compile else self.replica.collectives.watchdog.bounded()
 
 
+@retry_if_pruned
 def _load_start(model: nn.Module, run: PreparedRun, seed: int) -> None:
     """Give the network the weights to start or go on from."""
     config = run.config

@@ -37,14 +37,12 @@ def _validation_loss(state: WorkerState) -> dict[str, Any]:
     progress, micro_batches = state.progress, state.batcher.for_validation(state.resolved.validation.tokens)
     if not micro_batches:
         return {}
-    if (score := _score(state, state.training.objective, micro_batches)) is None:
-        progress.stale += 1
+    score = _score(state, state.training.objective, micro_batches)
+    progress.add_validation(state.context.step, score.loss if score else None, state.resolved.validation.min_delta)
+    if score is None:
         return {"val_loss": None}
 
-    (loss, count, terms), best = score, progress.best_loss
-    progress.stale = 0 if best is None or loss < best - state.resolved.validation.min_delta else progress.stale + 1
-    if best is None or loss < best:
-        progress.best_loss, progress.best_step = loss, state.context.step
+    loss, count, terms = score
     # Perplexity and bits per byte come from the cross-entropy, whatever the run minimizes.
     cross_entropy = score if state.training.objective is next_token else None
     if state.task.overrides.objective:

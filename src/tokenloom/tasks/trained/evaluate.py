@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.recovery import run_settings
+from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.config.stored import stored_config
@@ -29,6 +30,7 @@ from tokenloom.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
+@retry_if_pruned
 def evaluate(
     path: StrPath,
     data: Paths | None = None,

@@ -14,6 +14,7 @@ from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Origin, locate
 from tokenloom.checkpoint.mirror.background import BackgroundUpload
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
+from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.config.stored import storable, stored_config
 from tokenloom.config.train import TrainConfig
@@ -130,6 +131,7 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry
         return replace(_resolve(given, folder, overrides, dry), damaged_copies=frozenset(mirror.damaged))
 
 
+@retry_if_pruned
 def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: bool) -> PreparedRun:
     task, origin, own, parent, lora, initial_context = find_start(given, folder, overrides)
     task = replace(task, dry=dry)

@@ -1,16 +1,17 @@
 """Mirrors at URLs: drivers, credentials, and an S3 server on loopback."""
 
-import os
 import shutil
 import socket
 import sys
+import time
+import traceback
 
 import pytest
 from chaos import VARIANTS
 from helpers import contents, flags, outcome, saved_steps, tiny
-from mirror_chaos import SETTINGS, mirror_chaos
+from mirror_chaos import SETTINGS, mirror_chaos, run_to_end, started, whole_outcome
 from mirrors import KEY, SECRET, leftovers, mirrored_steps, s3_bucket
-from processes import running
+from processes import running, wait_until
 
 from tokenloom import InputError, train
 from tokenloom.storage.remote import Remote, RemoteError
@@ -40,7 +41,7 @@ def test_any_driver_of_fsspec_will_do(finished_run, tmp_path, command):
     assert outcome(tmp_path / "copy") == outcome(run) and not leftovers(url)
 
 
-@pytest.mark.parametrize("fault", ["wrong key", "no key", "no bucket", "password in the endpoint"])
+@pytest.mark.parametrize("fault", ["wrong key", "no key", "no bucket"])
 def test_a_bucket_that_cannot_be_read_is_not_taken_for_empty(fault, bucket, tmp_path, corpus, command, monkeypatch):
     url = "s3://absent/run" if fault == "no bucket" else URL
     if fault == "wrong key":
@@ -48,13 +49,20 @@ def test_a_bucket_that_cannot_be_read_is_not_taken_for_empty(fault, bucket, tmp_
     if fault == "no key":
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    if fault == "password in the endpoint":  # The driver's error quotes the endpoint.
-        monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].replace("//", "//me:hunter2@"))
-        monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-        bucket.cut()
     status, _, error = command(*flags(tmp_path / "run", corpus, {"checkpoint.mirror": url}))
     assert status == 1 and "nothing was started" in error and "hunter2" not in error
     assert not (tmp_path / "run").exists()
+
+
+def test_an_error_that_quotes_a_url_hides_its_secrets(monkeypatch):
+    def fail(*_, **__):
+        raise ValueError('Could not connect to "https://me:hun/ter2@host/run?sig=hunter2".')
+
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.ls", fail)
+    with pytest.raises(RemoteError) as caught:
+        Remote("memory://run").sizes()
+    assert str(caught.value) == 'ValueError: Could not connect to "https://***@host/run?***"'
+    assert "ter2" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_server_that_hangs_is_given_up_on(bucket, monkeypatch):
@@ -120,6 +128,22 @@ def test_under_torchrun_rank_0_alone_uses_the_mirror(bucket, tmp_path, corpus, f
         assert (tmp_path / "log").read_text().count("The mirror holds step") == 1
     assert "Resuming from step 3" in (tmp_path / "log").read_text()
     assert outcome(tmp_path / "second") == outcome(finished_run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["s3", "file"])
+def test_two_live_machines_share_a_mirror(kind, bucket, tmp_path, corpus):
+    url = URL if kind == "s3" else (tmp_path / "mirror").as_uri()
+    settings = {"train.steps": 100, "validation.every": 10, "checkpoint.every": 2, "checkpoint.keep": 2}
+    old, new = (flags(tmp_path / name, corpus, settings | {"checkpoint.mirror": url}) for name in ("old", "new"))
+    with started(tmp_path / "old.log", old, 0.15) as (_, first):
+        wait_until(lambda: time.sleep(0.1) or mirrored_steps(url))
+        run_to_end(tmp_path / "new.log", new)
+        first.join(300)
+    assert first.exitcode == 0 and "Restored step" in (tmp_path / "new.log").read_text()
+    assert "NOT complete" not in (tmp_path / "old.log").read_text() + (tmp_path / "new.log").read_text()
+    run_to_end(tmp_path / "log", ["download", url, tmp_path / "copy"])
+    assert whole_outcome(tmp_path / "copy") == whole_outcome(tmp_path / "old") == whole_outcome(tmp_path / "new")
 
 
 @pytest.mark.slow

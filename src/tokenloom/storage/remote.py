@@ -110,12 +110,11 @@ class Remote:
 
     def _list(self) -> dict[str, int]:
         with self._request() as (system, root):
-            for path in (self.path, *self.path.parents) if self.path else ():
-                if path.is_symlink() and not path.exists():
-                    raise OSError(f"{path} links to a place that is not there")
             system.invalidate_cache()
             found = system.find(root, detail=True).values() if system.async_impl else _walk(system, root)
             sizes = {info["name"].removeprefix(f"{root}/"): info["size"] for info in found if info["type"] == "file"}
+            if self.path:
+                _refuse_dead_links(self.path)
         return {name: size for name, size in sizes.items() if name and not name.endswith("/")}  # Those mark folders.
 
     @contextlib.contextmanager
@@ -135,6 +134,13 @@ def _walk(system: Any, folder: str) -> Iterator[dict[str, Any]]:
                 yield from _walk(system, info["name"])
             else:
                 yield info
+
+
+def _refuse_dead_links(folder: Path) -> None:
+    """A disk that is not mounted must not pass for an empty folder."""
+    for path in (folder, *folder.parents):
+        if path.is_symlink() and not path.exists():
+            raise OSError(f"{path} links to a place that is not there")
 
 
 def _import_driver(protocol: str) -> None:

@@ -44,8 +44,9 @@ def holds_ids(path: Path, column: str | None, encoding: str | None) -> bool:
     _, record = next(reader(path, encoding, names, Notes(skip_bad_records=True)), (0, None))
     fields = Fields(record if isinstance(record, dict) else {})
     value = parse_embedded(fields.peek(normalize_name(column or _ID_COLUMN)))
-    has_ids = isinstance(value, list) and bool(value) and type(value[0]) is int
-    return has_ids and bool(column or not fields.has_any(TEXT_COLUMNS))
+    if column:
+        return isinstance(value, list) and bool(value) and type(value[0]) is int
+    return isinstance(value, list) and not fields.has_any(TEXT_COLUMNS)
 
 
 def read_ids(

@@ -54,7 +54,7 @@ def test_the_timeout_names_the_worker_if_that_can_be_known(caplog, never, fault,
     store, watchdogs = Store(), [Watchdog(0.01), Watchdog(0.01), Watchdog(0.01)]
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as last:
         stack.enter_context(watchdogs[1]._doing("waiting"))
-        stack.enter_context(watchdogs[2].bounded() if fault == "stuck" else watchdogs[2]._doing("waiting"))
+        stack.enter_context(watchdogs[2]._doing({"frozen": "unbounded", "stuck": "bounded"}.get(fault, "waiting")))
         for rank, watchdog in enumerate(watchdogs):
             (last if rank == 2 else stack).enter_context(watchdog.beating(store, rank, 3))
         if fault == "frozen":
@@ -64,7 +64,7 @@ def test_the_timeout_names_the_worker_if_that_can_be_known(caplog, never, fault,
         with pytest.raises(WorkerStalled, match=f"Timed out: {blamed}.* 0.01 min.*--worker-timeout-minutes"):
             watchdogs[0].wait(never)
         store.running.set()
-    assert caplog.text.count(f"Waiting: {blamed}") == 1
+    assert caplog.text.count(f"Waiting: {blamed}") == 1 and "Still waiting" not in caplog.text
 
 
 def test_work_outside_a_step_has_no_time_limit(caplog):
@@ -139,6 +139,7 @@ def test_a_second_ctrl_c_leaves_though_a_worker_is_frozen(tmp_path, corpus, laun
     with training(tmp_path, corpus, launcher, {}) as process:
         leader, frozen = process if launcher == "local" else worker(process, 0), worker(process, 1)
         frozen.suspend()
+        time.sleep(1)  # The other comes to a collective, and waits there.
         os.killpg(process.pid, signal.SIGINT)
         wait_until(lambda: "A second Ctrl-C" in (tmp_path / "log").read_text(), 20)
         os.killpg(process.pid, signal.SIGINT)

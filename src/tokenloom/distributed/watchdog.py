@@ -6,13 +6,16 @@ heartbeat in the process group's store, and a wait times out only while no rank 
 
 import contextlib
 import datetime
+import functools
 import itertools
 import json
 import logging
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +24,7 @@ from tokenloom.core.errors import WorkerStalled
 
 T = TypeVar("T")
 Activity = Literal["waiting", "bounded", "unbounded"]
+Calls = queue.SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None]
 
 log = logging.getLogger(__name__)
 
@@ -103,28 +107,30 @@ class Watchdog:
     def wait(self, collective: Callable[[], T]) -> T:
         """Run a blocking call on a thread. Python handles no signal while its main thread is inside one."""
         outcome: futures.Future[T] = futures.Future()
-
-        def call() -> None:
-            try:
-                outcome.set_result(collective())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        thread = threading.Thread(target=call, daemon=True)
         with self._doing("waiting"):
             try:
-                thread.start()
+                self._calls.put((collective, outcome))
                 self._watch(outcome)
             except BaseException:
                 abort_collectives()
-                if thread.is_alive():
-                    thread.join(1)
+                futures.wait([outcome], 1)
                 raise
         return outcome.result()
 
+    @functools.cached_property
+    def _calls(self) -> Calls:
+        """One thread serves all waits, as starting one takes longer than a small collective.
+
+        It is a daemon, unlike those of an executor, so that a call which cannot be aborted does not block the exit.
+        """
+        calls: Calls = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(calls,), daemon=True).start()
+        weakref.finalize(self, calls.put, None)
+        return calls
+
     def _watch(self, outcome: futures.Future[T]) -> None:
         """Return when the outcome is there, unless all ranks stall first."""
-        stall, start = Stall(self._minutes), self._heartbeats
+        stall, start, explained = Stall(self._minutes), self._heartbeats, False
         for ticks in itertools.count(1):
             if futures.wait([outcome], self._tick).done:
                 return
@@ -132,13 +138,17 @@ class Watchdog:
             now = self._heartbeats
             if [each.progress for each in now] != [each.progress for each in start]:
                 stall, start = Stall(self._minutes), now
+                if not explained and ticks * self._tick >= 60 * self._minutes:
+                    explained = True
+                    self._explain_long_wait(now)
             late = _late_ranks(start, now)
             speaks = set(range(self._rank)) <= set(late)  # The first rank that waits gives the notice for all.
             stall.tick(self._tick, late, announce=speaks)
-            if ticks == round(60 * self._minutes / self._tick):
-                busy = [rank for rank, each in enumerate(now) if each.activity == "unbounded"]
-                if busy and set(range(self._rank)) <= set(busy):
-                    log.info(f"Still waiting for {_name(busy)}, whose work outside a training step has no time limit.")
+
+    def _explain_long_wait(self, heartbeats: Sequence[Heartbeat]) -> None:
+        busy = [rank for rank, each in enumerate(heartbeats) if each.activity == "unbounded"]
+        if busy and set(range(self._rank)) <= set(busy):
+            log.info(f"Still waiting for {_name(busy)}, whose work outside a training step has no time limit.")
 
     @contextlib.contextmanager
     def _doing(self, activity: Activity) -> Iterator[None]:
@@ -148,6 +158,15 @@ class Watchdog:
         finally:
             self._activity = before
             self._progress += 1
+
+
+def _serve(calls: Calls) -> None:
+    for collective, outcome in iter(calls.get, None):
+        try:
+            outcome.set_result(collective())
+        except BaseException as error:
+            outcome.set_exception(error)
+        del collective, outcome  # They hold tensors, which must not live until the next call.
 
 
 def minutes_to_start(minutes: float | None) -> float:

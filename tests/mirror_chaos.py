@@ -36,9 +36,6 @@ SETTINGS = {
     "checkpoint.keep": 2,
     "tokenizer.kind": "bpe",
 }
-# Each trainer is forked from a process that has imported PyTorch, which saves most of the test's time.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["mirror_chaos", "s3fs", "torch._dynamo", "tokenloom.cli.commands.train"])
 
 
 def _trainer(log, arguments, environment, step_seconds):
@@ -61,8 +58,11 @@ def _trainer(log, arguments, environment, step_seconds):
 
 @contextlib.contextmanager
 def started(log, arguments, step_seconds=0.0):
+    """A trainer, forked from a process that has imported PyTorch, which saves most of the test's time."""
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["mirror_chaos", "s3fs", "torch._dynamo", "tokenloom.cli.commands.train"])
     log.write_text("")
-    child = FORKS.Process(target=_trainer, args=(log, list(map(str, arguments)), dict(os.environ), step_seconds))
+    child = forks.Process(target=_trainer, args=(log, list(map(str, arguments)), dict(os.environ), step_seconds))
     child.start()
     process = psutil.Process(child.pid)
     try:

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom import InputError
+from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.files import open_tokenizer
-from tokenloom.text.fit import byte_tokenizer, fit_bpe, fit_chars
+from tokenloom.text.fit import byte_tokenizer, fit_bpe, fit_chars, fit_tokenizer
 from tokenloom.text.tokenizer import END_OF_TEXT, JsonTokenizer, encode_batch
 
 TEXTS = [*sentences(50), "春眠不觉晓 🙂\n", END_OF_TEXT]
@@ -78,3 +79,13 @@ def test_a_tokenizer_by_its_hub_name():
     except InputError as error:
         pytest.skip(str(error))
     assert (tokenizer.eot_id, tokenizer.vocab_size, tokenizer.encode("Hello world")) == (50256, 50257, [15496, 995])
+
+
+def test_a_script_without_spaces_is_fitted_on_a_smaller_sample(monkeypatch):
+    monkeypatch.setattr("tokenloom.text.fit._FIT_WIDE_CHARACTERS", 100)
+    monkeypatch.setattr("tokenloom.text.fit.fit_bpe", lambda texts, _: len(texts))
+    assert [fit_tokenizer(TokenizerConfig(), [text] * 100, 1000) for text in ("春眠不觉晓", "a cat", "кошка")] == [
+        20,
+        100,
+        100,
+    ]

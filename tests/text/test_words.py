@@ -62,12 +62,13 @@ def whole(tokenizer, texts):
 @pytest.mark.parametrize("name", SAFE | UNSAFE)
 def test_every_pair_keeps_its_ids(name):
     tokenizer, texts = (SAFE | UNSAFE)[name], [f"a{pair}" for pair in PAIRS]
-    with mock.patch.object(module, "encode_by_words", wraps=module.encode_by_words) as spy:
-        assert by_words(tokenizer, texts) == whole(tokenizer, texts)
-    assert spy.called == (name in SAFE)
+    for some in (texts[::2], texts):  # The second time, half are in the cache.
+        assert by_words(tokenizer, some) == whole(tokenizer, some)
+    assert bool(tokenizer._word_encoder) == (name in SAFE)
 
 
 @given(st.lists(st.lists(st.sampled_from(PARTS), max_size=30).map("".join), min_size=1, max_size=8))
 def test_any_batch_keeps_its_ids(texts):
-    for tokenizer in SAFE.values():
-        assert by_words(tokenizer, texts) == whole(tokenizer, texts)
+    with mock.patch("tokenloom.text.words._MAX_CACHE_BYTES", 2000):
+        for tokenizer in SAFE.values():
+            assert by_words(tokenizer, texts) == whole(tokenizer, texts)

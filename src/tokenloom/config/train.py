@@ -40,7 +40,7 @@ def refuse_url_as_out(out: StrPath | None) -> None:
     require(
         not _URL.match(str(out)),
         "--out must be a local folder, not a URL. To keep a run in object storage, give a local --out and "
-        "--checkpoint.mirror URL.",
+        "--checkpoint.mirror URL. A prepared store is a plain folder, which any tool can copy there.",
     )
 
 

@@ -43,7 +43,13 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
     finally:
         libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
-        libc.malloc_trim(0)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Have glibc hand back what a finished stage has freed, before other processes start beside this one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup(name: str) -> list[int]:

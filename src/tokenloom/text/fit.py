@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 UNKNOWN = "<|unk|>"
 
 _FIT_BYTES = 32_000_000  # A BPE is fitted on an even sample of this size, which bounds its memory.
+# In a script like Chinese, hardly a run between two punctuation marks comes twice, and each character costs 200 bytes.
+_FIT_WIDE_CHARACTERS = 2_000_000
 # (bytes of text, vocabulary) pairs. A small corpus cannot teach a model many tokens.
 _VOCAB_SIZES = ((2e5, 512), (4e6, 1024), (3e7, 4096), (3e8, 8192), (3e9, 16384), (float("inf"), 32768))
 
@@ -34,6 +36,8 @@ def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int
     if config.kind == "char":
         return fit_chars(texts)
     sample = list(_sample(texts, _FIT_BYTES / max(1, text_bytes)))
+    wide = sum(np.count_nonzero(code_points(text) >= 0x800) for text in sample if not text.isascii())
+    sample = list(_sample(sample, _FIT_WIDE_CHARACTERS / max(1, int(wide))))
     vocab_size = config.vocab_size or default_vocab_size(text_bytes, sample)
     log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")
     return fit_bpe(_with_runs_cut(sample), vocab_size)

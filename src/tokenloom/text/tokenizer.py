@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.fingerprints import fingerprint
-from tokenloom.text.words import encode_by_words, word_separators
+from tokenloom.text.words import WordEncoder, word_separators
 
 END_OF_TEXT = "<|endoftext|>"
 
-_BY_WORDS_FROM_CHARACTERS = 1 << 20  # In less text, the words do not repeat enough to pay for importing pyarrow.
+_BY_WORDS_FROM_CHARACTERS = 1 << 19  # In less text, the words do not repeat enough to pay for importing pyarrow.
 _GROUP_TEXTS = 4096  # `tokenizers` takes about 100 bytes for each token until its ids are read out.
 
 
@@ -75,8 +75,8 @@ class JsonTokenizer:
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
-        if sum(map(len, texts)) >= _BY_WORDS_FROM_CHARACTERS and self._word_separators:
-            return encode_by_words(texts, self._word_separators, self._encode_joined)
+        if sum(map(len, texts)) >= _BY_WORDS_FROM_CHARACTERS and self._word_encoder:
+            return self._word_encoder(texts)
         ids, offsets = self._encode_joined(texts)
         return [ids[start:stop] for start, stop in pairwise(offsets.tolist())]
 
@@ -92,8 +92,9 @@ class JsonTokenizer:
         return np.frombuffer(ids, np.uint32), np.array(offsets, np.int64)
 
     @cached_property
-    def _word_separators(self) -> bytes:
-        return word_separators(self.backend, self.conventions.parse_special_tokens)
+    def _word_encoder(self) -> WordEncoder | None:
+        separators = word_separators(self.backend, self.conventions.parse_special_tokens)
+        return WordEncoder(separators, self._encode_joined) if separators else None
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64] | None:

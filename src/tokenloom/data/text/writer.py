@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 Documents = Iterable[Document | str]
 
 _MAX_VALIDATION_BYTES = 16_000_000
-_BATCH_BYTES = 1 << 22
+_BATCH_BYTES = 1 << 21
 _BATCH_CHUNKS = 1 << 14
 _PROCESSES_FROM_BYTES = 24_000_000  # Less is tokenized before processes would have paid for their start.
 

@@ -13,6 +13,7 @@ from concurrent.futures import BrokenExecutor, Future
 from typing import Any, TypeVar
 
 from tokenloom.core.errors import TokenloomError
+from tokenloom.core.resources import release_freed_memory
 from tokenloom.distributed.signals import end_with_parent
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ def ordered_map(
         return
     from loky import ProcessPoolExecutor
 
+    release_freed_memory()
     one_thread = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     pool = ProcessPoolExecutor(processes, initializer=_start, initargs=(make, os.getpid()), env=one_thread)
 

@@ -26,22 +26,28 @@ def prepare_store(folder: Path, writer: StoreWriter, accept: Callable[[Store], o
     """
     staging = folder.with_name(f"{folder.name}.unfinished")
     try:
-        if not ((old := intact_store(folder, writer)) and old.kind == writer.kind and writer.is_current(old)):
-            _write(staging, writer)
+        if not _is_current(folder, writer):
+            if not ((staging / STORE_RECORD).exists() and _is_current(staging, writer)):
+                _write(staging, writer)
             if accept:
                 accept(Store.open(staging))
+            shutil.rmtree(staging / SCRATCH, ignore_errors=True)
             if folder.exists():
                 discard(folder)
             staging.replace(folder)
             sync(folder.parent)
     except BaseException as error:
-        # The journal is for an interruption or a full disk. After a refusal, the data or the settings must change.
-        if isinstance(error, InputError) or not (staging / JOURNAL).exists():
+        # The work is kept after an interruption or a full disk. After a refusal, the data or the settings must change.
+        if isinstance(error, InputError) or not any((staging / name).exists() for name in (JOURNAL, STORE_RECORD)):
             shutil.rmtree(staging, ignore_errors=True)
         raise
-    for leftover in (staging, folder / SCRATCH):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(staging, ignore_errors=True)  # It may be left of other data, which the user has gone back on.
     return Store.open(folder)
+
+
+def _is_current(folder: Path, writer: StoreWriter) -> bool:
+    store = intact_store(folder, writer)
+    return store is not None and store.kind == writer.kind and writer.is_current(store)
 
 
 def intact_store(folder: Path, writer: StoreWriter, thorough: bool = False) -> Store | None:

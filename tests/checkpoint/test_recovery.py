@@ -143,9 +143,22 @@ def test_a_policy_with_damaged_settings_acts_as_it_was_told(tmp_path, caplog):
     assert load(tmp_path / "run").temperature == 0.25 and "config.toml is damaged" in caplog.text
 
 
-@pytest.mark.parametrize("tracking", [{}, {"tracking.project": "books"}])
-def test_settings_that_are_cut_anywhere_are_noticed(tmp_path, corpus, tracking):
-    train(tiny(tmp_path, corpus, {"stop_at": 1} | tracking))
+def test_a_launch_may_leave_out_a_setting_that_the_checkpoint_has(tmp_path, corpus, caplog):
+    train(tiny(tmp_path, corpus, {"tracking.project": "books"}))
+    train(tiny(tmp_path, corpus, {"checkpoint.deploy": "step:6"}))
+    assert locate.locate(tmp_path).checkpoint.step == 6 and "damaged" not in caplog.text
+
+
+def test_a_launch_that_is_refused_leaves_damaged_settings_alone(stopped, corpus):
+    DAMAGE["zeroed"](stopped / "config.toml")
+    before = contents(stopped)
+    with pytest.raises(InputError, match="Nothing was changed"):
+        train(tiny(stopped, corpus, {"train.seed": 1}))
+    assert contents(stopped) == before
+
+
+def test_settings_that_are_cut_anywhere_are_noticed(tmp_path, corpus):
+    train(tiny(tmp_path, corpus, {"stop_at": 1}))
     folder = RunFolder(tmp_path)
     text, whole = folder.config.read_text(), run_settings(folder)
     for length in [*range(12), *range(12, len(text), 23), *range(len(text) - 60, len(text))]:

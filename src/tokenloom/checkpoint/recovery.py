@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 EDIT_ADVICE = "Correct the file, or delete it to go back to the settings in the run's latest checkpoint."
 
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f]")
-_FIRST_WORDS = 'out = "'  # Each config.toml that a run writes begins with these.
+# Each config.toml that a run writes begins with these words, and has that setting in its last section.
+_FIRST_WORDS = 'out = "'
+_LAST_SETTING = re.compile(r'\bwandb\s*=(.*\n|.*".*")')
 
 
 def run_settings(run: RunFolder) -> dict[str, Any]:
@@ -25,23 +27,23 @@ def run_settings(run: RunFolder) -> dict[str, Any]:
 
     It is empty for a run that has neither.
     """
-    checkpoint, stored = _stored_settings(run)
-    damage = _damage(run, stored)
-    if damage is None:
+    if (damage := _damage(run)) is None:
         try:
             return parse_toml(run.config)
         except InputError as error:
             raise InputError(f"{error} {EDIT_ADVICE}") from None
-    if checkpoint:
-        log.warning("%s The settings in %s are used instead, without any later change.", damage, checkpoint.path.name)
-    elif run.config.exists():
+    for checkpoint in reversed(scan(run.checkpoints)[0]):
+        if state := trainer_state(checkpoint):
+            log.warning(f"{damage} The settings in {checkpoint.path.name} are used instead, without any later change.")
+            return state.config
+    if run.config.exists():
         log.warning("%s No checkpoint holds the settings either.", damage)
-    return stored
+    return {}
 
 
 def set_aside_damaged_settings(run: RunFolder) -> None:
     """Rename a damaged config.toml out of the way of the one that a launch writes."""
-    if run.config.exists() and _damage(run, _stored_settings(run)[1]):
+    if run.config.exists() and _damage(run):
         log.warning("The damaged file is kept as %s.", rename_aside(run.config, "damaged").name)
 
 
@@ -62,14 +64,7 @@ def warn_of_gaps(run: RunFolder, checkpoint: Checkpoint) -> None:
         )
 
 
-def _stored_settings(run: RunFolder) -> tuple[Checkpoint | None, dict[str, Any]]:
-    for checkpoint in reversed(scan(run.checkpoints)[0]):
-        if state := trainer_state(checkpoint):
-            return checkpoint, state.config
-    return None, {}
-
-
-def _damage(run: RunFolder, stored: dict[str, Any]) -> str | None:
+def _damage(run: RunFolder) -> str | None:
     """What a failing disk or a broken copy has done to config.toml. A mistake in a whole file is a user's edit."""
     if not run.config.is_file():
         return f"{run.config} is missing."
@@ -79,11 +74,10 @@ def _damage(run: RunFolder, stored: dict[str, Any]) -> str | None:
         return str(error)
     if _NOT_TEXT.search(text):
         return f"{run.config} is damaged: it is not text."
-    last_setting = [*(stored.get("tracking") or ["wandb"])][-1]
-    if re.search(rf'\b{re.escape(last_setting)}\s*=(.*\n|.*".*")', text):
+    if _LAST_SETTING.search(text):
         return None
     try:
         is_own = parse_toml(run.config) and not text.startswith(_FIRST_WORDS)  # A user wrote it from scratch.
     except InputError as error:
         return f"{run.config} is damaged, and lacks its end. {error}"
-    return None if is_own else f"{run.config} is damaged: it is cut short before tracking.{last_setting}."
+    return None if is_own else f"{run.config} is damaged: it is cut short before tracking.wandb."

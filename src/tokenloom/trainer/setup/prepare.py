@@ -14,6 +14,7 @@ from tokenloom.checkpoint.format import Checkpoint
 from tokenloom.checkpoint.locate import Origin, locate
 from tokenloom.checkpoint.mirror.background import BackgroundUpload
 from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
+from tokenloom.checkpoint.recovery import set_aside_damaged_settings
 from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.config.stored import storable, stored_config
@@ -80,6 +81,7 @@ def prepare_run(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> 
         keep_branch_point(folder, run.checkpoint, run.config)
     if run.checkpoint and (aside := move_aside(folder, run.checkpoint.step)):
         log.info("Going back to step %d. The later checkpoints are kept in %s.", run.checkpoint.step, aside)
+    set_aside_damaged_settings(folder)
     write_text(folder.config, to_toml(storable(run.config)))
     if run.config.checkpoint.mirror and not _has_steps_left(run):  # Otherwise the loop's checkpointer does this.
         upload = BackgroundUpload(folder, run.config.checkpoint, run.damaged_copies, lambda: ["best"])

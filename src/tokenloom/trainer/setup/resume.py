@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenloom.checkpoint.format import Checkpoint, folder_name, scan
 from tokenloom.checkpoint.locate import locate, search_folders
-from tokenloom.checkpoint.recovery import EDIT_ADVICE, run_settings, set_aside_damaged_settings, warn_of_gaps
+from tokenloom.checkpoint.recovery import EDIT_ADVICE, run_settings, warn_of_gaps
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import Rule, find_checkpoint, first_intact
 from tokenloom.checkpoint.trainer_state import Progress, trainer_state
@@ -72,7 +72,6 @@ def with_stored_settings(
 ) -> TrainConfig:
     """`given`, with the automatic choices of the run that it resumes from `own`, or branches from at `parent`."""
     given, stored = without_older_packing(given), run_config(folder)
-    set_aside_damaged_settings(folder)
     if own and stored:
         # After a rewind, the checkpoint's own settings would still hold the shorter budget.
         return inherit(given, as_stored(stored))

@@ -94,6 +94,15 @@ def test_work_that_no_longer_fits_is_begun_again(tmp_path, monkeypatch, texts, c
     assert written(stores[0]) == written(stores[1])
 
 
+def test_files_that_have_swapped_names_are_each_read_once(tmp_path, monkeypatch, texts):
+    write_jsonl(texts / "b.jsonl", sentences(30, seed=2), key="verse")
+    assert interrupted(monkeypatch, Journal, "save", 1, tiny(tmp_path / "store", texts))
+    for old, new in ("ax", "ba", "xb"):
+        (texts / f"{old}.jsonl").rename(texts / f"{new}.jsonl")
+    stores = [prepare_data(tiny(tmp_path / name, texts)) for name in ("store", "whole")]
+    assert written(stores[0]) == written(stores[1])
+
+
 @pytest.mark.parametrize("data", ["texts", "chats"])
 def test_processes_write_what_one_does(tmp_path, monkeypatch, request, data):
     path = request.getfixturevalue(data)

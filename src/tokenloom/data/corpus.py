@@ -170,7 +170,7 @@ class CorpusWriter(StoreWriter):
             described = [tokenizer.backend.to_str(), tokenizer.eot_id, to_dict(tokenizer.conventions)]
         else:
             return None
-        order = [list(map(str, (*files.train, *files.validation))) for files in self.files]
+        order = self._inputs.hashes_in_order()
         return fingerprint([self.kind, inputs, order, self.data.validation, described]) if self.files else None
 
 

@@ -34,6 +34,10 @@ class CorpusFiles:
             return self._hashes
         return {name: entry for name, entry in self._hashes.items() if entry[1] > _ALWAYS_HASH_BYTES}
 
+    def hashes_in_order(self) -> list[list[str]]:
+        """The hashes of each source's files, in the order in which they are read."""
+        return [[self._hash(path, {}) for path in (*files.train, *files.validation)] for files in self.sources]
+
     def match(self, stored: str, known: Mapping[str, FileHash], before_arrow: bool) -> bool:
         """Whether a store whose inputs had the fingerprint `stored` was written from these files."""
         return bool(self.sources) and stored == self.fingerprint(known, before_arrow)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import contents, flags, metrics, outcome, sentences, tiny, write_jsonl
@@ -188,3 +189,27 @@ def test_a_store_inside_the_data_is_not_data(tmp_path, corpus, store):
         prepared = prepare_data(tiny(tmp_path / "store", tmp_path))
     assert Store.open(prepared).fingerprint == Store.open(store).fingerprint
     assert show_files(on_store(None, prepared), "train", 1)["kind"] == "text"
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["lost", "emptied"])
+def test_a_store_without_its_record_is_not_read_as_files(tmp_path, store, corpus, damage):
+    copy = shutil.copytree(store, tmp_path / "store")
+    damage(copy / "store.json")
+    with pytest.raises(InputError, match=r"not finished|damaged"):
+        train(tiny(tmp_path / "run", copy))
+    assert Store.open(prepare_data(tiny(copy, corpus))).fingerprint == Store.open(store).fingerprint
+
+
+def test_a_store_is_not_read_as_validation_files(tmp_path, store, corpus):
+    with pytest.raises(InputError, match=r"is a token store.*tokenloom eval"):
+        train(tiny(tmp_path / "run", corpus, {"data.validation_path": store}))
+
+
+def test_a_lent_mixture_is_not_trained_on_without_its_weights(tmp_path, corpus):
+    lender = tiny(tmp_path / "lender", None, BRIEF | {"data.mix": [{"path": corpus}, {"path": corpus, "weight": 3}]})
+    train(lender)
+    (tmp_path / "lender/config.toml").write_text("")
+    with pytest.raises(InputError, match="do not list its 2 sources"):
+        train(on_store(tmp_path / "run", tmp_path / "lender/data"))
+    train(lender)
+    assert train(on_store(tmp_path / "run", tmp_path / "lender/data", BRIEF)).config.data.mix[1].weight == 3

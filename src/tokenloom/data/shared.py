@@ -82,13 +82,20 @@ def stored_settings(store: Store) -> dict[str, Any]:
 
 
 def stored_data(store: Store) -> DataConfig:
-    return data_section(stored_settings(store))
+    data = data_section(stored_settings(store))
+    require(
+        len(store.sources) in (1, len(data.sources)),
+        f"The settings of the run that {store.folder} lies in do not list its {len(store.sources)} sources. Resume "
+        "that run to restore them, or write a store to share with `tokenloom data prepare`.",
+    )
+    return data
 
 
 def open_store(folder: Path) -> Store:
     require(
         (folder / STORE_RECORD).exists(),
-        f"The token store {folder} is not finished. Wait for its `tokenloom data prepare`, or give that command again.",
+        f"The token store {folder} is not finished: it has no {STORE_RECORD}. Wait for its copy or its "
+        "`tokenloom data prepare`, or give that command again.",
     )
     return Store.open(folder)
 
@@ -98,7 +105,7 @@ def _source_number(store: Store, source: SourceConfig) -> int:
         return 0
     names = stored_data(store).source_names
     require(
-        source.name in names and len(names) == len(store.sources),
+        source.name in names,
         f"{store.folder} holds several sources, so give each entry of data.mix the `name` of one. "
         f"{suggest(source.name or '', names)}",
     )

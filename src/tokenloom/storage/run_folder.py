@@ -13,6 +13,7 @@ superseded/       what a rewind moved aside, each a run folder of its own
 import contextlib
 import json
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,10 @@ STORE = "data"
 STORE_RECORD = "store.json"
 UNFINISHED = ".unfinished"
 FRAMES = "frames"
+LAUNCH = re.compile(r"launch-(\d{6})-[0-9a-f]{8}/")
+"""The folder that a launch writes in the run's mirror."""
 
+_FIRST_TOKENS = "0.train.tokens"
 _SMALL_STORE_BYTES = 10_000_000
 _CLUTTER = {LOCK, f".{RUN_RECORD}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
@@ -160,9 +164,11 @@ def other_files(folder: Path) -> list[str]:
 
 
 def is_store(folder: Path) -> bool:
-    """Whether `folder` is a token store, or one that `tokenloom data prepare` has yet to finish."""
+    """Whether `folder` is a token store, even one that is unfinished or has lost its record."""
+    if (folder / _FIRST_TOKENS).is_file() or (folder / UNFINISHED).is_dir():
+        return True
     record = folder / STORE_RECORD
-    return (record.is_file() and b"tokenloom" in record.read_bytes()) or (folder / UNFINISHED).is_dir()
+    return record.is_file() and b"tokenloom" in record.read_bytes()
 
 
 def read_log(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:

@@ -17,6 +17,7 @@ from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TO
 from tokenloom.sources.io.split_names import SplitName, common_folder, named_split, splits_by_name
 from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths
 from tokenloom.sources.text.source_trees import included, is_mostly_text, note_skipped, readable_in_tree
+from tokenloom.storage.run_folder import is_store
 
 SUFFIXES = (*PLAIN_TEXT_SUFFIXES, *RECORD_READERS)
 
@@ -64,6 +65,11 @@ def select_files(
     found, files, splits = [*found, *from_hub], [*files, *from_hub], splits | from_hub
 
     validation = [file for file in files if splits.get(file) == "validation"]
+    for each in as_paths(validation_path):
+        require(
+            not is_store(Path(each)),
+            f"{each} is a token store, and data.validation_path takes files. `tokenloom eval` scores a store.",
+        )
     if validation_path:
         validation = without_descriptions(find_files(validation_path, notes, choice))
     held_out = {file.resolve() for file in validation}
@@ -78,8 +84,8 @@ def select_files(
     left_out = [file for file in files if splits.get(file, "train") != "train"]
     note(left_out, f"are named as held-out data, and are left out. `tokenloom eval` scores one. {_SWITCH}", notes.warn)
     note([] if validation_path else validation, f"are the validation split, by their names. {_SWITCH}", notes.remark)
-    undecided = [] if is_code or len(train) == 1 else [file for file in train if file not in from_hub]
-    doubtful = [file for file in undecided if named_split([file.name]) in ("validation", "test")]
+    undecided = [file for file in train if file not in from_hub and (not is_code or _holds_records(file))]
+    doubtful = [file for file in undecided if len(train) > 1 and named_split([file.name]) in ("validation", "test")]
     note(doubtful, "have names like those of held-out data, but are read with the other files.", notes.warn)
     return SourceFiles(found, train, validation)
 

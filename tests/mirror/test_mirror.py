@@ -134,6 +134,21 @@ def test_a_stale_folder_catches_up(first, launch):
     assert starts(launch("first")) == [0, 6, 7]
 
 
+def test_a_stale_folder_takes_the_weight_changes_that_were_added_elsewhere(launch, corpus, command):
+    plain = {"data.mix": [{"path": corpus}, {"path": corpus}]}
+    changed = {"data.mix": [{"path": corpus}, {"path": corpus, "weight_changes": [{"step": 5, "weight": 0}]}]}
+    stale = launch("stale", plain | {"stop_at": 2})
+    launch("second", changed | {"stop_at": 4})
+    assert command("train", "--out", stale, "--workers", 1)[0] == 0
+    assert outcome(stale) == outcome(launch("planned", changed | {"checkpoint.mirror": None}))
+
+
+def test_a_mirror_inside_the_data_is_not_data(launch, corpus, tmp_path, finished_run):
+    shutil.copy(corpus, tmp_path)
+    launch("run", {"data.path": tmp_path, "stop_at": 2})
+    assert outcome(launch("run", {"data.path": tmp_path})) == outcome(finished_run)
+
+
 def test_a_run_is_recognized_without_its_record(first, launch, mirror):
     (first / "mirror.json").write_text("{")
     launch("first")

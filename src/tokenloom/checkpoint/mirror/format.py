@@ -23,12 +23,11 @@ from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.storage.records import parse_record, read_record, write_record
 from tokenloom.storage.remote import Remote, Vanished
-from tokenloom.storage.run_folder import RunFolder
+from tokenloom.storage.run_folder import LAUNCH, RunFolder
 
 VERSION = 1
 INDEX = "index.json"
 LINEAGE = "mirror.json"
-LAUNCH = re.compile(r"launch-(\d{6})-[0-9a-f]{8}/")
 
 _INDEX_NAME = re.compile(rf"{LAUNCH.pattern}update-\d{{9}}/index\.json")
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -109,6 +108,12 @@ class Index:
     @property
     def folder(self) -> str:
         return self.name.removesuffix(INDEX)
+
+    def is_ahead_of(self, lineage: Lineage, step: int) -> bool:
+        """Whether this has a later history than a copy of the run at `step`, or a later step of the same history."""
+        if self.lineage == lineage:
+            return any(copy.step > step for copy in self.checkpoints)
+        return self.lineage.follows(lineage)
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.format import MANIFEST, Checkpoint, scan
-from tokenloom.checkpoint.mirror.format import INDEX, LAUNCH, Contents, Copy, Index, Lineage, Mirror, log_files
+from tokenloom.checkpoint.mirror.format import INDEX, Contents, Copy, Index, Lineage, Mirror, log_files
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.storage.integrity import checksums
-from tokenloom.storage.run_folder import CHECKPOINTS, RunFolder
+from tokenloom.storage.run_folder import CHECKPOINTS, LAUNCH, RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.storage.run_folder import is_run, is_store
+from tokenloom.storage.run_folder import LAUNCH, is_run, is_store
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 """One file, folder or glob, or several."""
@@ -83,6 +83,8 @@ def _own_output(folder: Path) -> str | None:
     """What tokenloom has written must not become its own training data."""
     if is_run(folder):
         return "run folder"
+    if LAUNCH.fullmatch(f"{folder.name}/"):
+        return "mirror of a run"
     return "token store" if is_store(folder) else None
 
 
@@ -95,7 +97,7 @@ def _once_each(sources: dict[Path, Path]) -> list[Path]:
 
 
 def _expand_glob(pattern: Path, skipped: dict[Path, str]) -> Iterable[Path]:
-    """Yield the matches of a glob, apart from those inside a run folder or a token store."""
+    """Yield the matches of a glob, apart from those inside what tokenloom has written."""
     # The part of the pattern that exists is taken literally, even if its name holds brackets.
     base = next(parent for parent in pattern.parents if parent.exists())
     matches = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207

@@ -75,14 +75,15 @@ def download(url: str, out: Path) -> int:
 
 
 def mirrored_settings(url: str, own: RunFolder | None, is_branch: bool) -> TrainConfig | None:
-    """The mirror's settings, unless the run has its `own` here and has not been extended elsewhere since."""
+    """The mirror's settings, unless the run has its `own` folder here, and that is not behind the mirror."""
     mirror = Mirror(url)
     if own:
-        lineage = Lineage.read(own)
+        lineage, saved = Lineage.read(own), scan(own.checkpoints)[0]
         with contextlib.suppress(RemoteError):  # The launch reports it.
             contents = mirror.read(_PATIENCE_SECONDS)
             index = contents.latest
-            if lineage and index and index.lineage != lineage and index.lineage.follows(lineage):
+            if lineage and index and index.is_ahead_of(lineage, saved[-1].step if saved else 0):
+                log.info("The mirror is further than %s, so the mirror's settings are used.", own.path)
                 return _settings(mirror, contents)
         return None
     with _reachable(mirror):
@@ -154,9 +155,9 @@ def _take_if_ahead(
     local, fork = scan(folder.checkpoints)[0], None
     if own:
         lineage = _recognize(mirror, index, folder, local)
-        fork = index.lineage.fork_since(lineage)
-        if fork is None and (lineage != index.lineage or index.checkpoints[-1].step <= own.step):
+        if not index.is_ahead_of(lineage, own.step):
             return
+        fork = index.lineage.fork_since(lineage)
     elif resume_from:
         stored = _settings(mirror, contents)
         require(

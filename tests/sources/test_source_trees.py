@@ -65,6 +65,10 @@ def test_all_takes_a_repository_and_counts_the_rest(select):
         ({"include": ("src/**/*.py",)}, ["src/a.py", "src/train/b.PY"]),
         ({"include": ("docs/",)}, ["docs/c.rst"]),
         ({"include": (".py",), "exclude": ("test", "src/train")}, ["src/a.py"]),
+        ({"include": ("build/*.py",)}, []),  # That folder only leads to the data.
+        ({"include": (".py",), "exclude": ("build/*.py",)}, CODE),
+        ({"include": (".py",), "exclude": ("build/repository/test", "repository/*/b.py")}, ["src/a.py"]),
+        ({"include": ("build/repository",)}, CODE | OTHER_TEXT),
     ],
 )
 def test_patterns(select, choice, expected):
@@ -83,6 +87,11 @@ def test_a_folder_of_only_code_needs_no_flag(select):
 
 def test_code_may_still_be_split_by_its_folders(select):
     assert select({"train/a.py": b"a", "val/b.py": b"b"}, include=(".py",))[0] == {"train/a.py"}
+
+
+def test_held_out_records_among_code_are_pointed_out(select):
+    records = dict.fromkeys(["train.jsonl", "test.jsonl"], b'{"text": "An example."}\n')
+    assert "'test.jsonl', have names like those of held-out data" in select(CODE | records, include=(".py",))[1][0]
 
 
 def test_a_manifest_does_not_stop_a_run_on_the_prose(select):

@@ -38,14 +38,11 @@ def matching(files: Sequence[Path], paths: Paths, patterns: Sequence[str]) -> di
         return {}
     globs = [f"*{each}" if each.startswith(".") else each for each in patterns if "/" not in each]
     by_name = re.compile("|".join(map(translate, globs)) or "(?!)", re.IGNORECASE)
-    by_path = {
-        each: re.compile("|".join(translate(f"*/{each}{end}".replace("**/", "*")) for end in ("", "/*")), re.IGNORECASE)
-        for each in patterns
-        if "/" in each
-    }
     given = [Path(os.path.expanduser(path)).absolute() for path in as_paths(paths)]  # noqa: PTH111
     own = [common_folder(files).absolute(), *filter(Path.is_dir, given)]
     above = {each for folder in own for each in (folder, *folder.parents)}
+    root = Path(os.path.commonpath([*own, *given]))
+    by_path = {each: _path_expression(each, root) for each in patterns if "/" in each}
 
     @cache
     def by_folder(folder: Path) -> str | None:
@@ -58,6 +55,15 @@ def matching(files: Sequence[Path], paths: Paths, patterns: Sequence[str]) -> di
         return by_folder(file.parent) or (file.name if by_name.match(file.name) else next(whole, None))
 
     return {file: found for file in files if (found := reason(file))}
+
+
+def _path_expression(pattern: str, root: Path) -> re.Pattern[str]:
+    """A glob begins at any folder below `root`, or spells the way there. So src/*.c is not all of /usr/src/linux."""
+    ends = [pattern.replace("**/", "*") + end for end in ("", "/*")]
+    spelled = [folder / end for folder in (root, *root.parents) for end in ends]
+    anchored = [path.relative_to(root).as_posix() for path in spelled if path.is_relative_to(root)]
+    below = "|".join(map(translate, [*anchored, *(f"*/{end}" for end in ends)]))
+    return re.compile(f"{re.escape(root.as_posix().rstrip('/'))}/({below})", re.IGNORECASE)
 
 
 def excluded_files(

@@ -24,9 +24,8 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # The lengths are bounded, so that 1e999999999 is refused instead of computed.
 _COUNT = re.compile(r"(?P<number>[-+]?\d(_?\d){0,99}(?P<decimals>(\.\d{1,99})?(e[-+]?\d\d?)?))(?P<suffix>[kmb]?)")
 _PATH_KEYS = ("path", "out", "init", "space", "resume_from", "search", "validation_path", "chat_template")
-_ONE_OR_SEVERAL = re.compile(
-    r"vision\..*|.*(cameras|\.include|\.exclude)"
-)  # Lists that may be given as their only item.
+# Lists that may be given as their only item.
+_ONE_OR_SEVERAL = re.compile(r"vision\..*|.*(cameras|\.include|\.exclude)")
 BACKSLASHES = "In double quotes, a backslash begins an escape. Write a Windows path with /, or in 'single quotes'."
 
 

@@ -193,7 +193,8 @@ class Task(ABC):
             prepare_store(self.folder, self.store_writer(origin), accept)
 
     def verify_store(self) -> None:
-        self.store.verify(type(type(self)(TrainConfig(), Overrides(), self.folder).store_writer(None)))
+        without_data = type(self)(TrainConfig(), Overrides(), self.folder)  # Its writer looks for no files.
+        self.store.verify(type(without_data.store_writer(None)))
 
     def check_shared(self, origin: Origin | None) -> None:  # noqa: B027 (It is optional.)
         """Refuse a shared store whose ids would mean something else to the weights in `origin`."""

@@ -22,7 +22,8 @@ def included(files: Sequence[Path], paths: Paths, include: Sequence[str], notes:
     """The files that --data.include names. A bare word such as `py` may be a suffix, or a name as `Makefile` is."""
     found: set[Path] = set()
     for pattern in include:
-        own = files if pattern == ALL else matching(files, paths, [pattern, *([f".{pattern}"] * pattern.isalnum())])
+        spellings = [pattern, f".{pattern}"] if pattern.isalnum() else [pattern]
+        own = files if pattern == ALL else matching(files, paths, spellings)
         notes.warn(f"pattern of data.include matches no file: {pattern!r}.", int(not own))
         found.update(own)
     return found
@@ -32,14 +33,12 @@ def readable_in_tree(files: Sequence[Path], choice: FileChoice, notes: Notes) ->
     """Leave out and count what would stop the run: binaries, and JSON or CSV files that are settings or fixtures."""
     tables = [file for file in files if format_suffix(file) in RECORD_READERS]
     others = [file for file in files if format_suffix(file) not in RECORD_READERS]
-    left_out = {
-        "are binary, or not valid text": [file for file in others if not _is_code_or_prose(file, choice)],
-        "are JSON or tables without a text column": [file for file in tables if not _has_text(file, choice)],
-    }
-    for reason, some in left_out.items():
+    binary = [file for file in others if not _is_code_or_prose(file, choice)]
+    textless = [file for file in tables if not _has_text(file, choice)]
+    for some, reason in [(binary, "binary, or not valid text"), (textless, "JSON or tables without a text column")]:
         if some:
-            notes.warn(f"file(s), such as {some[0].name!r}, {reason}, and are skipped.", len(some))
-    skipped = {file for some in left_out.values() for file in some}
+            notes.warn(f"file(s), such as {some[0].name!r}, are {reason}, and are skipped.", len(some))
+    skipped = {*binary, *textless}
     return [file for file in files if file not in skipped]
 
 
@@ -57,9 +56,9 @@ def note_skipped(skipped: Sequence[Path], kept: Sequence[Path], choice: FileChoi
         largest[kind] = file
     total = max(1, sizes.total() + sum(map(_size, kept)))
     main = [kind for kind, _ in sizes.most_common(_NAMED_SUFFIXES)]
-    shares = ", ".join(f"{kind!r} ({sizes[kind] / total:.0%})" for kind in main) + (
-        " and others" * (len(sizes) > len(main))
-    )
+    shares = ", ".join(f"{kind!r} ({sizes[kind] / total:.0%})" for kind in main)
+    if len(sizes) > len(main):
+        shares += " and others"
     text = f"file(s), {sizes.total() / total:.0%} of the bytes, are skipped for their type: {shares}."
     if texts := [kind for kind in main if _is_code_or_prose(largest[kind], choice)]:
         text += f" --data.include {' '.join([*choice.include, *texts])} reads those that are text."

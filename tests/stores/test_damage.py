@@ -1,12 +1,13 @@
 """A launch does not read a large store, and damage is still noticed before it is trained on."""
 
+import os
 import shutil
 
 import pytest
 from helpers import flip_byte, outcome, sentences, tiny, write_jsonl
 from looking import seeing, write_views
 
-from tokenloom import prepare_data, train
+from tokenloom import InputError, prepare_data, train
 from tokenloom.core.errors import DamagedError
 from tokenloom.data import blocks
 from tokenloom.data.chat.dataset import ChatDataset
@@ -72,6 +73,17 @@ def test_a_file_of_another_size_is_refused_at_launch(tmp_path, store, size):
         file.truncate(size)
     with pytest.raises(DamagedError):
         Store.open(tmp_path / "store").verify(TextWriter)
+
+
+@pytest.mark.parametrize("name", ["store.json", "tokenizer.json", "0.train.boundaries"])
+def test_damage_comes_with_its_remedy_and_only_the_same_data_repairs_it(tmp_path, store, corpus, name):
+    os.truncate((copy := shutil.copytree(store, tmp_path / "store")) / name, 99)
+    with pytest.raises(DamagedError, match=f"{name} is damaged.*data prepare"):
+        train(tiny(tmp_path / "run", copy))
+    if name != "store.json":
+        with pytest.raises(InputError, match="other files or settings"):
+            prepare_data(tiny(copy, write_jsonl(tmp_path / "other.jsonl", sentences(50))))
+    assert Store.open(prepare_data(tiny(copy, corpus))).files == Store.open(store).files
 
 
 def test_a_store_that_is_replaced_under_a_run_is_noticed(tmp_path, corpus):

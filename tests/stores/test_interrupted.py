@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import sentences, tiny, write_jsonl
+from helpers import flags, sentences, tiny, write_jsonl
 from processes import alive, family, running, wait_until
 
 from tokenloom import InputError, prepare_data, train
@@ -112,6 +112,14 @@ def test_processes_write_what_one_does(tmp_path, monkeypatch, request, data):
     monkeypatch.delattr("tokenloom.data.corpus.DocumentEncoder.trim")  # This process does none of the work.
     monkeypatch.delattr("tokenloom.data.chat.encoder.RecordEncoder._encode")
     assert written(prepare_data(tiny(tmp_path / "two", path))) == written(tmp_path / "one")
+
+
+def test_a_preemption_while_the_data_is_read_gives_the_unfinished_exit_code(tmp_path, monkeypatch, texts, command):
+    save = Journal.save
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "save", lambda journal: (save(journal), signal.raise_signal(signal.SIGTERM)))
+        assert command(*flags(tmp_path / "run", texts), "--unfinished-exit-code", 75)[0] == 75
+    assert (tmp_path / "run/data.unfinished" / JOURNAL).exists()
 
 
 @pytest.mark.slow

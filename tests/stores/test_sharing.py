@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import contents, flags, metrics, outcome, sentences, tiny, write_jsonl
+from helpers import contents, flags, metrics, outcome, saved_steps, sentences, tiny, write_jsonl
 from looking import seeing, write_views
 from pretrained import from_base, save_tiny
 from robots import reaching, tiny_policy
@@ -59,6 +59,22 @@ def test_a_moved_or_changed_store_is_named_and_the_model_loads_without_it(tmp_pa
         train(on_store(out, here))
     train(on_store(out, there))
     assert outcome(out) == outcome(finished_run)
+
+
+def test_a_run_that_is_told_its_stores_new_place_keeps_its_other_settings(tmp_path, corpus, caplog):
+    def mixture(out, path, weights, changes):
+        mix = [{"path": str(path), "name": name, "weight": weight} for name, weight in zip("ab", weights, strict=True)]
+        return tiny(tmp_path / out, None, {"data.mix": mix} | changes)
+
+    store = prepare_data(mixture("store", corpus, [1, 1], {}))
+    before = contents(store)
+    prepare_data(mixture("store", corpus, [1, 9], {}))
+    assert "keeps the settings that it has" in caplog.text and contents(store) == before
+    first = train(mixture("run", store, [1, 2], {"train.seed": 4, "checkpoint.keep_every": 1, "stop_at": 5})).config
+    moved = store.rename(tmp_path / "moved")
+    assert run(["train", "--out", str(tmp_path / "run"), "--data.path", str(moved), "--workers", "1"]) == 0
+    assert saved_steps(tmp_path / "run") == list(range(1, 9))
+    assert TrainConfig.from_toml(tmp_path / "run/config.toml").data == first.data.map_paths(lambda _: str(moved))
 
 
 def test_a_run_may_go_from_files_to_a_store_and_lend_its_own(tmp_path, store, corpus, finished_run):

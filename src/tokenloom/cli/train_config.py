@@ -1,5 +1,7 @@
 """From the settings file and the flags of a command line to a `TrainConfig`, for `train` and `data`."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,8 @@ from tokenloom.cli.train_flags import is_data_file
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.settings import to_dict
-from tokenloom.storage.run_folder import RunFolder
+from tokenloom.sources.io.walk import as_paths
+from tokenloom.storage.run_folder import RunFolder, is_store
 
 
 def given_settings(arguments: object) -> dict[str, Any]:
@@ -20,9 +23,22 @@ def read_config(file: str | None, changes: dict[str, Any]) -> TrainConfig:
     if file:
         require(not is_data_file(file), f"{file} stands where a settings file does. Give data as --data.path {file}.")
         return TrainConfig.from_toml(file).override(changes)
-    if "path" in changes["data"]:
-        return TrainConfig().override(changes)
-    return _stored_settings(changes).override(changes)
+    if (path := changes["data"].get("path")) is None:
+        return _stored_settings(changes).override(changes)
+    return _with_moved_store(path, changes) or TrainConfig().override(changes)
+
+
+def _with_moved_store(path: str | list[str], changes: dict[str, Any]) -> TrainConfig | None:
+    """The run's stored settings, if --data.path only tells it a new place of its token store."""
+    store = Path(os.path.expanduser(as_paths(path)[0])).absolute()  # noqa: PTH111 (It takes any name.)
+    config = _stored_settings(changes | {"resume_from": None}) if is_store(store) else TrainConfig()
+    places = {place for source in config.data.sources for place in source.paths}
+    if not places or len(as_paths(path)) > 1 or places == {str(store)}:
+        return None
+    if config.data.mix and len(places) == 1:  # The run keeps its own weights of the store's sources.
+        others = {name: value for name, value in changes["data"].items() if name != "path"}
+        return replace(config, data=config.data.map_paths(lambda _: str(store))).override(changes | {"data": others})
+    return config.override(changes)
 
 
 def _stored_settings(changes: dict[str, Any]) -> TrainConfig:

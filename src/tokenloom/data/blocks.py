@@ -6,6 +6,7 @@ decides, so a file and its index that were both replaced by those of another sto
 
 import contextlib
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,6 +29,14 @@ _BLOCK_BYTES = 4096  # One page, so that checking an example reads no more from 
 _READ_BYTES = 256 * _BLOCK_BYTES
 
 
+@contextlib.contextmanager
+def advising_repair() -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{str(error).removesuffix(f' {REPAIR}')} {REPAIR}") from None
+
+
 def write_index(folder: Path, name: str, salt: str) -> None:
     path = _index_file(folder, name)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +53,7 @@ class Blocks:
         self._data = data.reshape(-1).view("u1").data
         self._index = mapped(_index_file(folder, name), "<u4", 1)
         if len(self._index) != ceil_div(len(self._data), _BLOCK_BYTES):
-            self._refuse("its size has changed")
+            self._refuse("its size does not fit its index")
 
     def check(self, start: int, stop: int) -> None:
         """Raise `DamagedError` unless the bytes from `start` to `stop` are as they were written."""

@@ -9,6 +9,7 @@ from typing import Any
 from tokenloom.core.errors import InputError, require, suggest
 from tokenloom.core.settings import from_dict
 from tokenloom.core.toml import parse_toml
+from tokenloom.data.blocks import advising_repair
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.store import Store, StoreWriter
 from tokenloom.sources.io.walk import name_paths
@@ -97,7 +98,8 @@ def open_store(folder: Path) -> Store:
         f"The token store {folder} is not finished: it has no {STORE_RECORD}. Wait for its copy or its "
         "`tokenloom data prepare`, or give that command again.",
     )
-    return Store.open(folder)
+    with advising_repair():
+        return Store.open(folder)
 
 
 def _source_number(store: Store, source: SourceConfig) -> int:

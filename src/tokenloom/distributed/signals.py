@@ -35,6 +35,16 @@ def stop_requests(quiet: bool = False, torchrun: bool = False) -> Iterator[threa
         yield requested
 
 
+def exiting_on_preemption(status: int | None = None) -> contextlib.AbstractContextManager[None]:
+    """While there is no step to finish, SIGTERM and SIGUSR1 unwind the program, and end it with `status`."""
+
+    def handle(number: int, frame: object) -> None:
+        os.write(2, b"\nStopped. The same command goes on from here.\n")
+        raise SystemExit(status or 128 + number)
+
+    return handling([number for number in STOP_SIGNALS if number != signal.SIGINT], handle)
+
+
 @contextlib.contextmanager
 def handling(numbers: Sequence[int], handler: Callable[[int, object], None]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:

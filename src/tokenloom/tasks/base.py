@@ -24,6 +24,7 @@ from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.config.resolved import ResolvedConfig
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.settings import fill
+from tokenloom.data.blocks import advising_repair
 from tokenloom.data.examples import Datasets
 from tokenloom.data.preview import JointPlot, Preview
 from tokenloom.data.shared import open_shared, stores_of
@@ -194,7 +195,8 @@ class Task(ABC):
 
     def verify_store(self) -> None:
         without_data = type(self)(TrainConfig(), Overrides(), self.folder)  # Its writer looks for no files.
-        self.store.verify(type(without_data.store_writer(None)))
+        with advising_repair():
+            self.store.verify(type(without_data.store_writer(None)))
 
     def check_shared(self, origin: Origin | None) -> None:  # noqa: B027 (It is optional.)
         """Refuse a shared store whose ids would mean something else to the weights in `origin`."""

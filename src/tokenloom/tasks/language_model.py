@@ -76,6 +76,7 @@ class LanguageModelTask(Task):
 
     def _shared_tokenizer(self, own: Tokenizer | None) -> Tokenizer:
         """That of the shared store, which may have added tokens to `own`. Plain text leaves `own` its template."""
+        self.verify_store()
         stored = read_tokenizer(self.store.folder, self.store.tokenizer)
         if stored is None or not isinstance(own, JsonTokenizer):
             require(
@@ -95,7 +96,8 @@ class LanguageModelTask(Task):
             if not (isinstance(own, JsonTokenizer) and stored and own.fingerprint == stored.fingerprint):
                 raise InputError(
                     f"The token store {store.folder} has another tokenizer than {owner}, so its ids would mean other "
-                    "text. Prepare the data with the same --init or --tokenizer.path."
+                    "text. If that was trained on this store, the store has changed since: prepare it again from the "
+                    "first files. Otherwise, prepare the data with the same --init or --tokenizer.path."
                 )
             require(
                 not self.renders_template or own.conventions.template == stored.conventions.template,

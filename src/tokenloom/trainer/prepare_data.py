@@ -5,17 +5,20 @@ The store is written as a run would write its own, in a subfolder. Its files are
 
 import contextlib
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.locate import Origin
+from tokenloom.config.stored import changes
 from tokenloom.config.train import TrainConfig
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.log import reporting
-from tokenloom.core.settings import to_dict
+from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.data.blocks import INDEX, write_index
 from tokenloom.data.shared import open_shared
 from tokenloom.data.store import VERSION, Store, files_fingerprint
@@ -29,6 +32,11 @@ from tokenloom.trainer.setup.prepare import find_start
 from tokenloom.trainer.setup.shared_store import SECTIONS
 
 log = logging.getLogger(__name__)
+
+_OTHER_DATA = (
+    "{} is a token store of other files or settings, which runs may still need. Nothing was changed. Give another "
+    "--out, or delete that store."
+)
 
 
 def prepare_data(config: TrainConfig) -> Path:
@@ -49,13 +57,10 @@ def prepare_data(config: TrainConfig) -> Path:
         start = find_start(config, work, Overrides())
         if _is_written(folder, start.task, start.origin):
             log.info("The token store is whole, and was written from this data.")
-            # The settings may differ in what shapes no token, such as the weights of a mixture.
-            store = Store.open(folder)
-            if (settings := _settings(start.task, folder)) != store.settings:
-                write_record(folder / STORE_RECORD, "store", VERSION, store.record | {"settings": settings})
+            _warn_of_other_settings(Store.open(folder), _settings(start.task, folder))
         else:
             work.path.mkdir(exist_ok=True)
-            start.task.write_store(start.origin)
+            start.task.write_store(start.origin, partial(_require_same_tokens, folder))
             write_record(work.path / STORE_RECORD, "store", VERSION, _final_record(start.task))
             _move_up(work, folder)
         shutil.rmtree(work.path, ignore_errors=True)
@@ -75,7 +80,7 @@ def _claimed(folder: Path) -> Iterator[None]:
     require(not is_run(folder.parent), f"{folder} lies in a run folder. Give a new or empty folder elsewhere as --out.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with locked(folder, patience=2):
+        with locked(folder, patience=2) if os.access(folder, os.W_OK) else contextlib.nullcontext():
             yield
     finally:
         with contextlib.suppress(OSError):  # It holds work to go on with.
@@ -89,12 +94,23 @@ def _is_written(folder: Path, task: Task, origin: Origin | None) -> bool:
     writer = task.store_writer(origin) if (folder / STORE_RECORD).exists() else None
     if writer is None or (store := intact_store(folder, writer, thorough=True)) is None:
         return False
-    require(
-        store.kind == writer.kind and writer.is_current(store),
-        f"{folder} is a token store of other files or settings, which runs may still need. Nothing was changed. Give "
-        "another --out, or delete that store.",
-    )
+    require(store.kind == writer.kind and writer.is_current(store), _OTHER_DATA.format(folder))
     return True
+
+
+def _require_same_tokens(folder: Path, new: Store) -> None:
+    """A damaged store is only replaced by what it was, if its record still tells that."""
+    with contextlib.suppress(DamagedError):
+        require(Store.open(folder).fingerprint == new.fingerprint, _OTHER_DATA.format(folder))
+
+
+def _warn_of_other_settings(store: Store, settings: dict[str, Any]) -> None:
+    """They may differ in what shapes no token, such as the weights of a mixture. Runs may rely on the stored ones."""
+    old, new = (from_dict(TrainConfig, each or {}) for each in (store.settings, settings))
+    if differing := [str(change) for change in changes(old, new) if not change.key.endswith("path")]:
+        log.warning(
+            f"The store keeps the settings that it has. Give these to each run instead: {'; '.join(differing)}."
+        )
 
 
 def _settings(task: Task, store: Path) -> dict[str, Any]:

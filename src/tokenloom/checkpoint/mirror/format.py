@@ -153,7 +153,7 @@ class Mirror:
         require(
             indexes or not others,
             f"{self.url} is not a tokenloom mirror, and holds other files ({', '.join(others[:3])}). "
-            "It was not changed. Give a new or empty place as --checkpoint.mirror.",
+            "It was not changed. Check the URL. A new mirror needs a new or empty place.",
         )
         # A launch commits an index before its first checkpoint, so a manifest without one is no leftover.
         is_lost = not indexes or (damaged and not indexes[0].checkpoints)
@@ -177,7 +177,7 @@ class Mirror:
     def check_same_run(self, index: Index, lineage: Lineage | None) -> None:
         advice = (
             "It was not changed. To go on with this run, give another --checkpoint.mirror. To go on with the "
-            "mirrored one, give an empty --out."
+            "mirrored one, or to download it, give an empty folder."
         )
         if lineage is None or lineage.run != index.lineage.run:
             raise InputError(f"The mirror {self.url} holds another run. {advice}")

@@ -17,6 +17,7 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.printable import printable
 from tokenloom.core.settings import flatten
+from tokenloom.distributed.signals import exiting_on_preemption
 
 _SOURCE = tyro.conf.arg(metavar="[RUN|STORE|CONFIG.toml]", help_behavior_hint="")
 
@@ -69,7 +70,8 @@ def _prepare(arguments: Arguments) -> None:
     require(not shown, f"--{', --'.join(shown)} is for `tokenloom data show`.")
     require(changes.get("out"), "Give the store a folder: --out stores/NAME.")  # That of a settings file is a run's.
     require(arguments.source or "path" in changes["data"], "Give the data to prepare as --data.path.")
-    folder = prepare_data(read_config(arguments.source, changes))
+    with exiting_on_preemption():
+        folder = prepare_data(read_config(arguments.source, changes))
     print(printable(f"To train on the store: tokenloom train --data.path {shlex.quote(str(folder))} --out RUN"))
 
 

@@ -12,6 +12,7 @@ from tokenloom.cli.train_flags import preprocess_settings
 from tokenloom.config.train import TrainConfig, refuse_url_as_out
 from tokenloom.core.errors import require
 from tokenloom.core.printable import printable
+from tokenloom.distributed.signals import exiting_on_preemption
 
 _FILE = tyro.conf.arg(metavar="[CONFIG.toml]", help_behavior_hint="")
 
@@ -70,7 +71,9 @@ def run(arguments: Arguments) -> int:
         return 0
     from tokenloom.trainer.api import train
 
-    context = train(config)
+    status = arguments.unfinished_exit_code
+    with exiting_on_preemption(status) if status else contextlib.nullcontext():
+        context = train(config)
     if context.rank == 0:
         outcome = "Finished" if context.finished else "Stopped"
         early = " early" if context.finished and context.step < (context.config.train.steps or 0) else ""
@@ -78,4 +81,4 @@ def run(arguments: Arguments) -> int:
         score = "" if loss is None else f", validation loss {loss:.4f}"
         with contextlib.suppress(BrokenPipeError):  # A closed pipe must not cost the exit status.
             print(printable(f"{outcome}{early} at step {context.step:,}{score}: {context.config.out}"))
-    return 0 if context.finished else arguments.unfinished_exit_code
+    return 0 if context.finished else status

@@ -37,8 +37,10 @@ def prepare_store(folder: Path, writer: StoreWriter, accept: Callable[[Store], o
             staging.replace(folder)
             sync(folder.parent)
     except BaseException as error:
-        # The work is kept after an interruption or a full disk. After a refusal, the data or the settings must change.
-        if isinstance(error, InputError) or not any((staging / name).exists() for name in (JOURNAL, STORE_RECORD)):
+        # The work is kept, as a file that could not be read may only have been away. A refused store is of no use.
+        is_whole = (staging / STORE_RECORD).exists()
+        is_refused = is_whole and isinstance(error, InputError)
+        if is_refused or not (is_whole or (staging / JOURNAL).exists()):
             shutil.rmtree(staging, ignore_errors=True)
         raise
     shutil.rmtree(staging, ignore_errors=True)  # It may be left of other data, which the user has gone back on.

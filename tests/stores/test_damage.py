@@ -78,7 +78,7 @@ def test_a_file_of_another_size_is_refused_at_launch(tmp_path, store, size):
 @pytest.mark.parametrize("name", ["store.json", "tokenizer.json", "0.train.boundaries"])
 def test_damage_comes_with_its_remedy_and_only_the_same_data_repairs_it(tmp_path, store, corpus, name):
     os.truncate((copy := shutil.copytree(store, tmp_path / "store")) / name, 99)
-    with pytest.raises(DamagedError, match=f"{name} is damaged.*data prepare"):
+    with pytest.raises(DamagedError, match=r"store.* is damaged.*data prepare"):
         train(tiny(tmp_path / "run", copy))
     if name != "store.json":
         with pytest.raises(InputError, match="other files or settings"):

@@ -79,13 +79,11 @@ def test_an_lstm_is_exported_as_its_model_folder(corpus, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "t5"}, "'t5' is not a causal language model"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, "'novel', and remote code is never run"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"attention_bias": True}, "k_proj.bias is missing"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 3}, "layers.2"),

@@ -1,5 +1,6 @@
 """A Hugging Face model, in a folder or on the Hub. Only JSON, templates and safetensors are ever read."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import MODEL_FAMILIES
 from tokenloom.models.config import ModelConfig
-from tokenloom.models.family import HuggingFaceFormat, get_family
+from tokenloom.models.family import HuggingFaceFormat, Unsupported, get_family
 from tokenloom.storage import hub
 from tokenloom.storage.records import read_json
 from tokenloom.text.files import open_tokenizer
@@ -45,20 +46,19 @@ def open_pretrained(name: str) -> Pretrained:
     name = hub.pin(name, CONFIG)
     path = hub.fetch_file(name, CONFIG)
     try:
-        config = read_json(path)
-        format = _format_of(config.get("model_type"))
-        settings = format.read_config(config)
+        format, settings = _read_config(read_json(path))
     except InputError as error:
         raise InputError(f"Cannot load {name}: {str(error).rstrip('.')}.") from None
     return Pretrained(name, path.parent, settings, _fetch_shards(name), format)
 
 
-def _format_of(model_type: object) -> HuggingFaceFormat:
-    formats = filter(None, (get_family(kind).hugging_face for kind in MODEL_FAMILIES))
-    known = {name: format for format in formats for name in format.ARCHITECTURES}
-    if not isinstance(model_type, str) or model_type not in known:
-        raise InputError(f"the architecture {model_type!r} is not supported. These are: {', '.join(known)}")
-    return known[model_type]
+def _read_config(config: dict[str, Any]) -> tuple[HuggingFaceFormat, ModelConfig]:
+    """The first family that takes the model decides."""
+    formats = [format for kind in MODEL_FAMILIES if (format := get_family(kind).hugging_face)]
+    for format in formats[:-1]:
+        with contextlib.suppress(Unsupported):
+            return format, format.read_config(config)
+    return formats[-1], formats[-1].read_config(config)
 
 
 def _fetch_shards(name: str) -> tuple[Path, ...]:

@@ -1,6 +1,7 @@
 """A model's weights and an optimizer's state as named tensors, in and out of safetensors files."""
 
 import json
+from collections import deque
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,12 +15,14 @@ from torch import Tensor, nn
 from tokenloom.checkpoint.format import OPTIMIZER_TENSORS, OPTIMIZER_VALUES, VERSION
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import DamagedError, InputError, require
-from tokenloom.models.lora import LoraLinear
+from tokenloom.models.lora import ADAPTER_SUFFIXES, LoraLinear
+from tokenloom.models.network import is_stock
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.records import parse_record, read_json
 
 Tensors = dict[str, Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+_BYTES_PER_MAPPING = 1 << 27
 
 
 class Optimizer(Protocol):
@@ -55,7 +58,8 @@ def load_weights(model: nn.Module, path: StrPath) -> None:
 
 
 def assign_weights(model: nn.Module, found: Tensors, path: str) -> None:
-    state = _own_state(model)
+    """This empties `found`. A family's network takes one tensor at a time, so that no model is in memory twice."""
+    state = _own_state(model, also=found)
     wanted = {_plain(name): tensor for name, tensor in state.items()}
     problems = [f"{name} is missing" for name in wanted if name not in found]
     problems += [f"{name} is not in the model" for name in found if name not in wanted]
@@ -66,7 +70,10 @@ def assign_weights(model: nn.Module, found: Tensors, path: str) -> None:
     ]
     more = [f"and {len(problems) - 12} more"] if len(problems) > 12 else []
     require(not problems, "\n  ".join([f"{path} does not fit the model:", *problems[:12], *more]))
-    unwrap(model).load_state_dict({name: found[_plain(name)] for name in state}, strict=False)
+    if not is_stock(unwrap(model)):  # A user's module may do more than copy.
+        unwrap(model).load_state_dict({name: found.pop(_plain(name)) for name in state}, strict=False)
+    for name in list(found):
+        wanted[name].copy_(found.pop(name))
 
 
 def copy_optimizer(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors, dict[str, Any]]:
@@ -117,13 +124,22 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def read_tensors(path: Path) -> Tensors:
+    """Memory-mapped tensors. The file is mapped anew for every few, so its pages are let go along with those."""
     require(path.is_file(), f"{path} does not exist.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get("tokenloom", "1")
-            known = version.isdecimal() and len(version) < 9 and int(version) <= VERSION
-            require(known, f"{path} has weights format {version}, newer than this tokenloom. Upgrade tokenloom.")
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            version, names = (file.metadata() or {}).get("tokenloom", "1"), deque(file.keys())
+        known = version.isdecimal() and len(version) < 9 and int(version) <= VERSION
+        require(known, f"{path} has weights format {version}, newer than this tokenloom. Upgrade tokenloom.")
+        tensors: Tensors = {}
+        while names:
+            with safetensors.safe_open(path, "pt") as file:
+                size = 0
+                while names and size < _BYTES_PER_MAPPING:
+                    name = names.popleft()
+                    tensors[name] = file.get_tensor(name)
+                    size += tensors[name].nbytes
+        return tensors
     except safetensors.SafetensorError as error:
         raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None
 
@@ -135,14 +151,16 @@ def unwrap(model: nn.Module) -> nn.Module:
     return unwrap(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
 
 
-def _own_state(model: nn.Module) -> Tensors:
-    """The tensors that a checkpoint stores. Under LoRA these are the adapters alone, as the rest is in the base."""
+def _own_state(model: nn.Module, also: Collection[str] = ()) -> Tensors:
+    """The tensors that a checkpoint stores. Under LoRA they are those that train, and any in `also`."""
     state = unwrap(model).state_dict()
-    adapted = any(isinstance(module, LoraLinear) for module in model.modules())
+    if not any(isinstance(module, LoraLinear) for module in model.modules()):
+        return state
+    trained = {name for name, parameter in unwrap(model).named_parameters() if parameter.requires_grad}
     return {
         name: tensor
         for name, tensor in state.items()
-        if not adapted or name.endswith((".lora_A", ".lora_B", ".lora_rows"))
+        if name in trained or name.endswith(ADAPTER_SUFFIXES) or _plain(name) in also
     }
 
 

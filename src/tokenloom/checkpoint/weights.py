@@ -20,13 +20,14 @@ def fill_network(model: nn.Module, found: Located, base: Located | None = None, 
         # The recursion ends: a fingerprint covers that of the base, so no LoRA can be among its own bases.
         fill_network(model, base or locate_base(lora), may_grow=may_grow or bool(lora.tokens))
         config, adapters = lora.config, read_tensors(found.weights)
-        sound = config.rank and abs(config.scale) < 1e30 and all(each.ndim == 2 for each in adapters.values())
+        sound = config.rank and abs(config.scale) < 1e30
         require(sound, f"{found.weights} does not hold the adapters of a LoRA.")
-        merge_adapters(model, config, lora.tokens, {name: each.float() for name, each in adapters.items()})
+        merge_adapters(model, config, lora.tokens, adapters)
         return
     tensors = {name: tensor for shard in found.shards for name, tensor in read_tensors(shard).items()}
     if isinstance(folder, Pretrained):
-        tensors = folder.format.import_tensors(tensors, folder.settings, folder.name)
+        dtype = max(model.parameters(), key=torch.numel).dtype
+        tensors = folder.format.import_tensors(tensors, folder.settings, folder.name, dtype)
     if may_grow and folder:
         tensors = _with_added_tokens(tensors, model, folder.settings.vocab_size)
     assign_weights(model, tensors, folder.name if isinstance(folder, Pretrained) else str(found.weights))

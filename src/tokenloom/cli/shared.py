@@ -9,6 +9,7 @@ from typing import Any
 import tyro
 
 from tokenloom.core.printable import printable
+from tokenloom.models.config import Dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ class InferenceFlags(DeviceFlags):
 
     int8: bool = False
     """Quantize the weights to int8, which decodes large models faster on a CPU."""
+    dtype: Dtype | None = None
+    """The dtype of a text model's weights. Default: bfloat16 for a transformer on a GPU, and otherwise float32."""
 
 
 @dataclass(frozen=True, kw_only=True)

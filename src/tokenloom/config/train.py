@@ -99,6 +99,8 @@ class LoopConfig:
     """The beta of DPO. The higher it is, the closer the model stays to the reference model that it started as."""
     max_skipped: int = free(10)
     """Stop the run after this many steps in a row whose gradient is not finite. Each such step is skipped."""
+    base_dtype: Literal["float32", "bfloat16"] | None = fixed(None, automatic=True)
+    """The dtype that holds the frozen base of a LoRA. bfloat16 takes half the memory. Default: float32."""
 
     def __post_init__(self) -> None:
         budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]

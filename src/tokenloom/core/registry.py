@@ -15,10 +15,11 @@ TASKS = {
 }
 DEFAULT_TASK = "text"
 
-# Subclasses of `models.family.ModelFamily`.
+# Subclasses of `models.family.ModelFamily`. They are asked in this order whether they load a Hugging Face model.
 MODEL_FAMILIES = {
     "gpt": "tokenloom.models.gpt.family:GPTFamily",
     "lstm": "tokenloom.models.lstm.family:LSTMFamily",
+    "transformers": "tokenloom.models.transformers.family:TransformersFamily",
 }
 DEFAULT_MODEL_FAMILY = "gpt"
 

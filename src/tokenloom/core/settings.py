@@ -19,7 +19,7 @@ from tokenloom.core.errors import InputError, require, suggest
 T = TypeVar("T")
 
 _TYPE_NAMES = {bool: "true or false", int: "an integer", float: "a number", str: "text in quotes"}
-_ABBREVIATIONS = {"bf16": "bfloat16", "fp32": "float32", "wsd": "warmup_stable_decay"}
+_ABBREVIATIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "wsd": "warmup_stable_decay"}
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # The lengths are bounded, so that 1e999999999 is refused instead of computed.
 _COUNT = re.compile(r"(?P<number>[-+]?\d(_?\d){0,99}(?P<decimals>(\.\d{1,99})?(e[-+]?\d\d?)?))(?P<suffix>[kmb]?)")

@@ -7,14 +7,15 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import torch
+from safetensors import SafetensorError
 
 from tokenloom.checkpoint.format import MODEL_RECORD, VERSION
 from tokenloom.checkpoint.locate import Located, locate
 from tokenloom.checkpoint.model_folder import ModelFolder
-from tokenloom.checkpoint.pretrained import CONFIG, WEIGHTS, is_hub_name
+from tokenloom.checkpoint.pretrained import CONFIG, is_hub_name
 from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.checkpoint.standing import standing
@@ -22,8 +23,12 @@ from tokenloom.checkpoint.tensors import read_tensors, write_tensors
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.core.errors import InputError, TokenloomError, require
 from tokenloom.core.printable import printable
+from tokenloom.core.settings import convert
 from tokenloom.inference.load import Artifact, load_network
+from tokenloom.models.config import Dtype
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
+from tokenloom.models.layers import is_transposed
+from tokenloom.models.network import Network
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.hub import split_revision
 from tokenloom.storage.records import read_record, write_json, write_record
@@ -64,8 +69,9 @@ def export(
     rule: str | None = None,
     adapter: bool = False,
     base: str | None = None,
+    dtype: Dtype = "float32",
 ) -> None:
-    """Write a GPT as a folder that transformers loads with no custom code. `out` must be new or empty.
+    """Write a transformer as a folder that transformers loads with no custom code. `out` must be new or empty.
 
     A LoRA is merged into its base, or with `adapter` written for `peft`. An LSTM or a policy, which
     transformers does not have, is written as its `model/` folder, which `load` opens.
@@ -77,11 +83,14 @@ def export(
     require(empty, f"{target} exists, and nothing is overwritten. Give a new or empty folder.")
     found = locate(path, rule)
     require(not adapter or found.lora, f"{path} was not trained with LoRA, so it has no adapter.")
+    dtype = convert(Dtype, dtype, "dtype")
+    is_copied = isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder)
+    require(dtype == "float32" or not is_copied, f"{path} is exported as it is stored, in float32, and takes no dtype.")
     if format == "lerobot":
         require(not adapter and base is None, "A LeRobot folder holds a whole policy, so it takes no adapter or base.")
         _export_for_lerobot(path, found, target)
     else:
-        _export_for_transformers(found, target, adapter, base)
+        _export_for_transformers(found, target, adapter, base, dtype)
     if (reached := standing(found)) and not reached.finished:
         log.warning(
             f"{path} is unfinished: it is at step {reached.step:,} of {reached.planned_steps:,}. "
@@ -95,29 +104,29 @@ def _writing(target: Path) -> Iterator[Path]:
     try:
         with atomic_write(target) as folder:
             yield folder
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         kind = InputError if isinstance(error, PermissionError | NotADirectoryError) else TokenloomError
         raise kind(f"Could not export to {target}: {error}. Nothing of it was kept.") from error
 
 
-def _export_for_transformers(found: Located, target: Path, adapter: bool, base: str | None) -> None:
+def _export_for_transformers(found: Located, target: Path, adapter: bool, base: str | None, dtype: str) -> None:
     with _writing(target) as folder:
         if isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder):
             _copy_model(found.folder, folder)
             return
         folder.mkdir()
-        loaded = load_network(found, _CPU, base=base)
+        loaded = load_network(found, _CPU, base=base, dtype=dtype)
         layout = get_family(loaded.settings.kind).hugging_face
         if layout is None:
             raise InputError(f"transformers has no {loaded.settings.kind} model. Export the run or its model/ folder.")
+        if adapter and found.lora:
+            _write_adapter(folder, found, loaded, base, layout)
+        else:
+            _write_model(folder, loaded, layout, dtype)
         if isinstance(tokenizer := loaded.tokenizer, JsonTokenizer):
             stops = sorted(n for n in {*tokenizer.stop_ids, ChatFormat(tokenizer).end_of_turn} if n is not None)
             model_type = layout.write_config(loaded.settings)["model_type"]
             export_tokenizer(folder, tokenizer, model_type, stops, loaded.settings.positions)
-        if adapter and found.lora:
-            _write_adapter(folder, found, loaded, base, layout)
-        else:
-            _write_model(folder, loaded, layout)
         (folder / "README.md").write_text(_card(target.name, loaded, found, adapter), encoding="utf-8")
 
 
@@ -160,15 +169,22 @@ def _fits_transformers(model: ModelFolder) -> bool:
     return kind is not None and get_family(kind).hugging_face is not None and not (model.assets or model.changed_class)
 
 
-def _write_model(folder: Path, loaded: Artifact, format: HuggingFaceFormat) -> None:
+@torch.no_grad()
+def _write_model(folder: Path, loaded: Artifact, format: HuggingFaceFormat, dtype: str) -> None:
     """The export verifies itself: it is loaded back, and must give the same logits."""
+    if dtype == "float16":
+        fits = all(parameter.isfinite().all() for parameter in loaded.model.parameters())
+        require(fits, "Some weights are too large for float16. Export with --dtype bfloat16.")
+    format.write_weights(loaded.model, folder)
+    for path in folder.glob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private to the user.
+    config = format.write_config(loaded.settings) | {"dtype": dtype, "torch_dtype": dtype}  # transformers 5, and 4.
     ends = {"eos_token_id": loaded.tokenizer.eot_id if loaded.tokenizer else None, "bos_token_id": None}
-    write_json(folder / CONFIG, format.write_config(loaded.settings) | ends)
-    tensors = {format.export_name(name): tensor for name, tensor in loaded.model.state_dict().items()}
-    write_tensors(folder / WEIGHTS, tensors, _METADATA)
+    write_json(folder / CONFIG, ends | config)
     ids = torch.arange(min(8, loaded.settings.positions))[None] % Shape.of(loaded.settings).vocab_size
-    with torch.no_grad():
-        ours, theirs = (model.eval()(ids)[0] for model in (loaded.model, load_network(locate(folder), _CPU).model))
+    ours = loaded.model.eval()(ids)[0]
+    loaded.model.to("meta")  # The two need not fit in memory together.
+    theirs = load_network(locate(folder), _CPU, dtype=dtype).model.eval()(ids)[0]
     if not torch.allclose(ours, theirs, atol=1e-5):
         raise TokenloomError("The exported model does not give the same logits, so it was not kept.")
 
@@ -180,11 +196,16 @@ def _write_adapter(folder: Path, found: Located, loaded: Artifact, base: str | N
         base, revision = split_revision(base)
     elif not Path(base).expanduser().joinpath(CONFIG).is_file():
         log.warning("peft cannot load the base, %s. Export that too, and load this adapter onto the export.", base)
+    layers = cast(Network, loaded.model).lora_layers(lora.targets)
+    names = {name.rpartition(".")[2]: None for name in layers}
+    # peft would also adapt any other layer of such a name, as in an image encoder.
+    is_ambiguous = any(n.rpartition(".")[2] in names and n not in layers for n, _ in loaded.model.named_modules())
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
-        "target_modules": lora.targets,
+        "target_modules": list(map(format.export_name, layers) if is_ambiguous else names),
+        "fan_in_fan_out": any(map(is_transposed, layers.values())),
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "lora_dropout": lora.dropout,

@@ -16,8 +16,8 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import fill, from_dict
 from tokenloom.core.toml import parse_toml
 from tokenloom.data.shared import store_of_run
-from tokenloom.models.build import OwnNetwork, build_model, own_network, pick_device
-from tokenloom.models.config import ModelConfig
+from tokenloom.models.build import OwnNetwork, empty_model, own_network, pick_device, pick_dtype
+from tokenloom.models.config import Dtype, ModelConfig
 from tokenloom.models.family import resolve_model
 from tokenloom.models.network import Logits, Network
 from tokenloom.storage.run_folder import RunFolder
@@ -44,6 +44,7 @@ def load_artifact(
     settings: ModelConfig | StrPath | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
     model: OwnNetwork | None = None,
+    dtype: Dtype = "float32",
 ) -> Artifact:
     """Load as `load` does, but give the bare network, for code of your own.
 
@@ -55,7 +56,7 @@ def load_artifact(
     found = locate(path, rule)
     assets = ", ".join(found.folder.assets) if found.folder else ""
     require(not assets, f"{found.weights} is more than a bare network: it is part of a {assets}. Use load.")
-    artifact = load_network(found, pick_device(device), settings, tokenizer, model)
+    artifact = load_network(found, pick_device(device), settings, tokenizer, model, dtype=dtype)
     if form == "training":
         return artifact
     network = artifact.model.requires_grad_(False)
@@ -71,6 +72,7 @@ def load_network(
     tokenizer: Tokenizer | StrPath | None = None,
     model: OwnNetwork | None = None,
     base: str | None = None,
+    dtype: str | None = "float32",
 ) -> Artifact:
     """The arguments are those of `load`."""
     if isinstance(tokenizer, str | os.PathLike):
@@ -99,8 +101,12 @@ def load_network(
         fits = tokenizer is None or tokenizer.vocab_size <= (settings.vocab_size or 0)
         require(fits, f"{found.weights} does not fit its tokenizer, which has more than {settings.vocab_size} ids.")
         (lora_base or found).check_size(settings)
-        model = build_model(settings)
+        model = empty_model(settings, device, pick_dtype(dtype, device, settings))
     else:
         model = own_network(model, settings.vocab_size or (tokenizer.vocab_size if tokenizer else None))
+        if dtype not in (None, "float32"):  # Otherwise a user's network stays as it is.
+            model.to(pick_dtype(dtype, device, settings))
     fill_network(model, found, lora_base)
+    if isinstance(model, Network):
+        model.check(trains=False)
     return Artifact(model.to(device), tokenizer, settings)

@@ -1,15 +1,18 @@
 """Building a network from its settings, and choosing the device for it."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tokenloom.core.errors import InputError, require
-from tokenloom.models.config import ModelConfig
+from tokenloom.core.settings import convert
+from tokenloom.models.config import Dtype, ModelConfig
 from tokenloom.models.family import get_family, resolve_model
 from tokenloom.models.network import Network
 from tokenloom.models.policy import PolicyNetwork
@@ -24,6 +27,49 @@ def build_model(config: ModelConfig, seed: int = 0) -> Network:
     require(config.vocab_size, "model.vocab_size is needed to build a model without a tokenizer.")
     with _seeded(seed):
         return get_family(config.kind).network_class()(resolve_model(config))
+
+
+def empty_model(config: ModelConfig, device: torch.device, dtype: torch.dtype, frozen: bool = False) -> Network:
+    """A network whose parameters are yet to be filled. None is initialized, and none ever exists in another dtype.
+
+    A `frozen` network, the base of a LoRA, has only its matrices in `dtype` if its family can compute that way.
+    """
+    with _parameters_on_meta():
+        model = build_model(config)
+    allocated: dict[Tensor, nn.Parameter] = {}  # A tied parameter is in several modules.
+    for module in model.modules():
+        for name, meta in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            is_kept = not meta.is_floating_point() or (frozen and model.widens_matrices and meta.ndim < 2)
+            if meta not in allocated:
+                empty = torch.empty(meta.shape, dtype=meta.dtype if is_kept else dtype, device=device)
+                allocated[meta] = nn.Parameter(empty, meta.requires_grad)
+            setattr(module, name, allocated[meta])
+    return model.to(device)
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers stay real, since those that are computed, such as RoPE tables, are in no file."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(cast(Any, to_meta))
+    with hook, _WithoutInitializing():
+        yield
+
+
+class _WithoutInitializing(TorchFunctionMode):
+    """Drawing numbers on the meta device does nothing, but imports the compiler, which takes a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensor = (kwargs or {}).get("tensor")
+        if getattr(func, "__module__", None) == "torch.nn.init" and tensor is not None and tensor.is_meta:
+            return tensor
+        return func(*args, **(kwargs or {}))
 
 
 def own_network(given: OwnNetwork, vocab_size: int | None, seed: int = 0) -> nn.Module:
@@ -84,3 +130,11 @@ def pick_device(name: str | None) -> torch.device:
         reason = str(error).splitlines()[0][:160]
         raise InputError(f"The device {name!r} cannot be used here: {reason}. Try --device cpu.") from None
     return device
+
+
+def pick_dtype(name: str | None, device: torch.device, config: ModelConfig) -> torch.dtype:
+    """The named dtype. By default a transformer is bfloat16 on a GPU, where its fused attention needs that."""
+    if name is not None:
+        return getattr(torch, convert(Dtype, name, "dtype"))
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native and config.kind and get_family(config.kind).has_position_limit else torch.float32

@@ -1,17 +1,20 @@
 """The settings of a model and of its LoRA adapters."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 from tokenloom.core.errors import require, require_integer
 from tokenloom.core.registry import ModelKind
 from tokenloom.core.resume_rules import by_content, fixed, permanent
 
 Size = Literal["1m", "5m", "15m", "50m", "125m", "350m", "1b"]
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_POSITIONS = 1 << 21
 MAX_LAYERS = 1024
+USUAL_CONTEXT = 1024
+"""A pretrained model's context in training and evaluation, unless the user asks for more."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class RopeScaling:
         require(positive and ordered, "model.rope_scaling needs numbers above 0, and low_turns below high_turns.")
 
 
-Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+DEFAULT_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,9 @@ class LoraConfig:
     """The alpha of LoRA: an adapter's output is scaled by alpha / rank. Default: twice the rank."""
     dropout: float = permanent(0.0)
     """The dropout probability on the inputs of the LoRA adapters."""
-    targets: tuple[Projection, ...] = permanent(get_args(Projection))
-    """The linear layers that get a LoRA adapter."""
+    targets: tuple[str, ...] = permanent(DEFAULT_TARGETS)
+    """The linear layers that get a LoRA adapter, by name. In a model from transformers, the default stands for every
+    linear layer of its blocks."""
 
     def __post_init__(self) -> None:
         require_integer("lora.rank", self.rank, 0)
@@ -74,7 +78,7 @@ class ModelConfig:
     """The model's architecture. A dimension that is not set follows from the named size."""
 
     kind: ModelKind | None = permanent(None, automatic=True)
-    """The model family. Default: gpt."""
+    """The model family. Default: gpt, or that of the model of --init."""
     size: Size | None = by_content(None, automatic=True)
     """A named model size, in parameters. Default: chosen from the size of the data."""
     layers: int | None = permanent(None, automatic=True)
@@ -113,6 +117,8 @@ class ModelConfig:
     """Tie the weights of the output layer to the token embeddings. Default: true."""
     dropout: float | None = fixed(None, automatic=True)
     """The dropout probability in training. Default: 0."""
+    architecture: str | None = permanent(None, automatic=True)
+    """The config.json of a model of the transformers family, as text. It comes from --init."""
 
     def __post_init__(self) -> None:
         widths = ("width", "head_width", "mlp_width", "embedding_width")

@@ -10,16 +10,18 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import DEFAULT_MODEL_FAMILY, MODEL_FAMILIES
 from tokenloom.core.resolved import narrow
 from tokenloom.core.settings import fill
 from tokenloom.models.config import MAX_LAYERS, MAX_PARAMETERS, ModelConfig, Size
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import torch
+    from torch import Tensor, nn
 
     from tokenloom.models.network import Network
 
@@ -45,19 +47,27 @@ class Shape:
         return self.vocab_size if self.tied else 2 * self.vocab_size
 
 
+class Unsupported(InputError):
+    """A Hugging Face model is sound, but not of this family. The next family is asked."""
+
+
 class HuggingFaceFormat(Protocol):
-    """The conversion of a family's settings and tensors to and from those of transformers."""
+    """The conversion of a family's settings and tensors to and from the files of transformers."""
 
-    ARCHITECTURES: dict[str, str]
-    """The name of the transformers class for each `model_type` that the family loads."""
-
-    def read_config(self, config: dict[str, Any]) -> ModelConfig: ...
+    def read_config(self, config: dict[str, Any]) -> ModelConfig:
+        """The resolved settings of a config.json. It may raise `Unsupported`."""
 
     def write_config(self, settings: ModelConfig) -> dict[str, Any]: ...
 
-    def import_tensors(self, tensors: dict[str, Tensor], settings: ModelConfig, source: str) -> dict[str, Tensor]: ...
+    def import_tensors(
+        self, tensors: dict[str, Tensor], settings: ModelConfig, source: str, dtype: torch.dtype
+    ) -> dict[str, Tensor]:
+        """Empty `tensors`, and return them as the network has them. They are going to be copied into `dtype`."""
 
-    def export_name(self, name: str) -> str: ...
+    def write_weights(self, network: nn.Module, folder: Path) -> None: ...
+
+    def export_name(self, name: str) -> str:
+        """The name that transformers gives one of the network's tensors or layers."""
 
 
 class ModelFamily(ABC):
@@ -66,7 +76,7 @@ class ModelFamily(ABC):
     network: ClassVar[str]
     """The family's `Network`, as "module:class". It is given by name so that the family imports no PyTorch."""
     sizes: ClassVar[Mapping[Size, tuple[int, int, int]]]
-    """The layers, the width and the context length of each named size."""
+    """The layers, the width and the context length of each named size. A family that is only ever loaded has none."""
     lr_factor: ClassVar[float] = 1
     """A factor on the default learning rate for pretraining."""
     has_position_limit: ClassVar[bool] = False
@@ -86,6 +96,9 @@ class ModelFamily(ABC):
         """Fill in and check the family's own dimensions. Those of `Shape` are set already."""
         return config
 
+    def describe(self, config: ModelConfig) -> str:
+        return str(config.kind)
+
     def embedding_width(self, config: ModelConfig) -> int:
         return Shape.of(config).width
 
@@ -101,7 +114,7 @@ def get_family(kind: str | None) -> ModelFamily:
 def resolve_model(config: ModelConfig) -> ModelConfig:
     """Fill in every dimension, and refuse a model that cannot be built."""
     family, size = get_family(config.kind), config.size or "1m"
-    layers, width, context = family.sizes[size]
+    layers, width, context = family.sizes.get(size, (None, None, None))
     config = fill(config, kind=DEFAULT_MODEL_FAMILY, size=size, tied=True, dropout=0.0)
     config = family.resolve(fill(config, layers=layers, width=width, context=context))
     count = family.count_parameters(config)
@@ -127,4 +140,6 @@ def activation_bytes(config: ModelConfig, recompute: bool) -> int:
 
 
 def describe_architecture(config: ModelConfig) -> str:
-    return f"{config.kind}, {config.layers} layers of width {config.width}" if config.kind else "your own"
+    if not config.kind:
+        return "your own"
+    return f"{get_family(config.kind).describe(config)}, {config.layers} layers of width {config.width}"

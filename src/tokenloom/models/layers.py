@@ -2,7 +2,8 @@
 
 import platform
 from collections.abc import Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 # PyTorch's own float32 matmuls go to MKL, which has half the speed of oneDNN on AMD processors.
 _ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MIN_ONEDNN_MULTIPLIES = 1 << 20  # Below this, oneDNN's overhead outweighs its speed.
+_MAX_WIDENED_ELEMENTS = 1 << 22
 
 
 def _eager_cpu(x: Tensor) -> bool:
@@ -41,7 +43,30 @@ class _Matmul(torch.autograd.Function):
         return matmul(grad, weight.T) if needs_x else None, matmul(grad.T, x.T) if needs_weight else None
 
 
+class _WidenedMatmul(torch.autograd.Function):
+    """A frozen bfloat16 matrix in a float32 product. Only a block of it is ever float32, and none is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        blocks = [matmul(x, block.float()) for block in weight.split(_block_rows(weight))]
+        return torch.cat(blocks, dim=1) if len(blocks) > 1 else blocks[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        pairs = zip(grad.split(_block_rows(weight), dim=1), weight.split(_block_rows(weight)), strict=True)
+        return reduce(torch.add, (matmul(own.contiguous(), block.float().T) for own, block in pairs)), None
+
+
+def _block_rows(weight: Tensor) -> int:
+    return max(1, _MAX_WIDENED_ELEMENTS // weight.shape[1])
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype != x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
+        y = _WidenedMatmul.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
+        return y if bias is None else y + bias
     if not (_ONEDNN and _eager_cpu(x) and x.numel() * len(weight) >= _MIN_ONEDNN_MULTIPLIES):
         return F.linear(x, weight, bias)
     y = _Matmul.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
@@ -53,27 +78,44 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether a module is one matrix product and no more. A subclass of `nn.Linear` may be a router, say."""
+    return is_transposed(module) or (isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"))
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's linear layer in transformers has a weight of (inputs, outputs)."""
+    return type(module).__name__ == "Conv1D"
+
+
 class TrainableTokens(nn.Module):
     """Frozen token embeddings, or a frozen output head, in which the rows of a few tokens are trained."""
 
     ids: Tensor
     slots: Tensor
 
-    def __init__(self, weight: Tensor, ids: Sequence[int]) -> None:
+    def __init__(self, table: nn.Module, ids: Sequence[int], dtype: torch.dtype) -> None:
+        """`dtype` is that of the activations."""
         super().__init__()
-        self.weight, self.num_embeddings = weight, len(weight)
+        self.weight = weight = cast(Tensor, table.weight)
+        self.bias, self.is_head, self.dtype = getattr(table, "bias", None), isinstance(table, nn.Linear), dtype
+        self.scale = float(getattr(table, "embed_scale", 1.0))  # Gemma's embeddings are scaled as they are read.
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
         slots = torch.full((len(weight),), -1).index_copy(0, self.ids, torch.arange(len(ids)))
         self.register_buffer("slots", slots, persistent=False)  # The row of `lora_rows` for each id, or -1.
-        self.lora_rows = nn.Parameter(weight[self.ids].clone())
+        self.lora_rows = nn.Parameter(weight[self.ids].float())
 
-    def forward(self, ids: Tensor) -> Tensor:
-        slots = self.slots[ids]
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.is_head:
+            return self.logits(inputs)
+        slots = self.slots[inputs]
         trained = F.embedding(slots.clamp_min(0), self.lora_rows)
-        return torch.where(slots[..., None] >= 0, trained, F.embedding(ids, self.weight))
+        return self.scale * torch.where(slots[..., None] >= 0, trained, F.embedding(inputs, self.weight)).to(self.dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.weight).index_copy(-1, self.ids, linear(hidden, self.lora_rows))
+        logits = linear(hidden, self.weight)
+        logits = logits.index_copy(-1, self.ids, linear(hidden.float(), self.lora_rows).to(logits.dtype))
+        return logits if self.bias is None else logits + self.bias
 
 
 class _FusedRMSNorm(torch.autograd.Function):

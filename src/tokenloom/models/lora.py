@@ -2,68 +2,86 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenloom.core.errors import InputError, require
-from tokenloom.models.config import LoraConfig
-from tokenloom.models.layers import TrainableTokens, linear
-from tokenloom.models.network import Network, find_linear_layers
+from tokenloom.core.errors import InputError, require, suggest
+from tokenloom.models.config import DEFAULT_TARGETS, LoraConfig
+from tokenloom.models.layers import TrainableTokens, is_transposed, linear
+from tokenloom.models.network import Network, find_linear_layers, find_token_tables
+
+ADAPTER_SUFFIXES = (".lora_A", ".lora_B", ".lora_rows")
 
 
 class LoraLinear(nn.Module):
-    def __init__(self, base: nn.Linear, config: LoraConfig, generator: torch.Generator) -> None:
+    """The adapter is float32, whatever the dtype of the layer."""
+
+    def __init__(self, base: nn.Module, config: LoraConfig, generator: torch.Generator) -> None:
         super().__init__()
-        self.weight, self.bias, self.config = base.weight, base.bias, config
-        bound = 1 / math.sqrt(base.in_features)
-        drawn = torch.empty(config.rank, base.in_features).uniform_(-bound, bound, generator=generator)
-        self.lora_A = nn.Parameter(drawn)
-        self.lora_B = nn.Parameter(torch.zeros(base.out_features, config.rank))
+        self.weight, self.bias, self.config = cast(Tensor, base.weight), cast(Tensor | None, base.bias), config
+        self.is_transposed = is_transposed(base)
+        outputs, inputs = _matrix(base).shape
+        bound = 1 / math.sqrt(inputs)
+        self.lora_A = nn.Parameter(torch.empty(config.rank, inputs).uniform_(-bound, bound, generator=generator))
+        self.lora_B = nn.Parameter(torch.zeros(outputs, config.rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        narrow = linear(F.dropout(x, self.config.dropout, self.training), self.lora_A) * self.config.scale
-        return linear(x, self.weight, self.bias) + linear(narrow, self.lora_B)
+        narrow = linear(F.dropout(x, self.config.dropout, self.training).float(), self.lora_A) * self.config.scale
+        y = linear(x, self.weight.T if self.is_transposed else self.weight, self.bias)
+        return y + linear(narrow, self.lora_B).to(y.dtype)
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], seed: int) -> None:
     """Freeze all but the embeddings of `tokens`, and add adapters. B starts at zero, so they change nothing yet."""
-    require(isinstance(model, Network) and _targets(model, config), "LoRA is for a GPT on text or chats.")
+    if not isinstance(model, Network) or not (layers := model.lora_layers(DEFAULT_TARGETS)):
+        raise InputError("LoRA is for a transformer on text or chats.")
+    names = dict.fromkeys(name.rpartition(".")[2] for name in layers)
+    for name in config.targets if config.targets != DEFAULT_TARGETS else ():
+        require(name in names, f"lora.targets names {name!r}, and this model has no such layer. {suggest(name, names)}")
     generator = torch.Generator().manual_seed(seed)
     for name, module in _targets(model.requires_grad_(False), config).items():
         model.set_submodule(name, LoraLinear(module, config, generator))
-    for name, weight in _token_tables(model, tokens).items():
-        setattr(model, name, TrainableTokens(weight, tokens))
+    rows: dict[Any, nn.Parameter] = {}
+    for name, table in (model.token_tables() if tokens else {}).items():
+        dtype = torch.float32 if model.widens_matrices else cast(Tensor, table.weight).dtype
+        model.set_submodule(name, trained := TrainableTokens(table, tokens, dtype))
+        trained.lora_rows = rows.setdefault(table.weight, trained.lora_rows)  # Tied tables stay tied.
 
 
 @torch.no_grad()
-def merge_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], adapters: Mapping[str, Tensor]) -> None:
-    """Merge saved adapters into the weights of a model that has none."""
+def merge_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], saved: Mapping[str, Tensor]) -> None:
+    """Merge a LoRA's checkpoint into a model that has no adapters. Whatever else it has trained replaces the base's."""
+    state = model.state_dict()
+    for name, tensor in saved.items():
+        if not name.endswith(ADAPTER_SUFFIXES):
+            require(name in state and state[name].shape == tensor.shape, f"The trained {name} does not fit its base.")
+            state[name].copy_(tensor)
     for name, module in _targets(model, config).items():
-        a, b = (adapters.get(f"{name}.lora_{which}") for which in "AB")
-        shapes = (config.rank, module.in_features), (module.out_features, config.rank)
-        if a is None or b is None or (a.shape, b.shape) != shapes:
+        (a, b), weight = (saved.get(f"{name}.lora_{which}") for which in "AB"), _matrix(module)
+        if a is None or b is None or (a.shape, b.shape) != ((config.rank, weight.shape[1]), (len(weight), config.rank)):
             raise InputError(f"The adapter of {name} is missing, or does not fit its base.")
-        module.weight.addmm_(b, a, alpha=config.scale)
-    for name, weight in _token_tables(model, tokens).items():
-        rows = adapters.get(f"{name}.lora_rows")
-        if (
-            rows is None
-            or rows.shape != (len(tokens), weight.shape[1])
-            or not 0 <= min(tokens) <= max(tokens) < len(weight)
-        ):
+        weight.copy_(
+            weight.float().addmm_(b.to(weight.device).float(), a.to(weight.device).float(), alpha=config.scale)
+        )
+    tables = model.token_tables() if isinstance(model, Network) else find_token_tables(model)
+    for name in [name for name in tables if tokens and f"{name}.weight" in state]:  # A tied head is not there.
+        rows, weight = saved.get(f"{name}.lora_rows"), state[f"{name}.weight"]
+        fits = rows is not None and rows.shape == (len(tokens), weight.shape[1])
+        if rows is None or not (fits and 0 <= min(tokens) <= max(tokens) < len(weight)):
             raise InputError(f"The trained tokens of {name} are missing, or do not fit its base.")
-        weight[list(tokens)] = rows
+        weight[list(tokens)] = rows.to(weight)
 
 
-def _token_tables(model: nn.Module, tokens: Sequence[int]) -> dict[str, Tensor]:
-    """The matrices that have a row for each token, if any tokens are trained."""
-    tables = {name: getattr(model, name, None) for name in ("embed_tokens", "lm_head")}
-    return {name: table.weight for name, table in tables.items() if tokens and table is not None}
+def _matrix(layer: nn.Module) -> Tensor:
+    """The weight of a linear layer as (outputs, inputs)."""
+    weight = cast(Tensor, layer.weight)
+    return weight.T if is_transposed(layer) else weight
 
 
-def _targets(model: nn.Module, config: LoraConfig) -> dict[str, nn.Linear]:
+def _targets(model: nn.Module, config: LoraConfig) -> dict[str, nn.Module]:
     if isinstance(model, Network):
         return model.lora_layers(config.targets)
     return find_linear_layers(model, config.targets)

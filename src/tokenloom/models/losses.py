@@ -24,13 +24,13 @@ def token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, features: Ma
     flat = targets.flatten()
     if not is_stock(model) or features:
         return _cross_entropy(model(inputs, **features)[0].flatten(0, 1), flat).view_as(targets)
-    hidden = model.transform(model.embed_tokens(inputs))[0].flatten(0, 1)
+    hidden = model.trunk(inputs)[0].flatten(0, 1)
 
     def head_loss(rows: Tensor, labels: Tensor) -> Tensor:
         return _cross_entropy(model.logits(rows), labels)
 
     def chunked_loss(rows: Tensor, labels: Tensor) -> Tensor:
-        size = max(1, (_MAX_LOGITS_ON_GPU if rows.is_cuda else _MAX_LOGITS_ON_CPU) // model.embed_tokens.num_embeddings)
+        size = max(1, (_MAX_LOGITS_ON_GPU if rows.is_cuda else _MAX_LOGITS_ON_CPU) // model.vocab_size)
         recompute = len(rows) > size and rows.requires_grad
         loss = partial(checkpoint, head_loss, use_reentrant=False) if recompute else head_loss
         return torch.cat([loss(*chunk) for chunk in zip(rows.split(size), labels.split(size), strict=True)])

@@ -66,7 +66,8 @@ class Network(nn.Module, ABC):
     """None if the weights are tied. There is then no second tensor, so no copy or load can untie them."""
     max_positions: int | None = None
     recompute = False
-    """Activation checkpointing: keep only the input of each of `blocks`, and recompute it in the backward pass."""
+    widens_matrices = False
+    """Whether frozen matrices may be bfloat16 while the activations and all other weights are float32."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -74,11 +75,19 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def transform(self, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
-        """The trunk: from embeddings (B, T, W) to final hidden states (B, T, W), and the state after them."""
+        """From embeddings (B, T, W) to final hidden states (B, T, W), and the state after them."""
 
     @abstractmethod
     def new_state(self, rows: int, capacity: int) -> State:
         """An empty state for `rows` sequences of at most `capacity` tokens."""
+
+    @property
+    def vocab_size(self) -> int:
+        return cast(int, self.config.vocab_size)
+
+    def trunk(self, ids: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """From ids (B, T) to what `logits` takes, and the state after them."""
+        return self.transform(self.embed_tokens(ids), state)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The head: from hidden states (..., W) to logits (..., V)."""
@@ -86,7 +95,7 @@ class Network(nn.Module, ABC):
         return head.logits(hidden) if isinstance(head, TrainableTokens) else linear(hidden, cast(Tensor, head.weight))
 
     def forward(self, ids: Tensor, state: Any = None) -> tuple[Tensor, Any]:
-        hidden, state = self.transform(self.embed_tokens(ids), state)
+        hidden, state = self.trunk(ids, state)
         return self.logits(hidden), state
 
     @property
@@ -94,13 +103,24 @@ class Network(nn.Module, ABC):
         """The repeated units that are compiled and recomputed. A family that supports neither has none."""
         return ()
 
+    def set_recompute(self, recompute: bool) -> None:
+        """Activation checkpointing: keep only the input of each of `blocks`, and recompute it in the backward pass."""
+        self.recompute = recompute
+
+    def check(self, trains: bool) -> None:
+        """Called once the weights are loaded and on their device. Refuses a network that cannot be used."""
+
     def hidden_matrices(self) -> set[Tensor]:
         """The parameters that Muon updates."""
         return find_hidden_matrices(self, self.config.vocab_size)
 
-    def lora_layers(self, names: Collection[str]) -> dict[str, nn.Linear]:
+    def lora_layers(self, names: Collection[str]) -> dict[str, nn.Module]:
         """The layers that get a LoRA adapter, by their full names."""
         return find_linear_layers(self, names)
+
+    def token_tables(self) -> dict[str, nn.Module]:
+        """The embeddings, and then the output layer if that is a module, by their full names."""
+        return find_token_tables(self)
 
     def fast_decode_step(self) -> DecodeStep | None:
         """A faster way to decode than `forward`, if the family has one for this device and these weights."""
@@ -153,7 +173,11 @@ def find_hidden_matrices(model: nn.Module, vocab_size: int | None) -> set[Tensor
     return matrices - {m.weight for m in modules if isinstance(m, nn.Embedding)} - {m.weight for m in heads}
 
 
-def find_linear_layers(model: nn.Module, names: Collection[str]) -> dict[str, nn.Linear]:
+def find_linear_layers(model: nn.Module, names: Collection[str]) -> dict[str, nn.Module]:
     """The linear layers of any module whose own name is among `names`, by their full names."""
     modules = model.named_modules()
     return {name: m for name, m in modules if isinstance(m, Linear) and name.rpartition(".")[2] in names}
+
+
+def find_token_tables(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: table for name in ("embed_tokens", "lm_head") if (table := getattr(model, name, None)) is not None}

@@ -146,6 +146,8 @@ class Task(ABC):
     tokenizer: Tokenizer | None = None
     dry: bool = False
     """Whether the store is only for a look or for an estimate, so that costly work may be done on a sample."""
+    dtype: str | None = None
+    """The dtype that `evaluate` loads the weights in, if that is among `load_options`."""
 
     sections: ClassVar[tuple[str, ...]] = ()
     """The sections of the settings that only this task reads. The other tasks refuse them."""
@@ -249,6 +251,10 @@ class Task(ABC):
         from tokenloom.models.build import build_model
 
         return build_model(self.config.model, seed)
+
+    def empty_network(self, device: torch.device) -> nn.Module:
+        """A network for stored weights to be loaded into."""
+        return self.build_network(0)
 
     def start(self, replica: Replica, datasets: Datasets, checkpoint: Checkpoint | None, dry: bool) -> Training:
         """Called once the weights are loaded. A `dry` run only times some steps, and may skip costly work."""

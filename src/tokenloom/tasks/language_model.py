@@ -24,6 +24,7 @@ from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, check_eot
 
 if TYPE_CHECKING:
     import torch
+    from torch import nn
 
     from tokenloom.inference.load import Artifact
     from tokenloom.inference.text.generator import TextGenerator
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class LanguageModelTask(Task):
+    load_options = ("dtype",)
     packing: ClassVar[str]
     """The default of `data.packing`."""
     renders_template: ClassVar[bool] = False
@@ -119,6 +121,14 @@ class LanguageModelTask(Task):
         config = replace(config, data=fill(config.data, packing=self.packing))
         return replace(self, config=config, tokenizer=self.tokenizer or read_tokenizer(self.store.folder, record))
 
+    def empty_network(self, device: torch.device) -> nn.Module:
+        import torch
+
+        from tokenloom.models.build import empty_model
+
+        dtype = getattr(torch, self.config.train.base_dtype or "float32")
+        return empty_model(self.config.model, device, dtype, frozen=bool(self.config.lora.rank))
+
     def validation_extras(self, replica: Replica, datasets: Datasets) -> dict[str, Any]:
         """Generate from the same prompts with the same seed each time, so that only the model differs."""
         from tokenloom.inference.text.generator import TextGenerator
@@ -145,12 +155,15 @@ class LanguageModelTask(Task):
         return [as_example(examples[place]) for place in places]
 
     @classmethod
-    def load(cls, found: Located, device: torch.device, int8: bool = False, **options: Any) -> TextModel:
+    def load(
+        cls, found: Located, device: torch.device, int8: bool = False, dtype: str | None = None, **options: Any
+    ) -> TextModel:
         from tokenloom.inference.load import load_network
         from tokenloom.inference.text.model import TextModel
         from tokenloom.models.int8 import quantize_int8
 
-        loaded = load_network(found, device, **options)
+        require(not int8 or dtype in (None, "float32", "fp32"), "int8 is quantized from float32, and takes no dtype.")
+        loaded = load_network(found, device, dtype="float32" if int8 else dtype, **options)
         if loaded.tokenizer is None:
             raise InputError(f"{found.weights} holds no tokenizer. From Python, pass tokenizer=, or use load_artifact.")
         if int8:
@@ -160,7 +173,8 @@ class LanguageModelTask(Task):
     def evaluate(self, found: Located, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.inference.load import load_network
 
-        loaded = load_network(found, device, model=self.overrides.model, tokenizer=self.overrides.tokenizer)
+        own, dtype = self.overrides, self.dtype or "float32"
+        loaded = load_network(found, device, model=own.model, tokenizer=own.tokenizer, dtype=dtype)
         if (tokenizer := loaded.tokenizer) is None:
             raise InputError(f"{found.weights} comes with no tokenizer. From Python, pass tokenizer=.")
         if isinstance(tokenizer, JsonTokenizer):

@@ -42,9 +42,11 @@ def kernel_settings(config: TrainConfig, device: torch.device) -> Iterator[None]
 def configure_blocks(model: nn.Module, config: ResolvedConfig) -> None:
     """Turn on activation checkpointing and torch.compile. Compiling by block takes only the time of one block."""
     networks = [module for module in model.modules() if isinstance(module, Network) and module.blocks]
-    require(networks or not (config.compile or config.recompute), "train.compile and train.recompute are for a GPT.")
+    require(
+        networks or not (config.compile or config.recompute), "train.compile and train.recompute are for a transformer."
+    )
     for network in networks:
-        network.recompute = config.recompute
+        network.set_recompute(config.recompute)
         if config.compile:
             for block in network.blocks:
                 # Shapes are dynamic from the start, or the bits would depend on which shapes a worker had met.

@@ -29,6 +29,7 @@ from tokenloom.distributed.exact_sum import GradientSum
 from tokenloom.distributed.zero1 import Shards
 from tokenloom.models.build import changed_class, own_network
 from tokenloom.models.lora import add_adapters
+from tokenloom.models.network import Network
 from tokenloom.schedules.curves import Schedule
 from tokenloom.tasks.base import Overrides, Replica
 from tokenloom.tasks.select import task_of_run
@@ -114,12 +115,16 @@ class WorkerState:
 
         seed = derive_seed(resolved.seed, "weights")
         if overrides.model is None:
-            model, self.changed_class = self.task.build_network(seed), None
+            is_loaded = bool(saved or config.init)
+            model = self.task.empty_network(device) if is_loaded else self.task.build_network(seed)
+            self.changed_class = None
         else:
             model = own_network(overrides.model, config.model.vocab_size, seed)
             self.changed_class = changed_class(unwrap(model)) if config.model.kind else None
         _load_start(model, run, seed)
         model = model.to(device).train()
+        if isinstance(model, Network):
+            model.check(trains=True)
         configure_blocks(model, resolved)
         # Under torchrun, each process has initialized a user's network in its own way. And where --init names a run
         # that is still training, each worker may have picked another of its checkpoints.

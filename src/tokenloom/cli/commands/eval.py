@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from tokenloom.cli.shared import DeviceFlags, OutputFlags, print_result
 from tokenloom.core.printable import printable
+from tokenloom.models.config import Dtype
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Arguments(OutputFlags, DeviceFlags):
     data: DataFlags = DataFlags()
     corrected_images: bool = False
     """The frames of --data.path are upright and RGB already, so skip the policy's rotation, flip and channel order."""
+    dtype: Dtype | None = None
+    """The dtype of a text model's weights. Default: float32."""
 
 
 def run(arguments: Arguments) -> None:
@@ -48,6 +51,7 @@ def run(arguments: Arguments) -> None:
         corrected_images=arguments.corrected_images,
         rule=arguments.rule,
         device=arguments.device,
+        dtype=arguments.dtype,
     )
     if arguments.json or not (result.errors and result.joint_errors):
         print_result(asdict(result), arguments.json)

@@ -6,11 +6,12 @@ from typing import Literal
 import tyro
 
 from tokenloom.cli.shared import CheckpointFlags, print_text
+from tokenloom.models.config import Dtype
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(CheckpointFlags):
-    """Write a GPT as a Hugging Face folder. An LSTM or a policy is written as its stand-alone model/ folder."""
+    """Write a transformer as a Hugging Face folder. An LSTM or a policy is written as its model/ folder."""
 
     out: tyro.conf.Positional[str]
     """The folder to write the model to. It must be new or empty."""
@@ -20,6 +21,8 @@ class Arguments(CheckpointFlags):
     """Write a LoRA as a peft adapter, instead of merging it into its base model."""
     base: str | None = None
     """The present location of a LoRA's base model, if it has moved since training."""
+    dtype: Dtype = "float32"
+    """The dtype of the weights in a Hugging Face folder."""
 
 
 def run(arguments: Arguments) -> None:
@@ -32,5 +35,6 @@ def run(arguments: Arguments) -> None:
         rule=arguments.rule,
         adapter=arguments.adapter,
         base=arguments.base,
+        dtype=arguments.dtype,
     )
     print_text(arguments.out)

@@ -27,7 +27,7 @@ class GenerationFlags(InferenceFlags):
     def load_model(self) -> Any:
         from tokenloom.tasks.trained.load import load_text_model
 
-        return load_text_model(self.model, rule=self.rule, device=self.device, int8=self.int8)
+        return load_text_model(self.model, rule=self.rule, device=self.device, int8=self.int8, dtype=self.dtype)
 
     def sampling_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "stop", "seed")}

@@ -35,7 +35,12 @@ def run(arguments: Arguments) -> None:
     from tokenloom.tasks.trained.load import load
 
     model = load(
-        arguments.model, rule=arguments.rule, device=arguments.device, int8=arguments.int8, **load_options(arguments)
+        arguments.model,
+        rule=arguments.rule,
+        device=arguments.device,
+        int8=arguments.int8,
+        dtype=arguments.dtype,
+        **load_options(arguments),
     )
     if arguments.cameras or arguments.corrected_images:
         from tokenloom.serve.clients import without_automatic_turn  # Text models start faster without it.

@@ -83,7 +83,7 @@ def _prefill_forward(model: Any, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
     """A forward pass that computes the logits of the last position alone, where the model allows that."""
     if not is_stock(model):
         return model(ids, state)
-    hidden, state = model.transform(model.embed_tokens(ids), state)
+    hidden, state = model.trunk(ids, state)
     return model.logits(hidden[:, -1:]), state
 
 

@@ -1,18 +1,20 @@
 """Converting a GPT to and from the Llama, Qwen2 and Qwen3 models of transformers. It is a `HuggingFaceFormat`."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import from_dict
-from tokenloom.models.config import ModelConfig, RopeScaling
-from tokenloom.models.family import resolve_model
+from tokenloom.models.config import USUAL_CONTEXT, ModelConfig, RopeScaling
+from tokenloom.models.family import Unsupported, resolve_model
 from tokenloom.storage.records import parse_record
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import torch
+    from torch import Tensor, nn
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _NAMES = {
@@ -39,7 +41,6 @@ _ONLY = {
 }
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
 _ORIGINAL = "original_max_position_embeddings"  # transformers prefers one at the top level to that of the scaling.
-_USUAL_CONTEXT = 1024  # The context in training and evaluation, unless the user asks for more.
 
 
 class _Rope(msgspec.Struct):
@@ -61,15 +62,16 @@ class _Config(msgspec.Struct):
 
 def read_config(config: dict[str, Any]) -> ModelConfig:
     """Absent keys take the defaults that transformers gives them. Nothing is approximated."""
+    _support(config.get("model_type") in list(ARCHITECTURES), "it is of another architecture")
     typed = parse_record(config, _Config, "its config.json")
     model_type, rope = typed.model_type, typed.rope_scaling or typed.rope_parameters or {}
     for name in typed.architectures or ():
         require(name == ARCHITECTURES[model_type], f"the architecture {name} is not supported")
     for key, value in _ONLY.items():
         found = rope.get(key, config.get(key))
-        require(found in (None, value), f"{key} = {found!r:.60} is not supported")
+        _support(found in (None, value), f"{key} = {found!r:.60} is not supported")
     full_attention = set(typed.layer_types or ()) <= {"full_attention"}
-    require(full_attention, "layer_types other than full_attention are not supported")
+    _support(full_attention, "layer_types other than full_attention are not supported")
 
     values: dict[str, Any] = {"tied": False, "norm_eps": 1e-6, "max_context": 2048 if model_type == "llama" else 32768}
     as_queries = model_type == "llama" or "num_key_value_heads" in config  # For Qwen, absent is not the same as null.
@@ -82,8 +84,13 @@ def read_config(config: dict[str, Any]) -> ModelConfig:
     values |= {"kind": "gpt", "qk_norm": model_type == "qwen3", "qkv_bias": model_type == "qwen2"}
     values["rope_base"] = rope.get("rope_theta", config.get("rope_theta", 10_000))
     values["rope_scaling"] = _read_scaling(rope, config.get(_ORIGINAL) or rope.get(_ORIGINAL, values["max_context"]))
-    values["context"] = min(values["max_context"], _USUAL_CONTEXT)
+    values["context"] = min(values["max_context"], USUAL_CONTEXT)
     return resolve_model(from_dict(ModelConfig, values))
+
+
+def _support(condition: object, problem: str) -> None:
+    if not condition:
+        raise Unsupported(problem)
 
 
 def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any] | None:
@@ -91,11 +98,11 @@ def _read_scaling(rope: dict[str, Any], original_context: int) -> dict[str, Any]
     kind = str(typed.rope_type or typed.type)
     if kind == "default":
         return None
-    require(kind in ("linear", *_TURNS), f"RoPE scaling of the type {kind!r} is not supported")
+    _support(kind in ("linear", *_TURNS), f"RoPE scaling of the type {kind!r} is not supported")
     unknown = [key for key in ("mscale", "mscale_all_dim") if rope.get(key)]
     if not rope.get("truncate", True):
         unknown.append("truncate")
-    require(not unknown, f"the RoPE setting {', '.join(unknown)} is not supported")
+    _support(not unknown, f"the RoPE setting {', '.join(unknown)} is not supported")
     if typed.factor is None:
         raise InputError("the RoPE scaling has no factor")
     scaling = {"kind": kind, "factor": typed.factor, "original_context": original_context}
@@ -113,7 +120,7 @@ def write_config(settings: ModelConfig) -> dict[str, Any]:
     model_type = "qwen3" if settings.qk_norm else "qwen2" if settings.qkv_bias else "llama"
     config = {"architectures": [ARCHITECTURES[model_type]], "model_type": model_type, "hidden_act": "silu"}
     config |= {theirs: getattr(settings, ours) for ours, theirs in _NAMES.items()}
-    more = {"max_position_embeddings": settings.positions, "rope_theta": settings.rope_base, "torch_dtype": "float32"}
+    more = {"max_position_embeddings": settings.positions, "rope_theta": settings.rope_base}
     return config | more | ({"rope_scaling": _write_scaling(settings.rope_scaling)} if settings.rope_scaling else {})
 
 
@@ -125,13 +132,23 @@ def _write_scaling(scaling: RopeScaling) -> dict[str, Any]:
     return rope | ({"attention_factor": scaling.attention_factor} if scaling.kind == "yarn" else {})
 
 
-def import_tensors(tensors: dict[str, "Tensor"], settings: ModelConfig, source: str) -> dict[str, "Tensor"]:
+def import_tensors(
+    tensors: dict[str, "Tensor"], settings: ModelConfig, source: str, dtype: "torch.dtype"
+) -> dict[str, "Tensor"]:
     """The tensors under our names, without the RoPE frequencies and the second copy of tied embeddings."""
     ours = {name.removeprefix("model."): t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     if settings.tied and (head := ours.pop("lm_head.weight", None)) is not None:
         same = head.equal(ours.setdefault("embed_tokens.weight", head))
         require(same, f"{source} says that its embeddings are tied, but holds two that differ.")
+    tensors.clear()
     return ours
+
+
+def write_weights(network: "nn.Module", folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    tensors = {export_name(name): tensor for name, tensor in network.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def export_name(name: str) -> str:

@@ -58,7 +58,7 @@ def attend_cached(q: Tensor, k: Tensor, v: Tensor, entries: Tensor, positions: T
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE, pairing entry i with entry i + D/2. The first half of `sin` is already negated."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)  # The tables stay float32.
 
 
 class Attention(nn.Module):
@@ -116,6 +116,7 @@ class GPT(Network):
     cos: Tensor
     sin: Tensor
     max_positions: int
+    widens_matrices = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -141,7 +142,7 @@ class GPT(Network):
 
     def transform(self, x: Tensor, state: KVCache | None = None) -> tuple[Tensor, KVCache | None]:
         """A KV cache from `new_state` is continued, and updated in place."""
-        time = x.shape[1]
+        x, time = x.to(self.norm.weight.dtype), x.shape[1]
         end = time + (max(state.lengths) if state else 0)
         require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
         if state:
@@ -189,4 +190,4 @@ class GPT(Network):
         projections = [module for name, module in self.named_modules() if name.endswith("_proj")]
         hooked = any(module._forward_hooks for module in self.modules())  # noqa: SLF001 (PyTorch has no getter.)
         unchanged = all(type(module) is Linear for module in projections) and not hooked
-        return unchanged and not self.training and self.norm.weight.dtype == torch.float32
+        return unchanged and not self.training and self.embed_tokens.weight.dtype == torch.float32

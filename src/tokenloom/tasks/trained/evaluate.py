@@ -20,6 +20,7 @@ from tokenloom.data.config import DataConfig
 from tokenloom.data.shared import data_section, open_shared
 from tokenloom.data.store import Split, Store
 from tokenloom.models.build import OwnNetwork, pick_device
+from tokenloom.models.config import Dtype
 from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.sources.io.walk import Paths, as_paths
 from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run
@@ -45,8 +46,9 @@ def evaluate(
     device: str | None = None,
     model: OwnNetwork | None = None,
     tokenizer: Tokenizer | None = None,
+    dtype: Dtype | None = None,
 ) -> Evaluation:
-    """Score every token once, in windows that do not overlap, in float32.
+    """Score every token once, in windows that do not overlap, in float32 unless `dtype` names another.
 
     `data` is what `data.path` takes; by default, the run's validation split is used. `rule` picks
     among a run's checkpoints; by default its `checkpoint.test` does. `model` and `tokenizer` are your own, as `load`
@@ -69,6 +71,7 @@ def evaluate(
     source = replace(source, actions=_keys(actions) or source.actions, states=_keys(states) or source.states)
     source = replace(source, column=column, cameras=_keys(cameras) or None).with_defaults()
     own_kind = kind_of_model(found.folder)
+    require(not dtype or "dtype" in get_task(own_kind).load_options, f"{path} is a robot policy, and takes no dtype.")
     kinds = [kind for kind in TASKS if get_task(kind).asset == get_task(own_kind).asset]  # Those that fit the model.
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
         folder = Path(scratch, "data")
@@ -86,6 +89,7 @@ def evaluate(
             TrainConfig(data=replace(source, kind=kind), vision=vision),
             Overrides(model=model, tokenizer=tokenizer),
             folder,
+            dtype=dtype,
         )
         return task.evaluate(found, where, split)
 

@@ -9,7 +9,7 @@ from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import InputError, require
 from tokenloom.inference.text.model import TextModel
 from tokenloom.models.build import OwnNetwork, pick_device
-from tokenloom.models.config import ModelConfig
+from tokenloom.models.config import Dtype, ModelConfig
 from tokenloom.tasks.select import get_task, kind_of_model
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -36,6 +36,7 @@ def load(
     smooth: bool | None = None,
     cameras: Mapping[str, str] | None = None,
     corrected_images: bool | None = None,
+    dtype: Dtype | None = None,
 ) -> "TextModel | Policy":
     """Load a run, a checkpoint, a `model/` folder or a weights file: a `TextModel`, or for robot data a `Policy`.
 
@@ -43,7 +44,8 @@ def load(
     need `settings`: a run's config.toml, or a `ModelConfig` and a `tokenizer` (an object or a path).
     A network or tokenizer of your own is not stored as code, so pass it again. `path` may also be a Hugging Face
     name or folder. A LoRA is merged into its base, which `base` finds if it has moved. `int8` quantizes a
-    GPT's weights, for faster decoding on a CPU.
+    GPT's weights, for faster decoding on a CPU. `dtype` is that of a text model's weights and activations: by default
+    bfloat16 for a transformer on a GPU, and otherwise float32.
 
     The rest is for a policy, and replaces its run's settings. `limits` has those of the `robot` settings that are
     limits, as in {"high": [1.0], "max_lead": [0.2]}. `robot` names the robot to drive and to limit, if it has several.
@@ -55,16 +57,16 @@ def load(
     options: dict[str, Any] = {"settings": settings, "tokenizer": tokenizer, "model": model, "base": base, "int8": int8}
     acting: dict[str, Any] = {"limits": limits, "robot": robot, "temperature": temperature, "execute": execute}
     acting |= {"samples": samples, "smooth": smooth, "cameras": cameras, "corrected_images": corrected_images}
-    given = {name: value for name, value in acting.items() if value is not None}
+    given = {name: value for name, value in (acting | {"dtype": dtype}).items() if value is not None}
     foreign = ", ".join(name for name in given if name not in task.load_options)
-    require(not foreign, f"{path} is not a robot policy, and so takes no {foreign}.")
+    require(not foreign, f"{path} is {'' if task.asset else 'not '}a robot policy, and so takes no {foreign}.")
     return task.load(found, pick_device(device), **options, **given)
 
 
 def load_text_model(
-    path: StrPath, *, rule: str | None = None, device: str | None = None, int8: bool = False
+    path: StrPath, *, rule: str | None = None, device: str | None = None, int8: bool = False, dtype: Dtype | None = None
 ) -> TextModel:
-    loaded = load(path, rule=rule, device=device, int8=int8)
+    loaded = load(path, rule=rule, device=device, int8=int8, dtype=dtype)
     if not isinstance(loaded, TextModel):
         raise InputError(f"{path} is a robot policy, and writes no text. Try: tokenloom rollout")
     return loaded

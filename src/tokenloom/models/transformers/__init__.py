@@ -1,0 +1,1 @@
+"""Any causal language model that transformers builds without remote code."""

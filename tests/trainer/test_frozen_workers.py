@@ -41,7 +41,7 @@ class Store(dict):
 def never(monkeypatch):
     """A collective that does not end until it is aborted."""
     aborted = threading.Event()
-    monkeypatch.setattr("tokenloom.distributed.watchdog.abort_collectives", aborted.set)
+    monkeypatch.setattr("tokenloom.distributed.watchdog.abort_collectives", lambda group: aborted.set())
     yield lambda: aborted.wait(60)
     assert aborted.is_set()
 

@@ -102,7 +102,7 @@ def test_a_helpers_death_is_raised_with_its_real_cause(tmp_path, corpus, fault, 
     [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
 )
 def test_a_lack_of_memory_in_a_collective_is_not_a_lost_worker(monkeypatch, error):
-    def all_reduce(_):
+    def all_reduce(tensor, group):
         raise error
 
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)

@@ -17,7 +17,11 @@ from tokenloom.distributed.zero1 import Shards
 # Gradients are those of the summed loss, so once divided by the count of tokens they resolve
 # 1e-9 / count, far below AdamW's epsilon. The sum of a step may reach 2^32 in any entry.
 _SCALE = 2.0**30
-_LIMIT = 2.0**62
+_LIMIT = 2.0**32
+# Small gradients are joined up to the first number of entries, and large ones are converted in pieces of the second.
+# On a GPU that keeps the kernel launches few. On a CPU it keeps each piece in the cache.
+_BUCKET_ON_CPU = 1 << 13, 1 << 18
+_BUCKET_ON_GPU = 1 << 24, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,20 @@ class StepTotals:
 
 
 class GradientSum:
-    """For each step, call `begin`, `backward` for each of this worker's micro-batches, `reduce` and `set_grads`.
-
-    Without `exact`, the gradients are summed as floats.
-    """
+    """The sum of a step's gradients. `DataParallel` says how it is called."""
 
     def __init__(self, shards: Shards, exact: bool) -> None:
         self._shards, self._exact = shards, exact
         self._scale = _SCALE if exact else 1.0
         self._buffers, self._sums = shards.buffers(torch.int64 if exact else torch.float32)
+        joined, self._piece = _BUCKET_ON_CPU if shards.device.type == "cpu" else _BUCKET_ON_GPU
+        self._buckets = [(run, totals.split(self._piece)) for run, totals in shards.buckets(self._buffers, joined)]
         slots = {p: index for index, p in enumerate(shards.parameters)}
         self._owned_slots = torch.tensor([slots[p] for p in shards.owned], dtype=torch.int64, device=shards.device)
 
     def begin(self, micro_batches: int) -> None:
-        for buffer in self._buffers:
-            buffer.zero_()
+        # A bucket's first gradient overwrites it, which saves a pass to zero it and a pass to add.
+        self._unwritten = set(range(len(self._buckets)))
         for p in self._shards.parameters:
             p.grad = None
         # A row for each micro-batch: its loss, its count, its largest gradient entry, and its number of terms.
@@ -63,27 +66,28 @@ class GradientSum:
     def backward(self, number: int, loss: Tensor, count: Tensor | int, terms: dict[str, Tensor]) -> None:
         """Backpropagate the summed loss of one micro-batch, and accumulate its gradient."""
         if loss.requires_grad:
-            (loss * self._scale).backward()  # The scale is a power of two, so it changes only the exponents.
+            loss.backward()
         self._tallies[number, 0], self._tallies[number, 1] = loss.detach(), count
         if terms:
             self._tallies[number, 3], self._terms[number] = len(terms), terms
-        grads = [p.grad.to_dense() for p in self._shards.parameters if p.grad is not None]
-        if self._exact and grads:
+        if self._exact and (ends := self._accumulate()):
             # NaN, infinity and overflow all convert to one integer, and two of those add up to zero,
-            # so they must be caught here. `aminmax` and `max` both pass NaN on.
-            self._tallies[number, 2] = torch.stack([end for g in grads for end in g.aminmax()]).abs().max()
-            self._accumulate()
+            # so they must be caught here. `amin`, `amax` and `max` all pass NaN on.
+            self._tallies[number, 2] = torch.stack(ends).abs().max()
 
     def reduce(self) -> StepTotals:
         """Sum across the workers. Each tensor's gradient arrives only at the rank that owns it."""
         shards = self._shards
-        self._accumulate()
-        shards.collectives.reduce_to_owners(self._buffers)
-        self._grads = [self._sums[p].to(p.dtype).mul_(1 / self._scale) for p in shards.owned]
+        self._accumulate()  # Without `exact`, autograd has summed this worker's micro-batches in `.grad`.
+        for index in self._unwritten:
+            for total in self._buckets[index][1]:
+                total.zero_()
+        shards.collectives.reduce_scatter(self._buffers)
+        self._grads = [self._sums[p].to(_wide(p.dtype)).mul_(1 / self._scale).to(p.dtype) for p in shards.owned]
         norms = torch.zeros(len(shards.parameters), device=shards.device)
         if shards.owned:
             norms[self._owned_slots] = torch.stack([grad.norm().float() for grad in self._grads])
-        # This is the step's one host sync. Python then adds the same numbers in the same order on every rank.
+        # These are the only numbers that go to the host. Python adds the same numbers in the same order on every rank.
         values = shards.collectives.merge_disjoint(torch.cat([self._tallies.T.flatten(), norms]))
         rows, columns = self._tallies.shape
         losses, counts, peaks, named = (values[i * rows : (i + 1) * rows] for i in range(columns))
@@ -98,11 +102,37 @@ class GradientSum:
         for p in reversed(self._shards.owned):
             p.grad = self._grads.pop().mul_(factor)
 
-    def _accumulate(self) -> None:
-        for p, total in self._sums.items():
-            if p.grad is not None:
-                total += p.grad.to_dense().to(total.dtype)
-                p.grad = None
+    def _accumulate(self) -> list[Tensor]:
+        """Move each `.grad` into the sum, a bucket at a time. With `exact`, returns the extremes of each bucket."""
+        ends: list[Tensor] = []
+        for index, (parameters, totals) in enumerate(self._buckets):
+            if all(p.grad is None for p in parameters):
+                continue
+            flat = _take_gradients(parameters)
+            for piece, total in zip(flat.split(self._piece) if len(totals) > 1 else [flat], totals, strict=True):
+                if self._exact:
+                    ends += piece.amin(), piece.amax()
+                    # Scaling the loss instead would overflow any float16 in the backward pass.
+                    piece = piece.to(_wide(piece.dtype)) * _SCALE
+                if index in self._unwritten:
+                    total.copy_(piece)
+                else:
+                    total += piece.to(total.dtype)
+            self._unwritten.discard(index)
+        return ends
+
+
+def _take_gradients(parameters: list[Tensor]) -> Tensor:
+    """The gradients as one flat tensor. The parameters let go of them."""
+    grads = [p.new_zeros(p.numel()) if p.grad is None else p.grad.to_dense().flatten() for p in parameters]
+    for p in parameters:
+        p.grad = None
+    return torch.cat(grads) if len(grads) > 1 else grads[0]
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """A dtype whose range holds the scaled values of this one."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def sum_terms(own: dict[int, dict[str, Tensor]], collectives: Collectives) -> dict[str, float]:

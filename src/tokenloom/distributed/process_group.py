@@ -39,13 +39,25 @@ def local_group(
 def torchrun_group(device: torch.device, minutes: float | None) -> Iterator[Collectives]:
     """Workers that torchrun started, or the group that the caller has already made."""
     with contextlib.ExitStack() as stack:
+        host_group = None
         if dist.is_initialized():
-            with reporting_lost_workers():  # Until all have come, the caller's own timeout applies.
-                dist.all_reduce(torch.zeros(1))
+            host_group = stack.enter_context(_side_group())
         else:
             Watchdog(minutes_to_start(minutes)).wait(partial(_join_torchrun, device))
             stack.enter_context(_destroying())
-        yield stack.enter_context(_watched(Watchdog(minutes)))
+        yield stack.enter_context(_watched(Watchdog(minutes, host_group=host_group), host_group))
+
+
+@contextlib.contextmanager
+def _side_group() -> Iterator[dist.ProcessGroup]:
+    """A gloo group beside the caller's, which may have NCCL alone and so take no CPU tensors."""
+    with reporting_lost_workers():  # Until all have come, PyTorch's default timeout applies.
+        group = dist.new_group(backend="gloo")
+    group.set_timeout(_TIMEOUT)
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(group)
 
 
 def _join_torchrun(device: torch.device) -> None:
@@ -95,10 +107,10 @@ def _destroying() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watched(watchdog: Watchdog) -> Iterator[Collectives]:
+def _watched(watchdog: Watchdog, host_group: dist.ProcessGroup | None = None) -> Iterator[Collectives]:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     with watchdog.beating(dist.group.WORLD.get_group_store(), rank, world_size):  # type: ignore[union-attr]
-        yield Collectives(rank, world_size, watchdog)
+        yield Collectives(rank, world_size, watchdog, host_group)
 
 
 @contextlib.contextmanager

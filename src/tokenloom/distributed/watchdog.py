@@ -67,8 +67,13 @@ class Stall:
 class Watchdog:
     """One rank's heartbeat, and its waits for the others. `check` may raise to end a wait."""
 
-    def __init__(self, minutes: float | None = None, check: Callable[[], None] = lambda: None) -> None:
-        self._minutes, self._check = minutes or _DEFAULT_MINUTES, check
+    def __init__(
+        self,
+        minutes: float | None = None,
+        check: Callable[[], None] = lambda: None,
+        host_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._minutes, self._check, self._host_group = minutes or _DEFAULT_MINUTES, check, host_group
         self._tick = min(1.0, 60 * self._minutes / 20)
         self._rank, self._progress = 0, 0
         self._activity: Activity = "unbounded"
@@ -112,7 +117,7 @@ class Watchdog:
                 self._calls.put((collective, outcome))
                 self._watch(outcome)
             except BaseException:
-                abort_collectives()
+                abort_collectives(self._host_group)
                 futures.wait([outcome], 1)
                 raise
         return outcome.result()
@@ -174,14 +179,14 @@ def minutes_to_start(minutes: float | None) -> float:
     return max(minutes or 0, _DEFAULT_MINUTES)
 
 
-def abort_collectives() -> None:
+def abort_collectives(host_group: dist.ProcessGroup | None = None) -> None:
     """Make this rank's pending collectives fail. The process group cannot be destroyed while one is pending."""
     if dist.group.WORLD is None:
         return
     # gloo ignores `abort`, but it closes all its connections when a receive times out.
     for peer in set(range(dist.get_world_size())) - {dist.get_rank()}:
         with contextlib.suppress(RuntimeError):
-            receive = dist.group.WORLD.recv([torch.empty(1)], peer, _UNUSED_TAG)
+            receive = (host_group or dist.group.WORLD).recv([torch.empty(1)], peer, _UNUSED_TAG)
             receive.wait(datetime.timedelta(milliseconds=1))
     dist.group.WORLD.abort()
 

@@ -1,4 +1,4 @@
-"""ZeRO-1: each rank keeps the optimizer state of its own tensors, updates them, and broadcasts them to the rest.
+"""ZeRO-1: each rank keeps the optimizer state of its own tensors, updates them, and all-gathers the weights.
 
 Tensors are sharded whole, because Muon needs whole matrices, and so that an update has the same bits on any rank.
 """
@@ -33,8 +33,20 @@ class Shards:
             views |= {p: piece.view(p.shape) for p, piece in zip(shard, pieces, strict=True)}
         return flats, views
 
+    def buckets(self, flats: Sequence[Tensor], size: int) -> list[tuple[list[Tensor], Tensor]]:
+        """Runs of parameters, each with its part of `buffers`. A run has at most `size` entries, or is one tensor."""
+        buckets: list[tuple[list[Tensor], Tensor]] = []
+        for shard, flat in zip(self._by_rank, flats, strict=True):
+            runs: list[list[Tensor]] = []
+            for p in shard:
+                if not runs or _numel(runs[-1]) + p.numel() > size:
+                    runs.append([])
+                runs[-1].append(p)
+            buckets += zip(runs, flat.split_with_sizes([_numel(run) for run in runs]), strict=True)
+        return buckets
+
     @torch.no_grad()
-    def broadcast_weights(self) -> None:
+    def all_gather_weights(self) -> None:
         """Send the tensors that this rank has updated to the others, and receive theirs."""
         if self.collectives.world_size == 1:
             return
@@ -42,7 +54,7 @@ class Shards:
         flats, views = self.buffers(dtypes.pop() if len(dtypes) == 1 else torch.float64)
         for p in self.owned:
             views.pop(p).copy_(p)
-        self.collectives.broadcast_from_owners(flats)
+        self.collectives.all_gather_shards(flats)
         for p, view in views.items():
             p.copy_(view)
 

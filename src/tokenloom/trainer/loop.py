@@ -34,7 +34,7 @@ def run_loop(
         loader = stack.enter_context(context.batches.load(steps, resolved.loader, context.device))
         added_metrics, clock = CallbackMetrics(), time.perf_counter()
         for _ in steps:
-            with state.replica.collectives.watchdog.bounded():
+            with state.parallel.bounded():
                 batches = next(loader)
             before = progress.tokens
             context.metrics = train_step(state, batches)
@@ -54,7 +54,7 @@ def run_loop(
                     log_metrics(line | added)
 
             # A collective: a signal or a clock on any one rank decides for all of them.
-            stop, overdue = state.replica.collectives.any(interrupted(), checkpointer.overdue())
+            stop, overdue = state.parallel.any(interrupted(), checkpointer.overdue())
             stop = stop or context.finished or context.step == resolved.last_step
             if stop or checkpointer.due(overdue):
                 checkpointer.save()
@@ -65,7 +65,7 @@ def run_loop(
 
 def train_step(state: WorkerState, batches: RankBatches) -> dict[str, Any]:
     """One optimizer step, with gradient accumulation over the micro-batches of all workers. Returns its metrics."""
-    state.gradients.begin(batches.total)
+    state.parallel.begin(batches.total)
     for number, batch in batches.batches.items():
         with state.micro_batch():
             forward_backward(state, number, batch)
@@ -78,13 +78,13 @@ def forward_backward(state: WorkerState, number: int, batch: Batch) -> None:
     seed_all(derive_seed(state.resolved.seed, "step", context.step, number), context.device)
     with state.replica.autocast():
         outcome = run_objective(state.training.objective, context.model, batch.to(context.device))
-    state.gradients.backward(number, *outcome)
+    state.parallel.backward(number, *outcome)
 
 
 def optimizer_step(state: WorkerState) -> dict[str, Any]:
     """Reduce and clip the gradient, and update the weights. A gradient that is not finite skips the update."""
     context, progress = state.context, state.progress
-    totals = state.gradients.reduce()  # A collective, and the step's one host sync.
+    totals = state.parallel.reduce()  # A collective, and a host sync.
 
     factor = context.schedule(context.step)
     lrs = [peak * factor for peak in state.peak_lrs]
@@ -92,11 +92,9 @@ def optimizer_step(state: WorkerState) -> dict[str, Any]:
         for group, lr in zip(context.optimizer.param_groups, lrs, strict=True):
             group["lr"] = lr
         clip = state.resolved.optimizer.clip
-        state.gradients.set_grads((clip / totals.grad_norm if 0 < clip < totals.grad_norm else 1.0) / totals.count)
-        if state.shards.owned:
-            seed_all(derive_seed(state.resolved.seed, "update", context.step), context.device)
-            context.optimizer.step()
-        state.shards.broadcast_weights()  # A collective.
+        shrink = clip / totals.grad_norm if 0 < clip < totals.grad_norm else 1.0
+        seed_all(derive_seed(state.resolved.seed, "update", context.step), context.device)
+        state.parallel.update(shrink / totals.count)  # A collective.
 
     context.step += 1
     sums = dict(totals.terms)

@@ -15,7 +15,7 @@ from torch import nn
 from tokenloom.checkpoint.format import WEIGHTS
 from tokenloom.checkpoint.locate import locate
 from tokenloom.checkpoint.retry import retry_if_pruned
-from tokenloom.checkpoint.tensors import Optimizer, load_optimizer, load_weights, unwrap
+from tokenloom.checkpoint.tensors import Optimizer, load_weights, unwrap
 from tokenloom.checkpoint.trainer_state import Progress, trainer_state
 from tokenloom.checkpoint.weights import fill_network
 from tokenloom.config.resolved import ResolvedConfig, resolve, resolve_batching
@@ -25,8 +25,7 @@ from tokenloom.core.seeds import derive_seed
 from tokenloom.data.loader import BatchLoader
 from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.distributed.collectives import Collectives
-from tokenloom.distributed.exact_sum import GradientSum
-from tokenloom.distributed.zero1 import Shards
+from tokenloom.distributed.data_parallel import DataParallel
 from tokenloom.models.build import changed_class, own_network
 from tokenloom.models.lora import add_adapters
 from tokenloom.models.network import Network
@@ -129,8 +128,7 @@ class WorkerState:
         # Under torchrun, each process has initialized a user's network in its own way. And where --init names a run
         # that is still training, each worker may have picked another of its checkpoints.
         if overrides.model is not None or (config.init and not saved and not run.lora):
-            for tensor in model.state_dict().values():
-                collectives.broadcast_from_owners([tensor])
+            collectives.broadcast(list(model.state_dict().values()), device)
         self.replica = Replica(model, device, collectives, resolved, partial(autocast, resolved.precision, device))
         training = self.task.start(self.replica, self.batcher.datasets, saved, dry)
         self.training = replace(training, objective=overrides.objective or training.objective)
@@ -146,12 +144,11 @@ class WorkerState:
         require(any(units), "The model has no parameters to train.")
         # The schedule scales these. They are read now, because a checkpoint would load scaled ones.
         self.peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        self.shards = Shards(units, collectives)
-        self.gradients = GradientSum(self.shards, resolved.exact)
+        self.parallel = DataParallel(model, optimizer, units, collectives, resolved.exact)
 
         self.progress, self.environment = Progress(), _environment(device)
         if saved and (stored := trainer_state(saved)):
-            load_optimizer(model, optimizer, saved.path, only=self.shards.owned)
+            self.parallel.load_optimizer(saved.path)
             # A branch has no best checkpoint of its own yet.
             self.progress = stored.progress if run.resumes else Progress(tokens=stored.progress.tokens)
             if stored.environment != self.environment and collectives.rank == 0:
@@ -181,7 +178,7 @@ class WorkerState:
 
     def micro_batch(self) -> contextlib.AbstractContextManager[None]:
         """The scope of one micro-batch, which must end within the workers' timeout unless it may have to compile."""
-        return contextlib.nullcontext() if self.resolved.compile else self.replica.collectives.watchdog.bounded()
+        return contextlib.nullcontext() if self.resolved.compile else self.parallel.bounded()
 
 
 @retry_if_pruned

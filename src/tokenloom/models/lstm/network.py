@@ -1,5 +1,6 @@
 """A multi-layer LSTM language model."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -54,9 +55,13 @@ class LSTM(Network):
         """A state of None is all zeros."""
         hidden, cell = state or self.new_state(len(x))
         after = []
-        for layer, h, c in zip(self.layers, hidden.split(1), cell.split(1), strict=True):
-            x, last = layer(self.dropout(x), (h, c))
-            after.append(last)
+        # Autocast runs cuDNN's LSTM in float16 even when it is asked for bfloat16. Large gradients of a summed loss
+        # would overflow there, and small ones vanish, so on a GPU these layers keep the dtype of their weights.
+        casts = torch.is_autocast_enabled("cuda")
+        with torch.autocast("cuda", enabled=False) if casts else contextlib.nullcontext():
+            for layer, h, c in zip(self.layers, hidden.split(1), cell.split(1), strict=True):
+                x, last = layer(self.dropout(x).to(self.bias.dtype), (h, c))
+                after.append(last)
         x = self.projection(self.dropout(x))
         return x, LSTMState(torch.cat([h for h, _ in after]), torch.cat([c for _, c in after]))
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test wheel install-check compat lerobot-check chaos fuzz lint
+.PHONY: install demo robot-demo test wheel install-check compat lerobot-check gpu-check chaos fuzz lint
 
 install: .venv/.installed
 
@@ -37,6 +37,11 @@ compat: install
 # LEROBOT_PYTHON is the Python of an environment that has LeRobot. Without it, one is made with Python 3.12.
 lerobot-check: install
 	$(BIN)/python tests/lerobot/check.py $(CASES) $(if $(RUN),--run $(RUN)) $(if $(LEROBOT_PYTHON),--python $(LEROBOT_PYTHON))
+
+# Installs nothing, and ends within 9 minutes. DEVICE=cpu runs the same checks at tiny sizes.
+# Select some with: make gpu-check CASES="learn/* memory"
+gpu-check:
+	set -f; $(PYTHON) tests/gpu/check.py $(CASES) $(if $(DEVICE),--device $(DEVICE)) $(if $(JOBS),--jobs $(JOBS)) $(if $(PEAK),--peak $(PEAK))
 
 # About half an hour on two cores.
 chaos: install

@@ -6,19 +6,27 @@ from pathlib import Path
 
 from jobs import ADAMW, PROMPT, SHAPES, StepClock, decoding_speed, serve
 
+# A run that is far from its end, so that no validation falls among the measured steps.
+ENDLESS = {"train.steps": 10_000, "validation.every": 0}
+
 
 def settings(text, shape, batch):
-    """A run that is far from its end, so that no validation falls among the measured steps."""
+    """A run that does the Trainer's work."""
     return (
-        {"data.path": text, "tokenizer.kind": "char", "optimizer.kind": "adamw", "validation.every": 0}
-        | {"train.steps": 10_000, "train.batch_size": batch, "train.exact": True}
+        ENDLESS
+        | {"data.path": text, "tokenizer.kind": "char", "optimizer.kind": "adamw"}
+        | {"train.batch_size": batch, "train.exact": True}
         | {f"model.{key}": value for key, value in SHAPES[shape].items()}
         | {f"optimizer.{key}": value for key, value in ADAMW.items()}
     )
 
 
 def training(text, shape, batch, warmup, steps, changes):
-    """Scored tokens a second, so padding does not count."""
+    return timed_training(settings(text, shape, batch) | changes, warmup, steps)[0]
+
+
+def timed_training(changes, warmup, steps):
+    """Scored tokens a second, so padding does not count, and the settings with every automatic choice."""
     from tokenloom import TrainConfig, train
 
     def tick(context):
@@ -27,9 +35,9 @@ def training(text, shape, batch, warmup, steps, changes):
 
     clock = StepClock(warmup, warmup + steps)
     with tempfile.TemporaryDirectory() as out:
-        changes = settings(text, shape, batch) | changes | {"out": out, "stop_at": warmup + steps}
-        train(TrainConfig().override(changes), callbacks=[tick])
-    return clock.speed()
+        config = TrainConfig().override(changes | {"out": out, "stop_at": warmup + steps})
+        context = train(config, callbacks=[tick])
+    return clock.speed(), context.config
 
 
 def decoding(shape, tokens, repeats, int8=False):

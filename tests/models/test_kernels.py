@@ -64,15 +64,17 @@ def test_a_quick_step_equals_the_models_own(int8, device):
     ids, step = torch.randint(1031, (3, 9), device=device), decode_step(model)
     assert step is not model
     state = model.new_state(3, 12)
+    stepped = step.make_room(None, 3, 12) if device == "cuda" else model.new_state(3, 12)
     for row in range(3):  # Rows of different lengths.
         state.put(row, model(ids[row : row + 1, : row + 1], model.new_state(1, 12))[1])
+        stepped.put(row, state.select([row]))
     for time in range(4, 9):
-        other, new = copy.deepcopy(state), ids[:, time : time + 1]
+        new = ids[:, time : time + 1]
         fixed = fixed_step(model, new, torch.tensor(state.lengths, device=device)[:, None], state.entries.clone())
-        expected = model(new, other)[0]
-        close(step(new, state)[0], expected, 1e-3)
+        expected = model(new, state)[0]
+        close(step(new, stepped)[0], expected, 1e-3)
         close(fixed, expected, 1e-3)
-        assert state.lengths == other.lengths
+        assert stepped.lengths == state.lengths
 
 
 def test_int8_weights_are_close_to_the_saved_ones(finished_run):
@@ -87,13 +89,13 @@ def test_recomputing_gives_the_same_weights(finished_run, corpus, tmp_path):
     assert outcome(tmp_path) == outcome(finished_run)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=gpu)])
-def test_a_compiled_run_resumes_exactly_under_the_plain_names(device, finished_run, corpus, tmp_path):
-    changes = {"train.compile": True, "device": device, "data.packing": "documents"}
+@pytest.mark.slow
+def test_a_compiled_run_resumes_exactly_under_the_plain_names(finished_run, corpus, tmp_path):
+    changes = {"train.compile": True, "data.packing": "documents"}
     train(tiny(tmp_path / "whole", corpus, changes))
     train(tiny(tmp_path / "broken", corpus, changes | {"stop_at": 3}))
     torch.compiler.reset()
-    train(tiny(tmp_path / "broken", corpus, changes | {"workers": 2 if device == "cpu" else 1}))
+    train(tiny(tmp_path / "broken", corpus, changes | {"workers": 2}))
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     assert load(tmp_path / "whole").model.state_dict().keys() == load(finished_run).model.state_dict().keys()
 

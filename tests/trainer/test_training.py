@@ -105,13 +105,3 @@ def test_bfloat16_changes_the_bits_but_hardly_the_loss(tmp_path, corpus, finishe
 def test_real_poems_need_no_setting_for_their_column(tmp_path):
     context = train(tiny(tmp_path / "run", public_data("text/poems-zh.csv"), {"model.kind": "lstm"}))
     assert context.tokenizer.unknown_id not in context.tokenizer.encode("车遥遥兮马洋洋，追思君兮不可忘。")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("kind", ["gpt", "lstm"])
-def test_a_gpu_run_resumes_exactly(tmp_path, corpus, kind):
-    changes = {"device": "cuda", "model.kind": kind}
-    train(tiny(tmp_path / "whole", corpus, changes))
-    train(tiny(tmp_path / "parts", corpus, changes | {"stop_at": 3}))
-    assert train(tiny(tmp_path / "parts", corpus, changes)).device.type == "cuda"
-    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")

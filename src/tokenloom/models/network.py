@@ -58,6 +58,14 @@ class StatefulModel(Model, Protocol):
         """An empty state for `rows` sequences of at most `capacity` tokens."""
 
 
+@runtime_checkable
+class SlottedStep(Protocol):
+    """A `DecodeStep` that takes only states of its own making, whose rows stay at fixed addresses."""
+
+    def make_room(self, state: Any, rows: int, capacity: int) -> State:
+        """The rows of `state`, which may be None, and then empty ones up to `rows`, each for `capacity` tokens."""
+
+
 class Network(nn.Module, ABC):
     """The module that a `ModelFamily` builds: token embeddings, a trunk, and an output head."""
 

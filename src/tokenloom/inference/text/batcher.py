@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import nn
 
-from tokenloom.core.errors import InputError
 from tokenloom.inference.text.decoders import CachedDecoder, PlainDecoder, decode_step
 from tokenloom.inference.text.detokenize import Detokenizer
-from tokenloom.inference.text.sampling import Sampler
+from tokenloom.inference.text.sampling import Sampler, sample_on_device, sample_on_host
 from tokenloom.models.network import StatefulModel
 from tokenloom.text.tokenizer import Tokenizer, unknown_id
 
@@ -55,18 +53,22 @@ class ContinuousBatcher:
     @torch.no_grad()
     def step(self) -> list[tuple[Generation, str]]:
         """Sample one token for each generation, and return each with its new text. Finished ones leave the batch."""
-        logits = self._decoder.logits[:, : self._vocab_size].float().cpu()
-        if np.isnan(logits.numpy()).any():
-            raise InputError("The model's logits are not numbers: its training diverged. Use an earlier checkpoint.")
+        logits = self._decoder.logits[:, : self._vocab_size].float()
         if self._unknown is not None:  # The unknown token stands for no text.
             logits[:, self._unknown] = -torch.inf
-        tokens, pieces = {}, []
-        for row, (generation, row_logits) in enumerate(zip(self.active, logits.unbind(), strict=True)):
+        samplers = {
+            row: (generation.sampler, generation.generator)
+            for row, generation in enumerate(self.active)
+            if not generation.cancelled and generation.new_tokens < generation.max_tokens
+        }
+        tokens = sample_on_device(logits, samplers) if logits.is_cuda else sample_on_host(logits.cpu(), samplers)
+        pieces = []
+        for row, generation in enumerate(self.active):
             piece = ""
             if generation.cancelled:
                 generation.finish_reason = "stop"
-            elif generation.new_tokens < generation.max_tokens:
-                token = tokens[row] = int(generation.sampler(row_logits, generation.generator))
+            elif row in tokens:
+                token = tokens[row]
                 generation.new_tokens += 1
                 ended = token in self._stop_ids or token == generation.end_of_turn
                 piece = "" if ended else generation.detokenizer.push(token)
@@ -74,7 +76,7 @@ class ContinuousBatcher:
             if not generation.finish_reason and generation.new_tokens == generation.max_tokens:
                 generation.finish_reason = "length"
             pieces.append((generation, piece + generation.detokenizer.flush() if generation.finish_reason else piece))
-        tokens = {row: token for row, token in tokens.items() if not self.active[row].finish_reason}
+        tokens = {row: token for row, token in sorted(tokens.items()) if not self.active[row].finish_reason}
         self.active = [self.active[row] for row in tokens]
         if tokens:
             self._decoder.advance(tokens)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom.models.network import DecodeStep, Model, RewindableState, StatefulModel, is_stock
+from tokenloom.models.network import DecodeStep, Model, RewindableState, SlottedStep, StatefulModel, is_stock
 from tokenloom.text.replies import common_prefix_length
 
 
@@ -36,7 +36,9 @@ class CachedDecoder:
         self._capacity = max(capacity if keep else 0, max(map(len, prompts)) + max_tokens)
         self._capacity = min(self._capacity, self._model.max_positions or self._capacity)
         self._windows = windows[:kept] + [prompt[-self._capacity :] for prompt in prompts]
-        if keep and self._capacity == capacity:  # One copy, with placeholders for the new rows.
+        if isinstance(self._step, SlottedStep):
+            self._state = self._step.make_room(old if keep else None, len(self._windows), self._capacity)
+        elif keep and self._capacity == capacity:  # One copy, with placeholders for the new rows.
             self._state = old.select([*range(kept), *[0] * len(prompts)])
         else:
             self._state = self._model.new_state(len(self._windows), self._capacity)

@@ -28,13 +28,16 @@ class KVCache:
     entries: Tensor  # (layers, 2, B, key-value heads, capacity, D)
     lengths: list[int]
 
+    def row(self, row: int) -> Tensor:
+        return self.entries[:, :, row]
+
     def select(self, rows: Sequence[int]) -> "KVCache":
         chosen = torch.tensor(rows, dtype=torch.int64, device=self.entries.device)
         return KVCache(self.entries.index_select(2, chosen), [self.lengths[row] for row in rows])
 
     def put(self, row: int, other: "KVCache") -> None:
         length = self.lengths[row] = other.lengths[0]
-        self.entries[:, :, row, :, :length] = other.entries[:, :, 0, :, :length]
+        self.row(row)[..., :length, :] = other.row(0)[..., :length, :]
 
     def rewind_to(self, length: int) -> None:
         self.lengths = [length] * len(self.lengths)
@@ -45,7 +48,15 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if not v.is_cpu and v.dtype == torch.float32:  # A GPU's fused kernel for float32 takes no grouped-query heads.
+        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def attend_and_store(q: Tensor, k: Tensor, v: Tensor, entries: Tensor) -> Tensor:
+    """Prefill one layer's empty cache. That needs no mask, so it can use FlashAttention."""
+    entries[0, :, :, : k.shape[2]], entries[1, :, :, : v.shape[2]] = k, v
+    return attend_causally(q, k, v)
 
 
 def attend_cached(q: Tensor, k: Tensor, v: Tensor, entries: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
@@ -53,7 +64,20 @@ def attend_cached(q: Tensor, k: Tensor, v: Tensor, entries: Tensor, positions: T
     index = positions[:, None, :, None].expand_as(k)
     keys = entries[0].scatter_(2, index, k.to(entries.dtype))[:, :, : mask.shape[-1]]
     values = entries[1].scatter_(2, index, v.to(entries.dtype))[:, :, : mask.shape[-1]]
-    return F.scaled_dot_product_attention(q, keys, values, attn_mask=mask, enable_gqa=True)
+    if q.is_cpu:
+        return F.scaled_dot_product_attention(q, keys, values, attn_mask=mask, enable_gqa=True)
+    return attend_folded(q, keys, values, mask)
+
+
+def attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Masked grouped-query attention, with the heads of each group as further queries of its one key-value head.
+
+    A GPU's memory-efficient kernel takes a mask but no grouped heads. This reaches it without a copy of the cache.
+    """
+    if q.shape[2] > 1:  # The mask of a single query broadcasts.
+        mask = mask.repeat(1, 1, q.shape[1] // k.shape[1], 1)
+    folded = q.reshape(*k.shape[:2], -1, q.shape[3])
+    return F.scaled_dot_product_attention(folded, k, v, attn_mask=mask).reshape(q.shape)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -146,8 +170,11 @@ class GPT(Network):
         end = time + (max(state.lengths) if state else 0)
         require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
         if state:
-            positions = torch.tensor(state.lengths, device=x.device)[:, None] + torch.arange(time, device=x.device)
-            state.lengths = [length + time for length in state.lengths]
+            starts, state.lengths = state.lengths, [length + time for length in state.lengths]
+            if not any(starts):
+                stores = [partial(attend_and_store, entries=cache) for cache in state.entries]
+                return self._decode(x, self.cos[:time], self.sin[:time], stores), state
+            positions = torch.tensor(starts, device=x.device)[:, None] + torch.arange(time, device=x.device)
             return self.transform_at(x, positions, state.entries, end), state
         cos, sin = self.cos[:time], self.sin[:time]
         for block in self.layers:
@@ -159,35 +186,41 @@ class GPT(Network):
 
     def transform_at(self, x: Tensor, positions: Tensor, entries: Tensor, end: int) -> Tensor:
         """The trunk for tokens at `positions` (B, T), which attend to the first `end` slots of a KV cache."""
-        cos, sin = self.cos[positions], self.sin[positions]
         mask = torch.arange(end, device=x.device) <= positions[:, None, :, None]  # (B, 1, T, end)
-        for block, cache in zip(self.layers, entries, strict=True):
+        attends = [partial(attend_cached, entries=cache, positions=positions, mask=mask) for cache in entries]
+        return self._decode(x.to(self.norm.weight.dtype), self.cos[positions], self.sin[positions], attends)
+
+    def _decode(self, x: Tensor, cos: Tensor, sin: Tensor, attends: Sequence[Attend]) -> Tensor:
+        for block, attend in zip(self.blocks, attends, strict=True):
             # Call `forward` itself: a block that was compiled for training would recompile for each length.
-            x = block.forward(x, cos, sin, partial(attend_cached, entries=cache, positions=positions, mask=mask))
+            x = block.forward(x, cos, sin, attend)
         return self.norm(x)
 
     def fast_decode_step(self) -> DecodeStep | None:
-        """Compiled kernels on a CPU, and a CUDA graph on a GPU."""
-        if not self._is_plain():
+        """Compiled kernels for float32 on a CPU, and CUDA graphs on a GPU."""
+        if self.norm.weight.is_cuda and self._is_plain():
+            from tokenloom.models.gpt.cuda_graph import CudaGraphStep
+
+            return CudaGraphStep(self)
+        if not self._fits_cpu_step():
             return None
-        from tokenloom.models.gpt.cuda_graph import CudaGraphStep
+        from tokenloom.models.gpt.cpu_step import CpuStep  # numba takes a while to import.
 
-        if self.norm.weight.is_cpu:
-            from tokenloom.models.gpt.cpu_step import CpuStep  # numba takes a while to import.
-
-            return CpuStep(self)
-        return CudaGraphStep(self) if self.norm.weight.is_cuda else None
+        return CpuStep(self)
 
     def cpu_transform(self) -> CpuTransform | None:
-        if not (self._is_plain() and self.norm.weight.is_cpu):
+        if not self._fits_cpu_step():
             return None
         from tokenloom.models.gpt.cpu_step import CpuStep
 
         return CpuStep(self).transform
+
+    def _fits_cpu_step(self) -> bool:
+        return self.norm.weight.is_cpu and self.embed_tokens.weight.dtype == torch.float32 and self._is_plain()
 
     def _is_plain(self) -> bool:
         """Whether a fast step computes what `forward` does. It would bypass hooks, replaced layers and dropout."""
         projections = [module for name, module in self.named_modules() if name.endswith("_proj")]
         hooked = any(module._forward_hooks for module in self.modules())  # noqa: SLF001 (PyTorch has no getter.)
         unchanged = all(type(module) is Linear for module in projections) and not hooked
-        return unchanged and not self.training and self.embed_tokens.weight.dtype == torch.float32
+        return unchanged and not self.training

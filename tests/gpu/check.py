@@ -65,6 +65,7 @@ def all_checks(device):
     return [
         *(of_case("learn", case) for case in CASES),
         *(Check(f"decode/{dtype}", "decoding:graphed", {"dtype": dtype}) for dtype in ("bfloat16", "float32")),
+        Check("decode/sampling", "decoding:sampling"),
         *(of_case("resume", case) for case in CASES),
         Check("resume/command", "training:resume_by_command"),
         of_case("workers", "gpt"),

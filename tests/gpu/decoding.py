@@ -13,20 +13,32 @@ from cases import configure
 
 from tokenloom import load, train
 from tokenloom.inference.text.generator import TextGenerator
+from tokenloom.inference.text.sampling import Sampling
 
-CONTEXT = 64
+CONTEXT = 512
 # For each row: the step at which it joins, the length of its prompt, and its new tokens. Rows leave from the front and
-# the middle, later ones take their places, the cache must grow, and one row outlasts the context.
-ROWS = [(0, 3, 6), (0, 9, 30), (0, 1, 12), (4, 5, 4), (9, 20, 60), (10, 2, 25), (10, 7, 9), (14, 4, 8), (15, 1, 30)]
+# the middle, and later ones take their places. The cache must grow in both directions, and the last row outlasts the
+# context.
+ROWS = [
+    (0, 3, 6),
+    (0, 9, 30),
+    (0, 1, 12),
+    (4, 5, 4),
+    (9, 20, 50),
+    (10, 2, 25),
+    (10, 7, 9),
+    (14, 250, 12),
+    (28, 500, 20),
+]
+SAMPLINGS = [{"temperature": 0}, {"temperature": 1}, {"temperature": 0.8, "top_k": 5}, {"temperature": 1, "top_p": 0.7}]
 FLOAT32_ERROR = 1e-3  # As a share of the logits' spread.
 BFLOAT16_FACTOR = 3  # How many times as far from float32 as eager decoding is.
 
 
 def graphed(dtype, device, folder):
-    config = configure("gpt", device, Path(folder)).override({"model.context": CONTEXT, "stop_at": 1})
-    train(config)
-    exact, _ = _decode(_scrambled(config.out, device, "float32"), fast=False)
-    loaded = _scrambled(config.out, device, dtype)
+    run = _new_run(device, folder)
+    exact, _ = _decode(_scrambled(run, device, "float32"), fast=False)
+    loaded = _scrambled(run, device, dtype)
     eager, steps = _decode(loaded, fast=False)
     with _counting("replay") as replays, _counting("capture_begin") as captures:
         fast, _ = _decode(loaded, fast=True)
@@ -42,6 +54,22 @@ def graphed(dtype, device, folder):
         return f"{summary}; {replays.call_count} replays of {captures.call_count} graphs"
     assert dtype != "float32" or error > 0, "The logits are eager decoding's to the bit, so the fast step did not run."
     return summary
+
+
+def sampling(device, folder):
+    """The built-in sampling, which runs on the device, against the same as a user's sampler, which runs on the host."""
+    loaded, prompts = _scrambled(_new_run(device, folder), device, "float32"), ["the", "a cat", "the old red house"]
+    for options in SAMPLINGS:
+        texts = loaded.generate(prompts, max_tokens=20, seed=0, **options)
+        expected = loaded.generate(prompts, max_tokens=20, seed=0, sampler=Sampling(**options).__call__)
+        assert any(expected) and texts == expected, f"With {options}, it wrote {texts} for {expected}."
+    return f"the host's text in {len(SAMPLINGS)} ways of sampling"
+
+
+def _new_run(device, folder):
+    config = configure("gpt", device, Path(folder)).override({"model.context": CONTEXT, "stop_at": 1})
+    train(config)
+    return config.out
 
 
 def _scrambled(run, device, dtype):

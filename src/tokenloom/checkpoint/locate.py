@@ -62,12 +62,19 @@ class Located:
         """The elements in the weight files. Only headers are read, which safetensors checks against the file sizes."""
         count = 0
         for path in {shard.resolve() for shard in self.shards}:
-            try:
-                with safetensors.safe_open(path, "np") as file:
-                    count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-            except (safetensors.SafetensorError, FileNotFoundError) as error:
-                raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None
+            with _open_header(path) as file:
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
         return count
+
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether all matrices are stored in bfloat16. A LoRA's are not."""
+        dtypes = set()
+        for path in self.shards:
+            with _open_header(path) as file:
+                slices = map(file.get_slice, file.keys())
+                dtypes |= {each.get_dtype() for each in slices if len(each.get_shape()) > 1}
+        return dtypes == {"BF16"}
 
     def check_size(self, settings: ModelConfig) -> None:
         """Refuse, before it is built, a network that is far too large for these weights."""
@@ -92,6 +99,13 @@ class Located:
         if isinstance(self.folder, Pretrained) and not Path(self.folder.name).expanduser().exists():
             return self.folder.name
         return str((self.folder.path if self.folder else self.weights).absolute())
+
+
+def _open_header(path: Path) -> safetensors.safe_open:
+    try:
+        return safetensors.safe_open(path, "np")
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise DamagedError(f"{path} is damaged, or not a safetensors file: {error}.") from None
 
 
 def locate_base(lora: LoraRecord, moved_to: str | None = None) -> Located:

@@ -41,9 +41,12 @@ class _OptimizerValues(msgspec.Struct):
     state: dict[str, Any]
 
 
-def copy_weights(model: nn.Module) -> Tensors:
-    """A copy on the CPU, under the same names whether or not the model is compiled or wrapped."""
-    return {_plain(name): _copy(tensor) for name, tensor in _own_state(model).items()}
+def copy_weights(model: nn.Module, share: bool = False) -> Tensors:
+    """A copy on the CPU, under the same names whether or not the model is compiled or wrapped.
+
+    With `share`, a tensor that is on the CPU already is not copied, so it must be written before it changes.
+    """
+    return {_plain(name): _copy(tensor, share) for name, tensor in _own_state(model).items()}
 
 
 def save_weights(model: nn.Module, path: StrPath) -> None:
@@ -76,11 +79,11 @@ def assign_weights(model: nn.Module, found: Tensors, path: str) -> None:
         wanted[name].copy_(found.pop(name))
 
 
-def copy_optimizer(model: nn.Module, optimizer: Optimizer) -> tuple[Tensors, dict[str, Any]]:
+def copy_optimizer(model: nn.Module, optimizer: Optimizer, share: bool = False) -> tuple[Tensors, dict[str, Any]]:
     """A copy of the state, as tensors and as JSON, keyed by parameter name and not by position."""
     names = _names(model, optimizer)
     state = {f"{names[p]}/{key}": value for p in optimizer.state for key, value in optimizer.state[p].items()}
-    tensors = {key: _copy(value) for key, value in state.items() if isinstance(value, Tensor)}
+    tensors = {key: _copy(value, share) for key, value in state.items() if isinstance(value, Tensor)}
     groups = [{**group, "params": [names[p] for p in group["params"]]} for group in optimizer.param_groups]
     values = {"groups": groups, "state": {key: value for key, value in state.items() if key not in tensors}}
     try:
@@ -100,8 +103,9 @@ def load_optimizer(
     same = layout == [group.get("params") for group in values.groups]
     require(same, f"The optimizer saved in {checkpoint} has other parameter groups than this one.")
     state: dict[str, dict[str, Any]] = {names[p]: {} for p in (names if only is None else only)}
-    for key, value in (read_tensors(checkpoint / OPTIMIZER_TENSORS) | values.state).items():
-        name, _, entry = key.rpartition("/")
+    stored = read_tensors(checkpoint / OPTIMIZER_TENSORS) | values.state
+    for key in list(stored):
+        (name, _, entry), value = key.rpartition("/"), stored.pop(key)
         if name in state:  # The clone releases the memory-mapped file, which retention may delete.
             state[name][entry] = value.clone() if isinstance(value, Tensor) else value
     for parameter, name in names.items():  # Fused kernels check no sizes.
@@ -175,5 +179,5 @@ def _plain(name: str) -> str:
     return name.replace("_orig_mod.", "")  # Left by submodules that were compiled one by one.
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+def _copy(tensor: Tensor, share: bool) -> Tensor:
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=not share).contiguous()

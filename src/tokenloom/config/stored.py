@@ -9,7 +9,7 @@ from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError
 from tokenloom.core.resume_rules import OnResume, is_automatic, on_resume
-from tokenloom.core.settings import flatten, from_dict, to_dict
+from tokenloom.core.settings import fill, flatten, from_dict, to_dict
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.sources.io.hub_names import hub_name
 from tokenloom.sources.io.walk import as_paths
@@ -42,7 +42,8 @@ def stored_config(checkpoint: Checkpoint) -> TrainConfig:
 
 def as_stored(config: TrainConfig) -> TrainConfig:
     """The settings of an existing run. Those that are newer than the run take the values that it ran with."""
-    return replace(config, data=config.data.as_stored())
+    loop = fill(config.train, base_dtype="float32" if config.lora.rank else None)
+    return replace(config, data=config.data.as_stored(), train=loop)
 
 
 def without_older_packing(given: TrainConfig) -> TrainConfig:

@@ -71,7 +71,7 @@ class LoopConfig:
     """The global batch size in tokens, padding included, in place of train.batch_size."""
     micro_batch_size: int | None = fixed(None, automatic=True)
     """Gradient accumulation: the examples in one forward and backward pass. Lower it to save memory, or to have work
-    for more workers. Default: up to eight micro-batches a step."""
+    for more workers. Default: up to eight micro-batches a step, and more if the device's memory calls for that."""
     buckets: Literal["auto", "exact"] | tuple[int, ...] = fixed("auto")
     """Length bucketing for examples of varying length: auto, exact (one length in a batch), or a list of upper
     boundaries."""
@@ -92,15 +92,17 @@ class LoopConfig:
     compile: bool = fixed(False)
     """Compile each transformer block with torch.compile. It takes a minute, pays off in long runs and on GPUs, and
     changes the rounding of the results."""
-    recompute: bool = fixed(False)
+    recompute: bool | None = free(None, automatic=True)
     """Activation checkpointing (gradient checkpointing): recompute each transformer block in the backward pass, which
-    saves memory for a third more compute."""
+    saves memory for a third more compute and changes no result. Default: true only if one example would not fit
+    otherwise."""
     dpo_beta: float = fixed(0.1)
     """The beta of DPO. The higher it is, the closer the model stays to the reference model that it started as."""
     max_skipped: int = free(10)
     """Stop the run after this many steps in a row whose gradient is not finite. Each such step is skipped."""
     base_dtype: Literal["float32", "bfloat16"] | None = fixed(None, automatic=True)
-    """The dtype that holds the frozen base of a LoRA. bfloat16 takes half the memory. Default: float32."""
+    """The dtype that holds the frozen base of a LoRA. bfloat16 takes half the memory. Default: bfloat16 on a GPU
+    under that precision, and on a CPU for a GPT of 400M parameters or more that is stored so. Otherwise float32."""
 
     def __post_init__(self) -> None:
         budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
@@ -278,6 +280,8 @@ class TrainConfig:
     worker_timeout_minutes: float | None = per_launch(None)
     """End the run when a worker has been frozen, or stuck in one micro-batch, for this many minutes. Preparing data,
     saving, rollouts and callbacks may take any time. Default: 10."""
+    check_memory: bool | None = per_launch(None)
+    """Refuse to start a run whose estimated memory is more than the machine or its GPU has. Default: true."""
 
     def __post_init__(self) -> None:
         refuse_url_as_out(self.out)

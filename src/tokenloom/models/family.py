@@ -9,7 +9,7 @@ from __future__ import annotations
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from tokenloom.models.network import Network
+
+MAX_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 29}
+"""The most logits that the loss computes at once."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,18 @@ class ModelFamily(ABC):
     def embedding_width(self, config: ModelConfig) -> int:
         return Shape.of(config).width
 
+    def mlp_width(self, config: ModelConfig) -> int:
+        """If the settings do not give it, that of a block with as many parameters. A token meets only a few experts."""
+        shape = Shape.of(config)
+        block = self.count_parameters(replace(config, vocab_size=None)) // shape.layers
+        return config.mlp_width or min(8 * shape.width, max(shape.width, block // shape.width // 3 - shape.width))
+
+    def layer_activations(self, config: ModelConfig) -> int:
+        """Roughly how many numbers one layer keeps of each token for the backward pass."""
+        width, mlp_width = Shape.of(config).width, self.mlp_width(config)
+        # A block whose dimensions are not known is taken to have no fused norms or activation functions.
+        return 9 * width + 4 * mlp_width if config.mlp_width else 12 * width + 5 * mlp_width
+
     def buffer_size(self, config: ModelConfig) -> int:
         """The elements of the largest tensor that is computed when the model is built, and not stored."""
         return 0
@@ -129,14 +144,6 @@ def resolve_model(config: ModelConfig) -> ModelConfig:
 
 def count_parameters(config: ModelConfig) -> int:
     return get_family(config.kind).count_parameters(config)
-
-
-def activation_bytes(config: ModelConfig, recompute: bool) -> int:
-    """Roughly the float32 activations and logits that training keeps for one example of full length."""
-    # A user's own network does not give its dimensions, so it counts as a small one.
-    layers, width = config.layers or 4, config.width or 256
-    per_token = width * (100 + 4 * layers if recompute else 100 * layers) + 12 * (config.vocab_size or 0)
-    return per_token * (config.context or 1)
 
 
 def describe_architecture(config: ModelConfig) -> str:

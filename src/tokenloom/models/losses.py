@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tokenloom.models.family import MAX_LOGITS
 from tokenloom.models.network import is_stock
 
 IGNORE_INDEX = -100  # The target of a position outside the loss mask. It is what PyTorch's cross-entropy ignores.
-_MAX_LOGITS_ON_CPU = 1 << 25
-_MAX_LOGITS_ON_GPU = 1 << 29
+_MAX_LOGITS_ON_CPU, _MAX_LOGITS_ON_GPU = MAX_LOGITS["cpu"], MAX_LOGITS["gpu"]
 
 
 def token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, features: Mapping[str, Tensor]) -> Tensor:

@@ -158,6 +158,8 @@ class Task(ABC):
     load_options: ClassVar[tuple[str, ...]] = ()
     """The arguments of `tokenloom.load` that only this task takes."""
     defaults: ClassVar[Defaults] = Defaults()
+    sequences_per_example: ClassVar[int] = 1
+    """The sequences that the model reads for one example of a batch."""
     scores: ClassVar[tuple[str, ...]] = ()
     """Validation metrics that are better when higher. The best checkpoint by each is saved and kept."""
     metric_formats: ClassVar[Mapping[str, str]] = {

@@ -18,6 +18,7 @@ class DPO(SFT):
     kind = "preference"
     records = "preference pairs"
     defaults = Defaults(lr_divisor=5)
+    sequences_per_example = 2
     metric_formats = {
         **SFT.metric_formats,
         "val_reward_margin": "reward margin {:.3f}",

@@ -18,12 +18,14 @@ from tokenloom.config.stored import storable
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.settings import to_dict
 from tokenloom.storage.atomic import sync
+from tokenloom.trainer.setup.memory import MAX_SNAPSHOT_ON_CPU
 from tokenloom.trainer.state import WorkerState
 
 
 class Checkpointer:
     """All workers call `save` together. Rank 0 writes, one checkpoint at a time.
 
+    A large model on a CPU is written from where it lies while training waits, since a copy would save little time.
     An error in writing is raised at the next step, or on leaving the `with` block. Leaving it completes the mirror.
     """
 
@@ -32,6 +34,10 @@ class Checkpointer:
         # A longer run goes on from where the decay began, so that step is always saved and kept.
         self._decay_start = schedule.decay_start if schedule.config.kind == "warmup_stable_decay" else None
         self._saved_at = time.monotonic()
+        trained = sum(p.numel() for p in state.context.model.parameters() if p.requires_grad)
+        # A user's own tensors may be views of one another, which safetensors takes only as copies.
+        is_ours = state.task.overrides.model is None and state.task.overrides.optimizer is None
+        self._in_place = is_ours and state.context.device.type == "cpu" and trained > MAX_SNAPSHOT_ON_CPU
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self._upload: BackgroundUpload | None = None
@@ -72,14 +78,13 @@ class Checkpointer:
     def save(self) -> None:
         state, context, epoch = self._state, self._state.context, self._state.resolved.steps_per_epoch
         self._wait()  # This comes before the next snapshot, so that only one is ever in memory.
-        tensors, values = copy_optimizer(context.model, context.optimizer)
-        tensors = state.replica.collectives.gather(tensors)  # Under ZeRO-1, each rank holds only its own state.
+        tensors, values = state.parallel.gather_optimizer(share=self._in_place)
         self._saved_at = time.monotonic()
         if context.rank:
             return
         snapshot = Snapshot(
             step=context.step,
-            weights=copy_weights(context.model),
+            weights=copy_weights(context.model, share=self._in_place),
             parameters=sum(p.numel() for p in context.model.parameters()),
             settings=context.config.model,
             tokenizer=context.tokenizer,
@@ -95,6 +100,8 @@ class Checkpointer:
         trained = [name for name, _ in context.model.named_parameters()]
         self._thread = threading.Thread(target=self._write, args=(snapshot, trained), daemon=True)
         self._thread.start()
+        if self._in_place:
+            self._thread.join()
 
     def _save_assets(self, folder: Path) -> dict[str, Any]:
         state = self._state

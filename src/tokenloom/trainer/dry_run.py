@@ -14,7 +14,7 @@ import torch
 
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.arithmetic import ceil_div
-from tokenloom.core.errors import InputError, TokenloomError
+from tokenloom.core.errors import InputError
 from tokenloom.core.toml import to_toml
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.storage.run_folder import RunFolder
@@ -22,10 +22,11 @@ from tokenloom.tasks.base import Overrides
 from tokenloom.trainer.logging.console import describe
 from tokenloom.trainer.loop import forward_backward, optimizer_step
 from tokenloom.trainer.precision import kernel_settings
-from tokenloom.trainer.setup.machine import choose_workers, worker_bytes
+from tokenloom.trainer.setup.machine import choose_workers, find_device, memory_demand
+from tokenloom.trainer.setup.memory import estimate_memory
 from tokenloom.trainer.setup.prepare import resolve_run
 from tokenloom.trainer.state import WorkerState
-from tokenloom.trainer.worker import worker_device
+from tokenloom.trainer.worker import reporting_kernel_errors, worker_device
 
 _STEPS = 6
 _SECONDS = 2  # A longer step is cut short after a micro-batch, and the rest of its time is inferred.
@@ -45,12 +46,13 @@ def dry_run(config: TrainConfig) -> str:
         except InputError as error:
             raise InputError(str(error).replace(scratch, str(out or "the run"))) from None
         device = worker_device(config.device, 0)
-        with kernel_settings(run.config, device):
-            try:
+        resources = _resources(run.config, device)
+        if (alone := memory_demand(run.config, workers=1)).share > 1:
+            lines = [*resources, f"Time:    not measured, as one worker alone would take {alone}"]
+        else:
+            with kernel_settings(run.config, device), reporting_kernel_errors(run, device, dry=True):
                 state = WorkerState(run, Overrides(), Collectives(), device, Event(), dry=True)
-                lines = [*describe(state), _phases(state), *_estimates(state)]
-            except torch.OutOfMemoryError as error:
-                raise TokenloomError(f"Out of memory on {device}. Lower --train.micro-batch-size.") from error
+                lines = [*describe(state), _phases(state), *resources, *_measurements(state)]
     comments = "\n".join(lines).replace("\n", "\n# ")
     shown = replace(run.config, out=str(out) if out else None, checkpoint=config.checkpoint)
     return f"{to_toml(shown)}\n# {comments}"
@@ -77,18 +79,33 @@ def _phases(state: WorkerState) -> str:
     return f"Rate:    {', '.join(spans)}; from {peak * schedule(0):.2g} to {peak * schedule(steps - 1):.2g} at the end"
 
 
-def _estimates(state: WorkerState) -> list[str]:
+def _resources(config: TrainConfig, device: torch.device) -> list[str]:
+    workers = choose_workers(config)
+    first, other = (estimate_memory(config, find_device(config.device), workers, rank) for rank in (0, 1))
+    memory = f"{first.peak / 1e9:,.1f} GB"
+    if device.type == "cuda":
+        memory += f" on each GPU, and {(first.host + (workers - 1) * other.host) / 1e9:,.1f} GB on the host"
+    elif workers > 1:
+        memory += f" for worker 0, and {other.peak / 1e9:,.1f} GB for each other"
+    return [
+        f"Workers: {workers} on {device.type}, {config.threads} thread(s) each",
+        f"Memory:  about {memory}",
+        *(f"         {size / 1e9:6,.2f} GB {part}" for part, size in first.parts.items() if size),
+    ]
+
+
+def _measurements(state: WorkerState) -> list[str]:
     context = state.context
     config, first = context.config, context.step
     left = 0 if context.finished else state.resolved.steps - first
     workers = choose_workers(config)
     # The first step pays for allocating and compiling.
     seconds = statistics.median([_time_step(state, workers) for _ in range(_STEPS)][1:])
-    on_gpu = context.device.type == "cuda"
-    memory = torch.cuda.max_memory_allocated(context.device) if on_gpu else worker_bytes(config)
+    peak = []
+    if context.device.type == "cuda":
+        peak = [f"Peak:    {torch.cuda.max_memory_reserved(context.device) / 1e9:,.1f} GB on the GPU, for one worker"]
     return [
-        f"Workers: {workers} on {context.device.type}, {config.threads} thread(s) each",
-        f"Memory:  about {memory / 1e9:,.1f} GB {'on each GPU' if on_gpu else 'for each worker'}",
+        *peak,
         f"Time:    about {datetime.timedelta(seconds=math.ceil(left * seconds))} for {left:,} steps"
         f"{f' after step {first:,}' if first else ''}, at {seconds:.3g} s each, without validating and saving",
     ]
@@ -105,7 +122,7 @@ def _time_step(state: WorkerState, workers: int) -> float:
 
     began = now()
     batches = context.batches[context.step]
-    state.gradients.begin(batches.total)
+    state.parallel.begin(batches.total)
     loaded, done = now(), 0
     for number, batch in batches.batches.items():
         forward_backward(state, number, batch)

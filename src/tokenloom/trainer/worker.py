@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import math
+import os
+import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -10,23 +12,33 @@ from threading import Event
 
 import torch
 
-from tokenloom.core.errors import TokenloomError, require
+from tokenloom.checkpoint.format import scan
+from tokenloom.core.errors import InputError, TokenloomError, require
 from tokenloom.core.resources import is_out_of_memory
 from tokenloom.distributed.collectives import Collectives
 from tokenloom.models.build import pick_device
+from tokenloom.models.family import describe_architecture
 from tokenloom.tasks.base import Overrides
 from tokenloom.trainer.logging.console import announce
 from tokenloom.trainer.logging.trackers import Tracker
 from tokenloom.trainer.loop import run_loop
 from tokenloom.trainer.precision import kernel_settings
+from tokenloom.trainer.setup.memory_advice import advice_after_running_out
 from tokenloom.trainer.setup.prepare import PreparedRun
 from tokenloom.trainer.state import Callback, TrainContext, WorkerState
 
 log = logging.getLogger(__name__)
 
+_NOT_DETERMINISTIC = re.compile(r"([^\n:]+) does not have a deterministic implementation")
+
 
 def worker_device(name: str | None, local_rank: int) -> torch.device:
-    device = pick_device(name)
+    device, local_ranks = pick_device(name), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    require(
+        device.type != "cuda" or device.index is None or local_ranks == 1,
+        f"--device {name} would put all {local_ranks} ranks of this machine on one GPU. Give --device cuda, and "
+        "choose the GPUs with CUDA_VISIBLE_DEVICES.",
+    )
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", local_rank if local_rank else torch.cuda.current_device())
     return device
@@ -43,7 +55,7 @@ def work(
     deadline: float = math.inf,
 ) -> TrainContext:
     """Train until the run is finished, `stop` is set, or `time.monotonic` passes `deadline`."""
-    with kernel_settings(run.config, device), _reporting_lack_of_memory(device):
+    with kernel_settings(run.config, device), reporting_kernel_errors(run, device):
         state = WorkerState(run, overrides, collectives, device, stop)
         context, everyone = state.context, collectives.all_gather((state.data, state.environment))
         for rank, (data, _) in enumerate(everyone):
@@ -65,15 +77,21 @@ def work(
 
 
 @contextlib.contextmanager
-def _reporting_lack_of_memory(device: torch.device) -> Iterator[None]:
+def reporting_kernel_errors(run: PreparedRun, device: torch.device, dry: bool = False) -> Iterator[None]:
+    """Turn a lack of memory, or of a deterministic kernel, into one line that says how to go on."""
     try:
         yield
     except Exception as error:
+        if found := _NOT_DETERMINISTIC.search(str(error)):
+            raise InputError(
+                f"This architecture ({describe_architecture(run.config.model)}) needs {found[1].strip()}, which "
+                f"PyTorch cannot compute deterministically on {device.type}. Train it with --train.exact false."
+            ) from error
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
             raise
         on_host = device.type == "cpu" or isinstance(error, MemoryError) or "CPUAllocator" in str(error)
-        where, advice = ("cpu", "Use fewer --workers") if on_host else (device, "Free the device of other programs")
-        raise TokenloomError(
-            f"Out of memory on {where}. {advice}, or start a new run with a lower --train.micro-batch-size or a "
-            "smaller model."
-        ) from error
+        advice = "Lower --train.micro-batch-size, or set --train.recompute."
+        if not dry:
+            latest = max((each.path for each in scan(run.folder.checkpoints)[0]), default=None)
+            advice = advice_after_running_out(run.config, run.folder.path, latest, on_host)
+        raise TokenloomError(f"Out of memory on {'cpu' if on_host else device}. {advice}") from error

@@ -1,22 +1,27 @@
-"""The automatic settings. They depend on the data and the other settings, never on the machine.
+"""The automatic settings. They depend on the data, the other settings, and the kind of device with its total memory.
 
+They never depend on the number of workers, or on the memory that is free.
 Only the cadence of validation depends on the budget, so that a run which is made longer equals
 one that was planned that long.
 """
 
+import bisect
 import math
 from dataclasses import replace
 
+from tokenloom.checkpoint.locate import locate
 from tokenloom.config.resolved import resolve_batching, steps_per_epoch
-from tokenloom.config.train import LoopConfig, TrainConfig
+from tokenloom.config.train import TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.models.config import ModelConfig, Size
-from tokenloom.models.family import activation_bytes, count_parameters, get_family, resolve_model
+from tokenloom.models.family import count_parameters, get_family, resolve_model
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.tasks.base import Defaults, Task
+from tokenloom.trainer.setup.machine import USABLE_MEMORY, find_device
+from tokenloom.trainer.setup.memory import Device, estimate_memory, micro_batch_bytes
 
 # A size is chosen below this many training tokens: about ten to twenty for each parameter.
 _SIZES: dict[Size, float] = {
@@ -29,9 +34,12 @@ _SIZES: dict[Size, float] = {
     "1b": math.inf,
 }
 _MIN_STEPS = 100
-_MIN_MICRO_BATCH_TOKENS = 512  # Below this, matmuls are too small to be efficient.
+# Below these, matmuls are too small to be efficient.
+_MIN_MICRO_BATCH_TOKENS_ON_CPU = 512
+_MIN_MICRO_BATCH_TOKENS_ON_GPU = 2048
 _MAX_MICRO_BATCHES = 8
-_MAX_ACTIVATION_BYTES = 4e9
+_MAX_ACTIVATION_BYTES_ON_CPU = 4e9
+_MIN_BFLOAT16_BASE_ON_CPU = 400_000_000  # In parameters. A smaller base is not worth widening for each matmul.
 
 
 def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
@@ -47,7 +55,9 @@ def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     usual_tokens = 1 << min(19, max(11, round(math.log2(size**0.8 / 30))))
     if fine_tuning:
         usual_tokens = min(usual_tokens, 16 * length)
-    config = replace(config, model=model, train=_choose_batches(config.train, model, length, usual_tokens))
+    device = find_device(config.device)
+    config = _choose_base_dtype(replace(config, model=model), device)
+    config = _choose_batches(config, device, length, usual_tokens)
     batching = resolve_batching(config)
     steps = _choose_steps(config, MicroBatcher(batching, task.datasets(model.context)), task.defaults, fine_tuning)
     batch_tokens = batching.batch_tokens or batching.batch_size * length
@@ -96,12 +106,58 @@ def _choose_model(task: Task, model: ModelConfig) -> ModelConfig:
     return model
 
 
-def _choose_batches(loop: LoopConfig, model: ModelConfig, length: int, usual_tokens: int) -> LoopConfig:
+def _choose_base_dtype(config: TrainConfig, device: Device) -> TrainConfig:
+    if not config.lora.rank:
+        require(not config.train.base_dtype, "train.base_dtype is for a LoRA. Give --lora.rank, or leave it out.")
+    if config.train.base_dtype or not config.lora.rank:
+        return config
+    is_narrow = device.autocasts(config) if device.is_gpu else _widens_losslessly(config)
+    return replace(config, train=replace(config.train, base_dtype="bfloat16" if is_narrow else "float32"))
+
+
+def _widens_losslessly(config: TrainConfig) -> bool:
+    """Whether the base is large, is stored in bfloat16, and can be held so while it computes in float32."""
+    model = config.model
+    if not (config.init and model.kind and count_parameters(model) >= _MIN_BFLOAT16_BASE_ON_CPU):
+        return False
+    return get_family(model.kind).network_class().widens_matrices and locate(config.init).is_bfloat16
+
+
+def _choose_batches(config: TrainConfig, device: Device, length: int, usual_tokens: int) -> TrainConfig:
+    """Split a batch among up to eight workers, and further if the micro-batches would not fit the device."""
+    loop = config.train
     size = loop.batch_size or max(1, (loop.batch_tokens or usual_tokens) // length)
-    count = min(_MAX_MICRO_BATCHES, max(1, size * length // _MIN_MICRO_BATCH_TOKENS))
-    fits_memory = int(_MAX_ACTIVATION_BYTES / activation_bytes(model, loop.recompute))
-    micro_batch_size = max(1, min(ceil_div(size, count), fits_memory))
-    return fill(loop, batch_size=None if loop.batch_tokens else size, micro_batch_size=micro_batch_size)
+    least_tokens = _MIN_MICRO_BATCH_TOKENS_ON_GPU if device.is_gpu else _MIN_MICRO_BATCH_TOKENS_ON_CPU
+    largest = ceil_div(size, min(_MAX_MICRO_BATCHES, max(1, size * length // least_tokens)))
+    if not device.is_gpu:
+        largest = min(largest, _largest_on_cpu(config.model, bool(loop.recompute)))
+    loop = fill(loop, batch_size=None if loop.batch_tokens else size)
+
+    def planned(micro_batch_size: int, recompute: bool) -> TrainConfig:
+        return replace(config, train=fill(loop, micro_batch_size=micro_batch_size, recompute=recompute))
+
+    has_blocks = bool(config.model.kind) and get_family(config.model.kind).has_position_limit
+    recompute = has_blocks and not _fits(planned(1, False), device)
+    most = bisect.bisect(range(1, largest + 1), False, key=lambda each: not _fits(planned(each, recompute), device))
+    return planned(max(1, most), recompute)
+
+
+def _largest_on_cpu(model: ModelConfig, recompute: bool) -> int:
+    """Larger micro-batches would be no faster, and would leave less memory for further workers."""
+    layers, width = model.layers or 4, model.width or 256  # A user's own network counts as a small one.
+    per_token = width * (100 + 4 * layers if recompute else 100 * layers) + 12 * (model.vocab_size or 0)
+    return max(1, int(_MAX_ACTIVATION_BYTES_ON_CPU / (per_token * (model.context or 1))))
+
+
+def _fits(config: TrainConfig, device: Device) -> bool:
+    """Whether one worker alone would fit."""
+    estimate = estimate_memory(config, device)
+    if not device.is_gpu and config.train.base_dtype == "bfloat16":
+        # Activations should not take back the memory that the base has saved.
+        weights = max(estimate.parts["weights"], 2 * _MIN_BFLOAT16_BASE_ON_CPU)
+        if micro_batch_bytes(config, device) > weights / 4:
+            return False
+    return estimate.peak <= USABLE_MEMORY * device.memory
 
 
 def _choose_steps(config: TrainConfig, batcher: MicroBatcher, defaults: Defaults, fine_tuning: bool) -> int:

@@ -1,6 +1,8 @@
-"""What this machine offers. It decides how many workers start, and never what they compute."""
+"""What this machine offers: its kind of device, how many workers start, and whether a run fits its memory."""
 
+import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.config.resolved import resolve_batching
@@ -8,46 +10,83 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
 from tokenloom.core.resources import count_cores, total_memory
-from tokenloom.models.family import activation_bytes, count_parameters
-from tokenloom.robot.vision.config import SMALL_ENCODER
+from tokenloom.trainer.setup.memory import Device, estimate_memory
 
+USABLE_MEMORY = 0.85
+"""The share of a device's memory that automatic choices plan with. The rest is for errors of the estimate."""
 _GPU_DRIVERS = ("nvidiactl", "dxg", "kfd")  # NVIDIA, WSL and ROCm.
-_PROCESS_BYTES = 400e6
-_BYTES_PER_PARAMETER = 24  # Weight, gradient, integer sum, and a share of the optimizer's state.
-_BYTES_PER_FROZEN_PARAMETER = 6
-_IMAGE_ENCODER_BYTES = 2.5e9  # About what ResNet-50 takes, with the activations of a default micro-batch.
 
 
-def check_machine(config: TrainConfig) -> None:
-    """Refuse resolved settings that this machine cannot run."""
-    if config.device not in (None, "cpu"):
+@dataclass(frozen=True)
+class Demand:
+    """What a run needs of one kind of memory, in bytes."""
+
+    need: float
+    memory: float
+    place: str
+
+    @property
+    def share(self) -> float:
+        return self.need / self.memory
+
+    def __str__(self) -> str:
+        return f"about {self.need / 1e9:,.1f} GB of the {self.memory / 1e9:,.1f} GB of {self.place}"
+
+
+def find_device(name: str | None) -> Device:
+    """Any device other than a CUDA GPU is taken to use the machine's memory, as Apple's do."""
+    if name not in (None, "cpu"):
         from tokenloom.models.build import pick_device
 
-        pick_device(config.device)
-    if devices := _count_accelerators(config.device):
-        require(
-            config.workers is None or config.workers <= devices,
-            f"--workers {config.workers} needs a device for each, and there are {devices}. Or use --device cpu.",
-        )
-    else:
-        need, memory = worker_bytes(config), total_memory()
-        require(
-            need <= memory,
-            f"Training this model takes about {need / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
-            "Choose a smaller --model.size, --model.width or --train.micro-batch-size.",
-        )
+        pick_device(name)
+    if not ((name or "cuda").startswith("cuda") and _count_accelerators(name)):
+        return Device(is_gpu=False, memory=total_memory())
+    import torch
+
+    memory = torch.cuda.get_device_properties(name).total_memory
+    return Device(is_gpu=True, memory=memory, has_bfloat16=torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def check_workers(config: TrainConfig) -> None:
+    devices = _count_accelerators(config.device)
+    require(
+        not devices or config.workers is None or config.workers <= devices,
+        f"--workers {config.workers} needs a device for each, and there are {devices}. Or use --device cpu.",
+    )
 
 
 def choose_workers(config: TrainConfig) -> int:
     """As many as asked for, or as the cores or GPUs, the memory and the micro-batches allow."""
     assert config.threads
+    if config.workers:
+        return config.workers
     micro_batches = resolve_batching(config).max_micro_batches
-    room = _count_accelerators(config.device) or min(
-        count_cores() // config.threads, 0.8 * total_memory() / worker_bytes(config)
-    )
+    if not (room := _count_accelerators(config.device)):
+        counts = range(min(micro_batches, count_cores() // config.threads), 1, -1)
+        room = next((count for count in counts if _demand(config, count, count).share <= USABLE_MEMORY), 1)
     # Take the fewest workers that need as few accumulation steps: 3 finish 4 micro-batches no sooner than 2.
-    accumulation_steps = ceil_div(micro_batches, max(1, int(room)))
-    return config.workers or ceil_div(micro_batches, accumulation_steps)
+    return ceil_div(micro_batches, ceil_div(micro_batches, room))
+
+
+def is_under_torchrun() -> bool:
+    return "RANK" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def memory_demand(config: TrainConfig, workers: int | None = None) -> Demand:
+    """The demand on the memory that is scarcest. By default it is for the workers that this launch will have."""
+    if workers is None and is_under_torchrun():
+        return _demand(config, int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    workers = workers or choose_workers(config)
+    return _demand(config, workers, workers)
+
+
+def _demand(config: TrainConfig, workers: int, local_workers: int) -> Demand:
+    device = find_device(config.device)
+    first, other = (estimate_memory(config, device, workers, rank) for rank in (0, 1))
+    demands = [Demand(first.host + (local_workers - 1) * other.host, total_memory(), "this machine")]
+    if device.is_gpu:
+        demands.append(Demand(first.peak, device.memory, "each GPU"))
+    return max(demands, key=lambda demand: demand.share)
 
 
 def _count_accelerators(device: str | None) -> int:
@@ -60,17 +99,3 @@ def _count_accelerators(device: str | None) -> int:
     import torch
 
     return torch.cuda.device_count()
-
-
-def worker_bytes(config: TrainConfig) -> float:
-    """An estimate of one worker's peak memory. The size of a user's own network is not known."""
-    model, batching = config.model, resolve_batching(config)
-    if model.kind is None:
-        return _PROCESS_BYTES
-    examples = (
-        batching.micro_batch_size if batching.batch_tokens else min(batching.micro_batch_size, batching.batch_size)
-    )
-    per_parameter = _BYTES_PER_FROZEN_PARAMETER if config.lora.rank else _BYTES_PER_PARAMETER
-    activations = examples * activation_bytes(model, config.train.recompute)
-    encoder = 0 if config.vision.encoder in (None, SMALL_ENCODER) else _IMAGE_ENCODER_BYTES
-    return _PROCESS_BYTES + per_parameter * count_parameters(model) + activations + encoder

@@ -30,7 +30,8 @@ from tokenloom.trainer.logging.trackers import check_extras
 from tokenloom.trainer.setup import resume
 from tokenloom.trainer.setup.defaults import choose_defaults
 from tokenloom.trainer.setup.init_from import lora_record, with_architecture
-from tokenloom.trainer.setup.machine import check_machine
+from tokenloom.trainer.setup.machine import check_workers
+from tokenloom.trainer.setup.memory_advice import check_memory
 from tokenloom.trainer.setup.mirror import record_lineage, restored
 from tokenloom.trainer.setup.paths import with_absolute_paths
 from tokenloom.trainer.setup.rewind import keep_branch_point, move_aside
@@ -141,7 +142,7 @@ def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: b
     def resolve_with(store_folder: Path) -> Task:
         stored = replace(task, folder=store_folder).with_store_choices()
         resolved = replace(stored, config=choose_defaults(stored, initial_context))
-        check_machine(resolved.config)
+        check_workers(resolved.config)
         if resolved.tokenizer:
             for prompt in given.samples.prompts:
                 encode_prompt(resolved.tokenizer, prompt)
@@ -158,4 +159,5 @@ def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: b
         is_shared = mirror and mirror == stored_config(parent).checkpoint.mirror
         require(not is_shared, f"{mirror} is the parent's mirror. Give the branch a --checkpoint.mirror of its own.")
     checkpoint = resume.rewind_point(folder, own, task.config) if own else parent
+    check_memory(task.config, checkpoint.path if checkpoint else None, branches=bool(parent))
     return PreparedRun(task.config, folder, checkpoint, task.tokenizer, lora)

@@ -22,6 +22,7 @@ FAMILIES = {
     "smollm3": PADDED | {"no_rope_layer_interval": 2},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mamba": {"state_size": 4},
     "llama": {"attention_bias": True, "hidden_act": "gelu"},  # Our own Llama has neither.
 }
 BRIEF = {"train.steps": 3, "schedule.warmup_steps": 0, "optimizer.lr": 0.01, "model.context": 16}

@@ -34,12 +34,13 @@ def empty_model(config: ModelConfig, device: torch.device, dtype: torch.dtype, f
 
     A `frozen` network, the base of a LoRA, has only its matrices in `dtype` if its family can compute that way.
     """
-    with _parameters_on_meta():
+    widens_matrices = get_family(config.kind).network_class().widens_matrices
+    with _parameters_on_meta(), _default_dtype(torch.float32 if widens_matrices else dtype):
         model = build_model(config)
     allocated: dict[Tensor, nn.Parameter] = {}  # A tied parameter is in several modules.
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            is_kept = not meta.is_floating_point() or (frozen and model.widens_matrices and meta.ndim < 2)
+            is_kept = not meta.is_floating_point() or (frozen and widens_matrices and meta.ndim < 2)
             if meta not in allocated:
                 empty = torch.empty(meta.shape, dtype=meta.dtype if is_kept else dtype, device=device)
                 allocated[meta] = nn.Parameter(empty, meta.requires_grad)
@@ -60,6 +61,16 @@ def _parameters_on_meta() -> Iterator[None]:
     hook = nn.modules.module.register_module_parameter_registration_hook(cast(Any, to_meta))
     with hook, _WithoutInitializing():
         yield
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 class _WithoutInitializing(TorchFunctionMode):

@@ -48,6 +48,10 @@ def add_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], se
     for name, table in (model.token_tables() if tokens else {}).items():
         dtype = torch.float32 if model.widens_matrices else cast(Tensor, table.weight).dtype
         model.set_submodule(name, trained := TrainableTokens(table, tokens, dtype))
+        ids = torch.tensor([tokens], device=trained.weight.device)
+        inputs = trained.weight[ids].to(dtype) if trained.is_head else ids
+        is_plain = torch.allclose(table(inputs).float(), trained.to(ids.device)(inputs).float(), 0.02, 0.02)
+        require(is_plain, f"LoRA cannot train added tokens in a {type(table).__name__}. Train all the weights.")
         trained.lora_rows = rows.setdefault(table.weight, trained.lora_rows)  # Tied tables stay tied.
 
 

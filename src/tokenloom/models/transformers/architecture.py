@@ -13,7 +13,7 @@ from tokenloom.core.errors import InputError, TokenloomError, import_extra, requ
 from tokenloom.models.config import MAX_LAYERS, ModelConfig
 
 # These can name code on the Hub, or choose kernels whose sums come in no fixed order.
-_IGNORED_KEYS = re.compile(r"_.*|auto_map|custom_pipelines|(attn|experts)_implementation(_internal)?")
+_IGNORED_KEYS = re.compile(r"_(?!_float__).*|auto_map|custom_pipelines|(attn|experts)_implementation(_internal)?")
 _DROPOUT_KEYS = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
 
 
@@ -50,13 +50,18 @@ def parse_config(values: dict[str, Any]) -> tuple[type[Any], Any]:
         f"transformers {transformers.__version__} has no architecture {name!r:.60}, and remote code is never run",
     )
     with blaming(name):
-        config = transformers.CONFIG_MAPPING[name].from_dict(json.loads(json.dumps(values)))
+        config = transformers.CONFIG_MAPPING[name].from_dict(json.loads(json.dumps(values), object_hook=_special_float))
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     require(is_causal and not config.is_encoder_decoder, f"the architecture {name!r} is not a causal language model")
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     # Of some multimodal models, the causal class is the language model alone.
     is_part = model_class.config_class is config.sub_configs.get("text_config")
     return model_class, config.get_text_config() if is_part else config
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def configured(settings: ModelConfig) -> tuple[type[Any], Any]:
@@ -71,13 +76,13 @@ def configured(settings: ModelConfig) -> tuple[type[Any], Any]:
     return model_class, config
 
 
-def build(model_class: type[Any], config: Any) -> Any:
+def build(config: Any) -> Any:
     import torch
 
     # The eager experts are a loop of plain linear layers, which autocast and deterministic mode both cover.
     with blaming(config.model_type):
         return library().AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False
+            config, dtype=torch.get_default_dtype(), experts_implementation="eager", trust_remote_code=False
         )
 
 
@@ -86,7 +91,7 @@ def count_parameters(settings: ModelConfig) -> int:
     import torch
 
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in build(*configured(settings)).parameters())
+        return sum(parameter.numel() for parameter in build(configured(settings)[1]).parameters())
 
 
 @contextlib.contextmanager

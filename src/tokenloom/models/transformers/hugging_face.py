@@ -90,9 +90,6 @@ def import_tensors(
     require(not problems, "\n  ".join([f"{source} does not fit a {model_class.__name__}:", *problems[:12]]))
     if unused := sorted(report["unexpected_keys"]):
         log.warning(f"{len(unused):,} tensor(s) of {source}, such as {unused[0]}, are no part of the language model.")
-    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    says_tied = getattr(config, "tie_word_embeddings", False)
-    require(is_tied or not says_tied, f"{source} says that its embeddings are tied, but holds two that differ.")
     imported = {
         name: tensor.detach() for name, tensor in without_ties(model.state_dict(prefix=PREFIX, keep_vars=True)).items()
     }

@@ -4,7 +4,7 @@ Shapes: B batch, T time, W width, V vocabulary.
 """
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class TransformersNetwork(Network):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.max_positions = config.positions
-        self.model = architecture.build(*architecture.configured(config))
+        self.model = architecture.build(architecture.configured(config)[1])
         self._has_separate_head = False
         """Whether `trunk` stops before the head, so that the logits can be computed in chunks."""
         self._has_cache = False
@@ -84,7 +84,7 @@ class TransformersNetwork(Network):
         """Architectures name their layers as they like, so the default targets stand for all of them."""
         layers = self._block_layers()
         if set(names) == set(DEFAULT_TARGETS):
-            return layers
+            return {name: layer for name, layer in layers.items() if not self._is_read_directly(name)}
         return {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in names}
 
     def token_tables(self) -> dict[str, nn.Module]:
@@ -143,6 +143,11 @@ class TransformersNetwork(Network):
         state = self.new_state(1, ids.shape[1])
         return torch.cat([self(part, state)[0] for part in (ids[:, :-2], ids[:, -2:-1], ids[:, -1:])], dim=1)
 
+    def _is_read_directly(self, name: str) -> bool:
+        """Mamba's kernels take the weights of these two layers, and would pass their adapters by."""
+        parent, _, own = name.rpartition(".")
+        return own in ("out_proj", "dt_proj") and hasattr(self.get_submodule(parent), "conv1d")
+
     def _block_layers(self) -> dict[str, nn.Module]:
         inside = {module for block in self.blocks for module in block.modules()}
         return {name: module for name, module in self.named_modules() if module in inside and is_linear(module)}
@@ -165,12 +170,12 @@ class _Computed(nn.Module):
         return self if name == "decoder" else None  # OPT calls the decoder inside its trunk.
 
 
-def _gives(compute: Any, expected: Tensor) -> bool:
+def _gives(compute: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         return _are_close(compute(), expected)
-    except (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception:  # An architecture that is laid out in another way may raise anything.
         return False
 
 

@@ -96,8 +96,7 @@ def load_optimizer(
     model: nn.Module, optimizer: Optimizer, checkpoint: Path, only: Collection[Tensor] | None = None
 ) -> None:
     """Restore the optimizer from a checkpoint folder; if given, the state of `only` these parameters."""
-    require((checkpoint / OPTIMIZER_VALUES).exists(), f"{checkpoint} was saved without an optimizer.")
-    values = parse_record(read_json(checkpoint / OPTIMIZER_VALUES), _OptimizerValues, checkpoint / OPTIMIZER_VALUES)
+    values = _optimizer_values(checkpoint)
     names = _names(model, optimizer)
     layout = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
     same = layout == [group.get("params") for group in values.groups]
@@ -116,6 +115,18 @@ def load_optimizer(
         optimizer.load_state_dict({"state": {n: s for n, s in state.items() if s}, "param_groups": values.groups})
     except (KeyError, TypeError, ValueError) as error:  # Only the optimizer, which may be a user's, knows its entries.
         raise DamagedError(f"The optimizer saved in {checkpoint} does not fit this one: {error!r:.200}.") from error
+
+
+def saved_group(model: nn.Module, checkpoint: Path, name: str) -> set[Tensor]:
+    """The model's parameters that the checkpoint's optimizer has in the group of this name."""
+    groups = _optimizer_values(checkpoint).groups
+    saved = next((group.get("params") for group in groups if group.get("name") == name), [])
+    return {p for key, p in unwrap(model).named_parameters() if isinstance(saved, list) and _plain(key) in saved}
+
+
+def _optimizer_values(checkpoint: Path) -> _OptimizerValues:
+    require((checkpoint / OPTIMIZER_VALUES).exists(), f"{checkpoint} was saved without an optimizer.")
+    return parse_record(read_json(checkpoint / OPTIMIZER_VALUES), _OptimizerValues, checkpoint / OPTIMIZER_VALUES)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

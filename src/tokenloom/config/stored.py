@@ -43,7 +43,10 @@ def stored_config(checkpoint: Checkpoint) -> TrainConfig:
 def as_stored(config: TrainConfig) -> TrainConfig:
     """The settings of an existing run. Those that are newer than the run take the values that it ran with."""
     loop = fill(config.train, base_dtype="float32" if config.lora.rank else None)
-    return replace(config, data=config.data.as_stored(), train=loop)
+    optimizer = config.optimizer
+    if config.lora.rank and optimizer.lr:  # LoRA once stored muon, and ran AdamW. An unchosen rate depends on the kind.
+        optimizer = replace(optimizer, kind="adamw")
+    return replace(config, data=config.data.as_stored(), train=loop, optimizer=optimizer)
 
 
 def without_older_packing(given: TrainConfig) -> TrainConfig:
@@ -57,7 +60,7 @@ def without_older_packing(given: TrainConfig) -> TrainConfig:
 def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
     """`given`, with the stored value of each automatic setting that it leaves out."""
     automatic = {key: value for key, value in flatten(to_dict(stored)).items() if is_automatic(TrainConfig, key)}
-    if given.optimizer.kind != stored.optimizer.kind:
+    if given.optimizer.kind not in (None, stored.optimizer.kind) and not stored.lora.rank:
         del automatic["optimizer.lr"]
     if given.tokenizer.path or given.tokenizer.kind not in (None, stored.tokenizer.kind):
         chosen = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.path", "tokenizer.eot_token")

@@ -119,8 +119,9 @@ class LoopConfig:
 class OptimizerConfig:
     """The optimizer and its hyperparameters."""
 
-    kind: Literal["muon", "adamw"] = permanent("muon")
-    """The optimizer: muon uses Muon for the hidden matrices and AdamW for the rest, and adamw uses AdamW for all."""
+    kind: Literal["muon", "adamw"] | None = permanent(None, automatic=True)
+    """The optimizer: muon uses Muon for the hidden matrices and AdamW for the rest, and adamw uses AdamW for all.
+    Default: muon. LoRA always takes adamw."""
     lr: float | None = fixed(None, automatic=True)
     """The peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both. Default: chosen from
     the model's width, and lower for fine-tuning."""

@@ -120,7 +120,7 @@ class Network(nn.Module, ABC):
 
     def hidden_matrices(self) -> set[Tensor]:
         """The parameters that Muon updates."""
-        return find_hidden_matrices(self, self.config.vocab_size)
+        return find_layer_matrices(self) - {p for table in self.token_tables().values() for p in table.parameters()}
 
     def lora_layers(self, names: Collection[str]) -> dict[str, nn.Module]:
         """The layers that get a LoRA adapter, by their full names."""
@@ -172,13 +172,21 @@ def is_stock(model: object) -> TypeGuard[Network]:
     return type(model) is get_family(model.config.kind).network_class()
 
 
+def find_layer_matrices(model: nn.Module) -> set[Tensor]:
+    """The weights of any module's linear and recurrent layers."""
+    return {p for layer in _matrix_layers(model) for p in layer.parameters(recurse=False) if p.ndim == 2}
+
+
 def find_hidden_matrices(model: nn.Module, vocab_size: int | None) -> set[Tensor]:
-    """The weights of any module's linear and recurrent layers, apart from the embeddings and the output head."""
-    modules = list(model.modules())
-    layers = [module for module in modules if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)]
-    matrices: set[Tensor] = {p for layer in layers for p in layer.parameters(recurse=False) if p.ndim == 2}
-    heads = [m for m in layers[-1:] if isinstance(m, nn.Linear) and vocab_size in (None, m.out_features)]
-    return matrices - {m.weight for m in modules if isinstance(m, nn.Embedding)} - {m.weight for m in heads}
+    """Those of a user's own module, apart from its embeddings and from a last layer that looks like an output head."""
+    last = _matrix_layers(model)[-1:]
+    heads = [m for m in last if isinstance(m, nn.Linear) and vocab_size in (None, m.out_features)]
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    return find_layer_matrices(model) - {m.weight for m in embeddings} - {m.weight for m in heads}
+
+
+def _matrix_layers(model: nn.Module) -> list[nn.Module]:
+    return [m for m in model.modules() if isinstance(m, nn.Linear | nn.RNNBase | nn.MultiheadAttention)]
 
 
 def find_linear_layers(model: nn.Module, names: Collection[str]) -> dict[str, nn.Module]:

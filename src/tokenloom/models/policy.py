@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenloom.models.layers import Linear, linear
-from tokenloom.models.network import Network, find_hidden_matrices
+from tokenloom.models.network import Network, find_layer_matrices
 from tokenloom.models.vision import Vision, VisionEncoder
 
 Tables = tuple[Tensor, Tensor]
@@ -45,10 +45,10 @@ class PolicyNetwork(nn.Module):
 
     def hidden_matrices(self) -> set[Tensor]:
         """The parameters that Muon updates, convolutions included. A pretrained backbone is left to AdamW."""
-        matrices = find_hidden_matrices(self, self.trunk.config.vocab_size)
-        if self.vision is None or self.look is None:
+        matrices = self.trunk.hidden_matrices() | (find_layer_matrices(self) - set(self.trunk.parameters()))
+        if self.vision is None:
             return matrices
-        matrices |= {self.look.weight, *(p for p in self.vision.parameters() if p.ndim == 4)}
+        matrices |= {p for p in self.vision.parameters() if p.ndim == 4}
         return matrices - set(self.vision.backbones.parameters()) if self.vision.is_pretrained else matrices
 
     def lr_factors(self) -> dict[Tensor, float]:

@@ -12,7 +12,7 @@ from tokenloom.checkpoint.mirror.background import BackgroundUpload
 from tokenloom.checkpoint.retention import prune_checkpoints
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.checkpoint.save import Snapshot
-from tokenloom.checkpoint.tensors import copy_optimizer, copy_weights
+from tokenloom.checkpoint.tensors import copy_weights
 from tokenloom.checkpoint.trainer_state import TrainerState
 from tokenloom.config.stored import storable
 from tokenloom.core.errors import TokenloomError

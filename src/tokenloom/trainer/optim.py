@@ -6,12 +6,14 @@ It is not a `torch.optim.Optimizer`, because building one imports the compiler, 
 import math
 from collections import defaultdict
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from tokenloom.checkpoint.tensors import saved_group
 from tokenloom.config.resolved import ResolvedOptimizer
 from tokenloom.core.errors import require
 from tokenloom.models.layers import matmul
@@ -28,9 +30,13 @@ class MuonAdamW:
 
     `units` are the sets of whole tensors that are always updated together. They follow from the
     model and the settings, so whichever worker takes a unit computes the same bits for it.
+
+    A run that goes on from `checkpoint` leaves with Muon the tensors that it had there, whatever a new run would.
     """
 
-    def __init__(self, model: nn.Module, config: ResolvedOptimizer, vocab_size: int | None) -> None:
+    def __init__(
+        self, model: nn.Module, config: ResolvedOptimizer, vocab_size: int | None, checkpoint: Path | None = None
+    ) -> None:
         self.config = config
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -42,6 +48,8 @@ class MuonAdamW:
         if config.kind == "muon":
             is_ours = isinstance(model, Network | PolicyNetwork)
             hidden = cast(Network, model).hidden_matrices() if is_ours else find_hidden_matrices(model, vocab_size)
+            if checkpoint:
+                hidden = saved_group(model, checkpoint, "muon") or hidden
         groups = {
             "muon": [p for p in trained if p in hidden],
             "adamw": [p for p in trained if p not in hidden and p.ndim >= 2],
@@ -55,6 +63,10 @@ class MuonAdamW:
             by_shape[p.shape].append(p)
         self._stacks = [same[i : i + _STACK] for same in by_shape.values() for i in range(0, len(same), _STACK)]
         self.units = self._stacks + [[p] for p in trained if p not in hidden]
+
+    def describe(self) -> str:
+        muon, *adamw = (len(group["params"]) for group in self.param_groups)
+        return f"Muon for {muon:,} matrices and AdamW for {sum(adamw):,} other tensors" if muon else "AdamW"
 
     @torch.no_grad()
     def step(self) -> None:

@@ -135,7 +135,7 @@ class WorkerState:
 
         optimizer: Optimizer
         if overrides.optimizer is None:
-            optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size)
+            optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size, saved.path if saved else None)
             units = optimizer.units
         else:  # A user's optimizer may couple its tensors, so one rank updates them all.
             require(not resolved.optimizer.multipliers, "optimizer.lr_multipliers is for the built-in optimizer.")

@@ -11,6 +11,7 @@ from typing import Any
 from tokenloom.core.printable import printable
 from tokenloom.core.progress import progress_bar
 from tokenloom.models.family import describe_architecture
+from tokenloom.trainer.optim import MuonAdamW
 from tokenloom.trainer.state import WorkerState
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ def describe(state: WorkerState) -> Iterator[str]:
     epochs = f", {resolved.steps / resolved.steps_per_epoch:.1f} epochs" if resolved.steps_per_epoch else ""
     schedule = f"peak learning rate {state.peak_lrs[0]:g}, {config.schedule.kind}"
     yield f"Budget:  {resolved.steps:,} steps of {batch}{epochs}; {schedule}"
+    optimizer = state.context.optimizer
+    yield f"Updates: {optimizer.describe() if isinstance(optimizer, MuonAdamW) else type(optimizer).__name__}"
 
 
 @contextlib.contextmanager

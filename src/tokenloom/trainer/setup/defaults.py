@@ -6,12 +6,13 @@ one that was planned that long.
 """
 
 import bisect
+import logging
 import math
 from dataclasses import replace
 
 from tokenloom.checkpoint.locate import locate
 from tokenloom.config.resolved import resolve_batching, steps_per_epoch
-from tokenloom.config.train import TrainConfig
+from tokenloom.config.train import OptimizerConfig, TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
@@ -22,6 +23,8 @@ from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.tasks.base import Defaults, Task
 from tokenloom.trainer.setup.machine import USABLE_MEMORY, find_device
 from tokenloom.trainer.setup.memory import Device, estimate_memory, micro_batch_bytes
+
+log = logging.getLogger(__name__)
 
 # A size is chosen below this many training tokens: about ten to twenty for each parameter.
 _SIZES: dict[Size, float] = {
@@ -55,8 +58,9 @@ def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     usual_tokens = 1 << min(19, max(11, round(math.log2(size**0.8 / 30))))
     if fine_tuning:
         usual_tokens = min(usual_tokens, 16 * length)
+    lr = _choose_lr(replace(config, model=model), size, fine_tuning) / task.defaults.lr_divisor
     device = find_device(config.device)
-    config = _choose_base_dtype(replace(config, model=model), device)
+    config = _choose_base_dtype(replace(config, model=model, optimizer=_choose_optimizer(config, lr)), device)
     config = _choose_batches(config, device, length, usual_tokens)
     batching = resolve_batching(config)
     steps = _choose_steps(config, MicroBatcher(batching, task.datasets(model.context)), task.defaults, fine_tuning)
@@ -64,17 +68,21 @@ def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     return replace(
         fill(config, threads=1),
         train=replace(config.train, steps=steps, tokens=None, epochs=None),
-        optimizer=fill(
-            config.optimizer, lr=float(f"{_choose_lr(config, size, fine_tuning) / task.defaults.lr_divisor:.2g}")
-        ),
         schedule=_choose_schedule(config.schedule, steps, max(10, usual_tokens // 256)),
         validation=fill(config.validation, every=_round_up(steps / 10), tokens=max(16_384, 8 * batch_tokens)),
     )
 
 
+def _choose_optimizer(config: TrainConfig, lr: float) -> OptimizerConfig:
+    optimizer = fill(config.optimizer, kind="muon", lr=float(f"{lr:.2g}"))
+    if config.lora.rank and config.optimizer.kind == "muon":
+        log.warning("optimizer.kind is muon, but LoRA trains no hidden matrix. This run uses adamw, and stores that.")
+    return replace(optimizer, kind="adamw") if config.lora.rank else optimizer
+
+
 def _choose_lr(config: TrainConfig, size: int, fine_tuning: bool) -> float:
     width = config.model.width or 256  # A user's own network does not give its width.
-    lr = 0.1 / math.sqrt(width) if config.optimizer.kind == "muon" else min(5e-3, 0.5 / width)
+    lr = min(5e-3, 0.5 / width) if config.optimizer.kind == "adamw" else 0.1 / math.sqrt(width)
     lr *= get_family(config.model.kind).lr_factor
     if not fine_tuning:
         return lr

@@ -14,6 +14,7 @@ ABSENT = "<absent>"
 MAY_DIFFER = re.compile(
     r"(.*\.)?checksum|files\..*\.json"  # These cover records, which are compared themselves.
     r"|(.*\.)?data\.packing"  # New runs on chats store that they are not packed.
+    r"|(.*\.)?optimizer\.kind"  # LoRA now stores the adamw that it always ran. The optimizer's state is compared.
     r"|chat_template"  # The default template now writes reasoning too. The replies are compared.
 )
 GAINED = re.compile(r"\d+\.episodes\.json")  # A robot store's table of episodes, which training does not read.

@@ -120,7 +120,7 @@ def load_optimizer(
 def saved_group(model: nn.Module, checkpoint: Path, name: str) -> set[Tensor]:
     """The model's parameters that the checkpoint's optimizer has in the group of this name."""
     groups = _optimizer_values(checkpoint).groups
-    saved = next((group.get("params") for group in groups if group.get("name") == name), [])
+    saved = next((group.get("params") for group in groups if group.get("name") == name), None)
     return {p for key, p in unwrap(model).named_parameters() if isinstance(saved, list) and _plain(key) in saved}
 
 

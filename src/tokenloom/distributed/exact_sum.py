@@ -43,7 +43,7 @@ class StepTotals:
 
 
 class GradientSum:
-    """The sum of a step's gradients. `DataParallel` says how it is called."""
+    """For each step, call `begin`, `backward` for each of this worker's micro-batches, `reduce` and `set_grads`."""
 
     def __init__(self, shards: Shards, exact: bool) -> None:
         self._shards, self._exact = shards, exact

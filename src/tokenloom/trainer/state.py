@@ -25,7 +25,6 @@ from tokenloom.core.seeds import derive_seed
 from tokenloom.data.loader import BatchLoader
 from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.distributed.collectives import Collectives
-from tokenloom.distributed.data_parallel import DataParallel
 from tokenloom.models.build import changed_class, own_network
 from tokenloom.models.lora import add_adapters
 from tokenloom.models.network import Network
@@ -33,6 +32,7 @@ from tokenloom.schedules.curves import Schedule
 from tokenloom.tasks.base import Overrides, Replica
 from tokenloom.tasks.select import task_of_run
 from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.trainer.data_parallel import DataParallel
 from tokenloom.trainer.optim import MuonAdamW
 from tokenloom.trainer.precision import autocast, configure_blocks
 from tokenloom.trainer.setup.prepare import PreparedRun

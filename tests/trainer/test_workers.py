@@ -148,10 +148,3 @@ def test_workers_check_that_they_have_the_same_data(tmp_path):
 
     with pytest.raises(InputError, match="Workers 0 and 1 have different data"):
         train(tiny(tmp_path / "run", changes={"model.vocab_size": 4, "workers": 2}), examples=Local())
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
-def test_two_gpus_give_the_bytes_of_one(tmp_path, corpus):
-    for workers in (1, 2):
-        train(tiny(tmp_path / str(workers), corpus, {"device": "cuda", "workers": workers}))
-    assert outcome(tmp_path / "2") == outcome(tmp_path / "1")

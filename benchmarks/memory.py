@@ -3,7 +3,8 @@
     python benchmarks/memory.py [CASE ...] [--bases FOLDER]
 
 Each case takes a step, validates, samples and saves, and then resumes in a new process for another step. The bases
-are Llamas with random bfloat16 weights, which take 20 GB of disk in all. `--bases` keeps them for the next time.
+are Llamas with random bfloat16 weights, which take 19 GB of disk in all. `--bases` keeps them for the next time.
+GPT-2 comes from the Hub.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from measure import environment, public_data
+from measure import public_data
 from safetensors.torch import save_file
 
 from tokenloom import TrainConfig
@@ -32,7 +33,7 @@ LLAMA_1B = LLAMA | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_
 LLAMA_1B |= {"num_key_value_heads": 8, "tie_word_embeddings": True}
 LLAMA_7B = LLAMA | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
 LLAMA_7B |= {"max_position_embeddings": 4096}
-BASES = {"llama-1b": (LLAMA_1B, 5e9), "llama-1b-shards": (LLAMA_1B, 1e9), "llama-7b": (LLAMA_7B, 2e9)}
+BASES = {"llama-1b": (LLAMA_1B, 5e9), "llama-1b-shards": (LLAMA_1B, 1e9), "llama-7b": (LLAMA_7B, 1e9)}
 
 LORA = "--model.context 256 --train.batch-size 2"
 FULL = "--tokenizer.kind byte --model.vocab-size 32768"
@@ -45,7 +46,7 @@ CASES = {
     "gpt2-lora": "--init openai-community/gpt2 --model.context 512 --train.batch-size 1 --lora.rank 8",
     "1b-lora-8": f"--init llama-1b --lora.rank 8 {LORA}",
     "1b-lora-16": f"--init llama-1b-shards --lora.rank 16 {LORA}",
-    "7b-lora-8": "--init llama-7b --lora.rank 8 --model.context 256 --train.batch-size 1 --samples.tokens 2",
+    "7b-lora-8": "--init llama-7b --lora.rank 8 --model.context 256 --train.batch-size 1",
 }
 
 
@@ -76,7 +77,7 @@ def random_weight(shape):
 
 def peak_bytes(arguments, folder):
     """The sum of the peaks of a command's processes."""
-    process = psutil.Popen([sys.executable, "-m", "tokenloom", *map(str, arguments)], cwd=folder, env=environment())
+    process = psutil.Popen([sys.executable, "-m", "tokenloom", *map(str, arguments)], cwd=folder)
     peaks = {}
     while process.poll() is None:
         try:
@@ -98,7 +99,7 @@ def measure(name, bases, scratch):
             write_base(bases / base, *BASES[base])
     workers = int(flags[flags.index("--workers") + 1]) if "--workers" in flags else 1
     command = ["train", "--out", out, "--data.path", public_data("text/shakespeare.txt"), "--device", "cpu", *flags]
-    command += ["--workers", workers, "--train.steps", 2, "--validation.tokens", 256]
+    command += ["--workers", workers, "--train.steps", 2, "--validation.tokens", 256, "--samples.tokens", 2]
     first, resumed = peak_bytes([*command, "--stop-at", 1], bases), peak_bytes(command, bases)
     config = TrainConfig.from_toml(out / "config.toml").override({"device": "cpu"})
     estimate, loop = memory_demand(config, workers).need, config.train

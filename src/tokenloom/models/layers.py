@@ -12,7 +12,7 @@ from torch import Tensor, nn
 # PyTorch's own float32 matmuls go to MKL, which has half the speed of oneDNN on AMD processors.
 _ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MIN_ONEDNN_MULTIPLIES = 1 << 20  # Below this, oneDNN's overhead outweighs its speed.
-_MAX_WIDENED_ELEMENTS = 1 << 22
+_MAX_WIDENED_ELEMENTS = 1 << 20
 
 
 def _eager_cpu(x: Tensor) -> bool:
@@ -49,14 +49,16 @@ class _WidenedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        blocks = [matmul(x, block.float()) for block in weight.split(_block_rows(weight))]
-        return torch.cat(blocks, dim=1) if len(blocks) > 1 else blocks[0]
+        y, rows = x.new_empty(len(x), len(weight)), _block_rows(weight)
+        for start in range(0, len(weight), rows):
+            y[:, start : start + rows] = matmul(x, weight[start : start + rows].float())
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (weight,) = ctx.saved_tensors
         pairs = zip(grad.split(_block_rows(weight), dim=1), weight.split(_block_rows(weight)), strict=True)
-        return reduce(torch.add, (matmul(own.contiguous(), block.float().T) for own, block in pairs)), None
+        return reduce(Tensor.add_, (matmul(own.contiguous(), block.float().T) for own, block in pairs)), None
 
 
 def _block_rows(weight: Tensor) -> int:
@@ -80,7 +82,7 @@ class Linear(nn.Linear):
 
 def is_linear(module: nn.Module) -> bool:
     """Whether a module is one matrix product and no more. A subclass of `nn.Linear` may be a router, say."""
-    return is_transposed(module) or (isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"))
+    return is_transposed(module) or type(module).__name__ in ("Linear", "FalconLinear")
 
 
 def is_transposed(module: nn.Module) -> bool:

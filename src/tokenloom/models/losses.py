@@ -30,7 +30,10 @@ def token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, features: Ma
         return _cross_entropy(model.logits(rows), labels)
 
     def chunked_loss(rows: Tensor, labels: Tensor) -> Tensor:
-        size = max(1, (_MAX_LOGITS_ON_GPU if rows.is_cuda else _MAX_LOGITS_ON_CPU) // model.vocab_size)
+        most = _MAX_LOGITS_ON_GPU if rows.is_cuda else _MAX_LOGITS_ON_CPU
+        if rows.is_cpu and any(p.dtype == torch.bfloat16 for p in model.parameters()):
+            most //= 2  # Weights are bfloat16 on a CPU only to save memory.
+        size = max(1, most // model.vocab_size)
         recompute = len(rows) > size and rows.requires_grad
         loss = partial(checkpoint, head_loss, use_reentrant=False) if recompute else head_loss
         return torch.cat([loss(*chunk) for chunk in zip(rows.split(size), labels.split(size), strict=True)])

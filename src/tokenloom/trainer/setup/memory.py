@@ -13,6 +13,7 @@ MAX_SNAPSHOT_ON_CPU = 10_000_000
 """With more trained parameters than this, a checkpoint on a CPU is written without a copy."""
 
 _PROCESS_BYTES = 350e6
+_COMPILER_BYTES = 150e6  # Activation checkpointing imports the compiler.
 _CUDA_HOST_BYTES = 1.5e9  # What CUDA's libraries add to a process.
 _CUDA_DEVICE_BYTES = 1.5e9  # The context, and the workspaces of cuBLAS and NCCL.
 _IMAGE_ENCODER_BYTES = 2.5e9  # About what ResNet-50 takes, with the activations of a default micro-batch.
@@ -76,6 +77,8 @@ def estimate_memory(config: TrainConfig, device: Device, workers: int = 1, rank:
         "optimizer state": own_optimizer,
         **_step_bytes(config, device, sizes, workers),
     }
+    if config.train.recompute and not device.is_gpu:
+        parts["process"] += _COMPILER_BYTES
     if config.vision.encoder not in (None, SMALL_ENCODER):
         parts["image encoder"] = _IMAGE_ENCODER_BYTES
 
@@ -138,7 +141,8 @@ def _activation_bytes(config: TrainConfig, device: Device) -> float:
 def _logit_bytes(config: TrainConfig, device: Device) -> float:
     """One chunk of float32 log-probabilities, their gradient, and that of the logits."""
     logits = _micro_batch_tokens(config) * Shape.of(config.model).vocab_size
-    return 3 * 4 * min(logits, MAX_LOGITS["gpu" if device.is_gpu else "cpu"])
+    on_cpu = MAX_LOGITS["cpu"] // (2 if config.train.base_dtype == "bfloat16" else 1)
+    return 3 * 4 * min(logits, MAX_LOGITS["gpu"] if device.is_gpu else on_cpu)
 
 
 def _micro_batch_tokens(config: TrainConfig) -> int:

@@ -17,7 +17,10 @@ MAY_DIFFER = re.compile(
     r"|(.*\.)?optimizer\.kind"  # LoRA now stores the adamw that it always ran. The optimizer's state is compared.
     r"|chat_template"  # The default template now writes reasoning too. The replies are compared.
 )
-GAINED = re.compile(r"\d+\.episodes\.json")  # A robot store's table of episodes, which training does not read.
+GAINED = re.compile(
+    r"\d+\.episodes\.json"  # A robot store's table of episodes, which training does not read.
+    r"|.*\.(crc32|spans)"  # A store's index, which follows from the files that are compared.
+)
 
 
 def last_checkpoint(run):

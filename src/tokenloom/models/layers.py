@@ -12,7 +12,8 @@ from torch import Tensor, nn
 # PyTorch's own float32 matmuls go to MKL, which has half the speed of oneDNN on AMD processors.
 _ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MIN_ONEDNN_MULTIPLIES = 1 << 20  # Below this, oneDNN's overhead outweighs its speed.
-_MAX_WIDENED_ELEMENTS = 1 << 20
+_MAX_WIDENED_ON_CPU = 1 << 20  # These many entries stay in the cache.
+_MAX_WIDENED_ON_GPU = 1 << 26  # Smaller blocks would spend their time on kernel launches.
 
 
 def _eager_cpu(x: Tensor) -> bool:
@@ -62,11 +63,12 @@ class _WidenedMatmul(torch.autograd.Function):
 
 
 def _block_rows(weight: Tensor) -> int:
-    return max(1, _MAX_WIDENED_ELEMENTS // weight.shape[1])
+    return max(1, (_MAX_WIDENED_ON_CPU if weight.is_cpu else _MAX_WIDENED_ON_GPU) // weight.shape[1])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.dtype != x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
+    is_narrow_base = weight.dtype == torch.bfloat16 and not weight.requires_grad
+    if is_narrow_base and x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
         y = _WidenedMatmul.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
         return y if bias is None else y + bias
     if not (_ONEDNN and _eager_cpu(x) and x.numel() * len(weight) >= _MIN_ONEDNN_MULTIPLIES):

@@ -53,13 +53,15 @@ def test_a_lora_trains_and_resumes_on_a_bfloat16_base(narrow, corpus, tmp_path):
 
 
 def test_a_widened_product_is_the_float32_one_and_keeps_no_copy(monkeypatch):
-    monkeypatch.setattr(layers, "_MAX_WIDENED_ELEMENTS", 24)
+    monkeypatch.setattr(layers, "_MAX_WIDENED_ON_CPU", 24)
     weight, x, kept = torch.randn(10, 8).bfloat16(), torch.randn(2, 3, 8, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         ours = layers.linear(x, weight)
     results = [(y, *torch.autograd.grad(y.square().sum(), x)) for y in (ours, x @ weight.float().T)]
     torch.testing.assert_close(*results)
     assert dtypes(kept) == {torch.bfloat16}
+    with pytest.raises(RuntimeError, match="dtype"):  # It would get no gradient.
+        layers.linear(x, weight.requires_grad_())
 
 
 @pytest.mark.parametrize("kind", ["gpt", "lstm"])
@@ -84,6 +86,10 @@ def test_whatever_else_a_lora_trains_is_saved_resumed_and_merged(corpus, tmp_pat
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     merged, base = (load(tmp_path / name).model.norm.weight for name in ("whole", "base"))
     assert torch.equal(merged, trained.norm.weight) and not torch.equal(merged, base)
+    with pytest.raises(InputError, match=r"also trained norm\.weight"):
+        export(tmp_path / "whole", tmp_path / "adapter", adapter=True)
+    with pytest.raises(InputError, match="takes no dtype"):
+        export(tmp_path / "whole", tmp_path / "adapter", adapter=True, dtype="bfloat16")
 
 
 def test_a_dtype_that_cannot_be_used_is_refused(finished_run, corpus, tmp_path):

@@ -28,6 +28,7 @@ from tokenloom.inference.load import Artifact, load_network
 from tokenloom.models.config import Dtype
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.models.layers import is_transposed
+from tokenloom.models.lora import ADAPTER_SUFFIXES
 from tokenloom.models.network import Network
 from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.hub import split_revision
@@ -84,7 +85,7 @@ def export(
     found = locate(path, rule)
     require(not adapter or found.lora, f"{path} was not trained with LoRA, so it has no adapter.")
     dtype = convert(Dtype, dtype, "dtype")
-    is_copied = isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder)
+    is_copied = adapter or (isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder))
     require(dtype == "float32" or not is_copied, f"{path} is exported as it is stored, in float32, and takes no dtype.")
     if format == "lerobot":
         require(not adapter and base is None, "A LeRobot folder holds a whole policy, so it takes no adapter or base.")
@@ -213,6 +214,7 @@ def _write_adapter(folder: Path, found: Located, loaded: Artifact, base: str | N
     write_json(folder / "adapter_config.json", config | ({"revision": revision} if revision else {}))
     tensors = {}
     for name, tensor in read_tensors(found.weights).items():
+        require(name.endswith(ADAPTER_SUFFIXES), f"This LoRA has also trained {name}. Export it without --adapter.")
         key = f"{name.removesuffix('.lora_rows')}.weight"
         # peft takes trained embeddings whole, and grows its base to the size of the tokenizer.
         whole = loaded.model.get_parameter(key).detach() if name.endswith(".lora_rows") else tensor

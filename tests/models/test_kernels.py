@@ -1,5 +1,6 @@
 """Each quicker way computes what the plain one does."""
 
+import contextlib
 import copy
 import os
 import subprocess
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import outcome, random_model, tiny
 
-from tokenloom import Example, load, train
+from tokenloom import Example, TrainConfig, load, train
 from tokenloom.data.batches import collate
 from tokenloom.inference.text.decoders import decode_step
 from tokenloom.models import losses
@@ -18,6 +19,7 @@ from tokenloom.models.gpt.cuda_graph import fixed_step
 from tokenloom.models.int8 import quantize_int8
 from tokenloom.tasks import objectives
 from tokenloom.trainer.optim import orthogonalize
+from tokenloom.trainer.precision import kernel_settings
 
 WIDE = {"width": 128, "mlp_width": 1030, "vocab_size": 1031}  # Wide enough for oneDNN and for threads.
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -45,6 +47,18 @@ def test_the_loss_and_its_gradient_are_those_of_stock_float64(kind, chunked, dev
     close(loss.detach(), expected.detach())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         close(ours.grad, theirs.grad, 2e-3)
+
+
+def test_a_gpu_gets_deterministic_kernels_without_filled_memory_and_then_the_callers_settings(monkeypatch):
+    def switches():
+        return torch.are_deterministic_algorithms_enabled(), torch.utils.deterministic.fill_uninitialized_memory
+
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.random, "fork_rng", contextlib.nullcontext)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    with kernel_settings(TrainConfig(threads=1), torch.device("cuda")):
+        assert switches() == (True, False)
+    assert switches() == (False, True)
 
 
 def test_large_matrices_are_orthogonalized_as_small_ones_are():

@@ -30,13 +30,24 @@ def kernel_settings(config: TrainConfig, device: torch.device) -> Iterator[None]
         stack.enter_context(keeping_freed_memory())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = not config.train.exact
+            stack.enter_context(_setting(torch.backends.cudnn, "benchmark", not config.train.exact))
             if config.train.exact:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic with it.
                 stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
                 torch.set_deterministic_debug_mode("error")
+                # That mode would also fill new tensors with NaN before they are written, in a kernel for each.
+                stack.enter_context(_setting(torch.utils.deterministic, "fill_uninitialized_memory", False))
         yield
+
+
+@contextlib.contextmanager
+def _setting(module: object, name: str, value: bool) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 def configure_blocks(model: nn.Module, config: ResolvedConfig) -> None:

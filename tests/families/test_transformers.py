@@ -110,7 +110,7 @@ def test_sft_dpo_chat_and_eval(saved, tmp_path, command):
 
 
 def test_the_loss_in_chunks_has_the_gradient_of_the_models_own(saved, monkeypatch):
-    monkeypatch.setattr("tokenloom.models.losses._MAX_LOGITS_ON_CPU", 320 * 7)
+    monkeypatch.setattr("tokenloom.models.losses.MAX_LOGITS", {"cpu": 320 * 7})
     ours, other = load(saved("gemma3_text")).model, theirs(saved("gemma3_text"))
     token_losses(ours, IDS[:, :-1], IDS[:, 1:], {}).mean().backward()
     other(IDS, labels=IDS).loss.backward()

@@ -35,8 +35,7 @@ def close(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_the_loss_and_its_gradient_are_those_of_stock_float64(kind, chunked, device, monkeypatch):
     if chunked:
-        monkeypatch.setattr(losses, "_MAX_LOGITS_ON_CPU", 1031 * 25)
-        monkeypatch.setattr(losses, "_MAX_LOGITS_ON_GPU", 1031 * 25)
+        monkeypatch.setattr(losses, "MAX_LOGITS", {"cpu": 1031 * 25, "gpu": 1031 * 25})
     model, generator = random_model(kind, **WIDE).to(device).train(), torch.Generator().manual_seed(0)
     ids = torch.randint(1031, (8, 17), generator=generator)
     batch = collate([Example(row.numpy(), (row % 5 > 0).numpy()) for row in ids], range(8)).to(torch.device(device))

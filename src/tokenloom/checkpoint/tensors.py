@@ -104,7 +104,8 @@ def load_optimizer(
     state: dict[str, dict[str, Any]] = {names[p]: {} for p in (names if only is None else only)}
     stored = read_tensors(checkpoint / OPTIMIZER_TENSORS) | values.state
     for key in list(stored):
-        (name, _, entry), value = key.rpartition("/"), stored.pop(key)
+        name, _, entry = key.rpartition("/")
+        value = stored.pop(key)
         if name in state:  # The clone releases the memory-mapped file, which retention may delete.
             state[name][entry] = value.clone() if isinstance(value, Tensor) else value
     for parameter, name in names.items():  # Fused kernels check no sizes.
@@ -143,7 +144,8 @@ def read_tensors(path: Path) -> Tensors:
     require(path.is_file(), f"{path} does not exist.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            version, names = (file.metadata() or {}).get("tokenloom", "1"), deque(file.keys())
+            version = (file.metadata() or {}).get("tokenloom", "1")
+            names = deque(file.keys())
         known = version.isdecimal() and len(version) < 9 and int(version) <= VERSION
         require(known, f"{path} has weights format {version}, newer than this tokenloom. Upgrade tokenloom.")
         tensors: Tensors = {}

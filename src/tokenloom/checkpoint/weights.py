@@ -19,10 +19,9 @@ def fill_network(model: nn.Module, found: Located, base: Located | None = None, 
     if lora := found.lora:
         # The recursion ends: a fingerprint covers that of the base, so no LoRA can be among its own bases.
         fill_network(model, base or locate_base(lora), may_grow=may_grow or bool(lora.tokens))
-        config, adapters = lora.config, read_tensors(found.weights)
-        sound = config.rank and abs(config.scale) < 1e30
+        sound = lora.config.rank and abs(lora.config.scale) < 1e30
         require(sound, f"{found.weights} does not hold the adapters of a LoRA.")
-        merge_adapters(model, config, lora.tokens, adapters)
+        merge_adapters(model, lora.config, lora.tokens, read_tensors(found.weights))
         return
     tensors = {name: tensor for shard in found.shards for name, tensor in read_tensors(shard).items()}
     if isinstance(folder, Pretrained):

@@ -108,8 +108,7 @@ class GradientSum:
         for index, (parameters, totals) in enumerate(self._buckets):
             if all(p.grad is None for p in parameters):
                 continue
-            flat = _take_gradients(parameters)
-            for piece, total in zip(flat.split(self._piece) if len(totals) > 1 else [flat], totals, strict=True):
+            for piece, total in zip(_take_gradients(parameters).split(self._piece), totals, strict=True):
                 if self._exact:
                     ends += piece.amin(), piece.amax()
                     # Scaling the loss instead would overflow any float16 in the backward pass.

@@ -12,7 +12,6 @@ from tokenloom.models.family import MAX_LOGITS
 from tokenloom.models.network import is_stock
 
 IGNORE_INDEX = -100  # The target of a position outside the loss mask. It is what PyTorch's cross-entropy ignores.
-_MAX_LOGITS_ON_CPU, _MAX_LOGITS_ON_GPU = MAX_LOGITS["cpu"], MAX_LOGITS["gpu"]
 
 
 def token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, features: Mapping[str, Tensor]) -> Tensor:
@@ -30,7 +29,7 @@ def token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, features: Ma
         return _cross_entropy(model.logits(rows), labels)
 
     def chunked_loss(rows: Tensor, labels: Tensor) -> Tensor:
-        most = _MAX_LOGITS_ON_GPU if rows.is_cuda else _MAX_LOGITS_ON_CPU
+        most = MAX_LOGITS["gpu" if rows.is_cuda else "cpu"]
         if rows.is_cpu and any(p.dtype == torch.bfloat16 for p in model.parameters()):
             most //= 2  # Weights are bfloat16 on a CPU only to save memory.
         size = max(1, most // model.vocab_size)

@@ -46,7 +46,7 @@ CASES = {
     "gpt2-lora": "--init openai-community/gpt2 --model.context 512 --train.batch-size 1 --lora.rank 8",
     "1b-lora-8": f"--init llama-1b --lora.rank 8 {LORA}",
     "1b-lora-16": f"--init llama-1b-shards --lora.rank 16 {LORA}",
-    "7b-lora-8": "--init llama-7b --lora.rank 8 --model.context 256 --train.batch-size 1",
+    "7b-lora-8": "--init llama-7b --lora.rank 8 --model.context 256 --train.batch-size 1 --train.recompute true",
 }
 
 

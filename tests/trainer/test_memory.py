@@ -10,8 +10,9 @@ import torch
 from helpers import flags, outcome, tiny
 from pretrained import from_base, save_tiny, theirs
 
-from tokenloom import InputError, TokenloomError, TrainConfig, train
+from tokenloom import InputError, ModelConfig, TokenloomError, TrainConfig, train
 from tokenloom.checkpoint.save import Snapshot
+from tokenloom.models.family import count_parameters, resolve_model
 from tokenloom.storage.run_folder import RunFolder
 from tokenloom.tasks.base import Overrides
 from tokenloom.trainer import checkpointer, loop, worker
@@ -227,3 +228,13 @@ def test_local_ranks_cannot_share_one_gpu(monkeypatch):
     assert worker.worker_device("cuda", 1).index == 1
     with pytest.raises(InputError, match="all 2 ranks of this machine on one GPU"):
         worker.worker_device("cuda:0", 1)
+
+
+@pytest.mark.parametrize("rank", [8, 16])
+def test_a_lora_of_a_1b_llama_plans_for_little_more_than_its_weights(rank):
+    shape = {"layers": 16, "width": 2048, "heads": 32, "kv_heads": 8, "mlp_width": 8192, "vocab_size": 128256}
+    model = resolve_model(ModelConfig(context=256, **shape))
+    config = TrainConfig(model=model).override({"lora.rank": rank, "train.base_dtype": "bfloat16"})
+    chosen = defaults._choose_batches(config, CPU, length=256, usual_tokens=4096)
+    assert (chosen.train.micro_batch_size, chosen.train.recompute) == (1, True)
+    assert estimate_memory(chosen, CPU).peak < 1.25 * 2 * count_parameters(model) + 1e9

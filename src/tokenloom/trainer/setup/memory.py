@@ -134,7 +134,9 @@ def _activation_bytes(config: TrainConfig, device: Device) -> float:
     shape = Shape.of(config.model)
     layer = get_family(config.model.kind).layer_activations(config.model) * (2.5 if device.autocasts(config) else 4)
     # With activation checkpointing, each block keeps its input, and one block has its activations and their gradients.
-    per_token = 4 * shape.width * shape.layers + 2 * layer if config.train.recompute else layer * shape.layers
+    # On a CPU, those inputs lie scattered in the heap, and the gaps between them add about three blocks.
+    checkpointed = 4 * shape.width * shape.layers + min(shape.layers, 2 if device.is_gpu else 5) * layer
+    per_token = checkpointed if config.train.recompute else layer * shape.layers
     return per_token * _micro_batch_tokens(config)
 
 

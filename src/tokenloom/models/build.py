@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.settings import convert
 from tokenloom.models.config import Dtype, ModelConfig
-from tokenloom.models.family import get_family, resolve_model
+from tokenloom.models.family import get_family, is_transformer, resolve_model
 from tokenloom.models.network import Network
 from tokenloom.models.policy import PolicyNetwork
 from tokenloom.models.vision import Vision
@@ -148,4 +148,4 @@ def pick_dtype(name: str | None, device: torch.device, config: ModelConfig) -> t
     if name is not None:
         return getattr(torch, convert(Dtype, name, "dtype"))
     is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_native and config.kind and get_family(config.kind).has_position_limit else torch.float32
+    return torch.bfloat16 if is_native and is_transformer(config) else torch.float32

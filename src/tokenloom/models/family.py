@@ -146,6 +146,11 @@ def count_parameters(config: ModelConfig) -> int:
     return get_family(config.kind).count_parameters(config)
 
 
+def is_transformer(config: ModelConfig) -> bool:
+    """Whether the model has attention, and blocks that can be recomputed. A user's own network is not known to."""
+    return bool(config.kind) and get_family(config.kind).has_position_limit
+
+
 def describe_architecture(config: ModelConfig) -> str:
     if not config.kind:
         return "your own"

@@ -29,7 +29,10 @@ class LoraLinear(nn.Module):
         self.lora_B = nn.Parameter(torch.zeros(outputs, config.rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        narrow = linear(F.dropout(x, self.config.dropout, self.training).float(), self.lora_A) * self.config.scale
+        dropped = F.dropout(x, self.config.dropout, self.training)
+        if not torch.is_autocast_enabled(x.device.type):
+            dropped = dropped.float()
+        narrow = linear(dropped, self.lora_A) * self.config.scale
         y = linear(x, self.weight.T if self.is_transposed else self.weight, self.bias)
         return y + linear(narrow, self.lora_B).to(y.dtype)
 
@@ -39,7 +42,8 @@ def add_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], se
     if not isinstance(model, Network) or not (layers := model.lora_layers(DEFAULT_TARGETS)):
         raise InputError("LoRA is for a transformer on text or chats.")
     names = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-    for name in config.targets if config.targets != DEFAULT_TARGETS else ():
+    chosen = () if set(config.targets) == set(DEFAULT_TARGETS) else config.targets
+    for name in chosen:
         require(name in names, f"lora.targets names {name!r}, and this model has no such layer. {suggest(name, names)}")
     generator = torch.Generator().manual_seed(seed)
     for name, module in _targets(model.requires_grad_(False), config).items():

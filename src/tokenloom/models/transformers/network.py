@@ -4,6 +4,7 @@ Shapes: B batch, T time, W width, V vocabulary.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tokenloom.models.layers import is_linear
 from tokenloom.models.network import Network
 from tokenloom.models.transformers import architecture
 from tokenloom.models.transformers.hugging_face import without_ties
-from tokenloom.models.transformers.state import Row, RowCaches, cache_of
+from tokenloom.models.transformers.state import CACHE_NAMES, Row, RowCaches, cache_of
 
 _TRIAL_TOKENS = 6
 
@@ -31,6 +32,8 @@ class TransformersNetwork(Network):
         self._has_separate_head = False
         """Whether `trunk` stops before the head, so that the logits can be computed in chunks."""
         self._has_cache = False
+        arguments = inspect.signature(self.model.forward).parameters
+        self._cache_argument = next((name for name in CACHE_NAMES if name in arguments), CACHE_NAMES[0])
         # A multimodal model comes with an encoder that text never reaches. Weight decay would wear it away.
         self._is_multimodal = self.model.config.get_text_config() is not self.model.config
         if self._is_multimodal:
@@ -74,7 +77,7 @@ class TransformersNetwork(Network):
     def set_recompute(self, recompute: bool) -> None:
         if recompute:
             with architecture.blaming(self.model.config.model_type, "trained with train.recompute"):
-                self.model.gradient_checkpointing_enable({"use_reentrant": False})
+                self.model.activation_checkpointing_enable({"use_reentrant": False})
             self.model.disable_input_require_grads()  # Only the reentrant kind needs that.
 
     def hidden_matrices(self) -> set[Tensor]:
@@ -132,8 +135,8 @@ class TransformersNetwork(Network):
         # A recurrent layer's cache takes one token at a time, and LongRoPE changes all positions at a certain length.
         switch = getattr(self.model.config, "original_max_position_embeddings", None)
         can_go_on = ids.shape[1] == 1 and whole.shape[1] - 1 != switch
-        if past.cache and can_go_on:
-            hidden, cache = self._read(ids, use_cache=True, **dict([past.cache]))
+        if past.cache is not None and can_go_on:
+            hidden, cache = self._read(ids, use_cache=True, **{self._cache_argument: past.cache})
         else:
             hidden, cache = self._read(whole, use_cache=self._has_cache)
         state.rows[row] = Row(whole, cache if self._has_cache else None)

@@ -15,8 +15,8 @@ class Row:
 
     ids: Tensor | None = None
     """(1, T)"""
-    cache: tuple[str, Any] | None = None
-    """The name of the model's argument, and its value. Without one, the ids are read again."""
+    cache: Any = None
+    """Without one, the ids are read again."""
 
 
 @dataclass
@@ -32,5 +32,5 @@ class RowCaches:
         self.rows[row] = other.rows[0]
 
 
-def cache_of(outputs: Any) -> tuple[str, Any] | None:
-    return next(((name, cache) for name in CACHE_NAMES if (cache := getattr(outputs, name, None)) is not None), None)
+def cache_of(outputs: Any) -> Any:
+    return next((cache for name in CACHE_NAMES if (cache := getattr(outputs, name, None)) is not None), None)

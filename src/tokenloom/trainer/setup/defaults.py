@@ -18,7 +18,7 @@ from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.models.config import ModelConfig, Size
-from tokenloom.models.family import count_parameters, get_family, resolve_model
+from tokenloom.models.family import count_parameters, get_family, is_transformer, resolve_model
 from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.tasks.base import Defaults, Task
 from tokenloom.trainer.setup.machine import USABLE_MEMORY, find_device
@@ -144,8 +144,7 @@ def _choose_batches(config: TrainConfig, device: Device, length: int, usual_toke
     def planned(micro_batch_size: int, recompute: bool) -> TrainConfig:
         return replace(config, train=fill(loop, micro_batch_size=micro_batch_size, recompute=recompute))
 
-    has_blocks = bool(config.model.kind) and get_family(config.model.kind).has_position_limit
-    recompute = has_blocks and not _fits(planned(1, False), device)
+    recompute = is_transformer(config.model) and not _fits(planned(1, False), device)
     most = bisect.bisect(range(1, largest + 1), False, key=lambda each: not _fits(planned(each, recompute), device))
     return planned(max(1, most), recompute)
 

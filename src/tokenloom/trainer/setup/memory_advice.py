@@ -12,7 +12,7 @@ from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError
 from tokenloom.core.resume_rules import OnResume, on_resume
 from tokenloom.models.config import ModelConfig
-from tokenloom.models.family import get_family, resolve_model
+from tokenloom.models.family import get_family, is_transformer, resolve_model
 from tokenloom.trainer.setup.machine import USABLE_MEMORY, choose_workers, is_under_torchrun, memory_demand
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def advice_after_running_out(config: TrainConfig, run: Path, checkpoint: Path | 
     """What to try once memory has run out. `checkpoint` is the run's latest, if it has saved one."""
     again = f"tokenloom train --out {shlex.quote(str(run))}"
     options = [f"{'Use fewer --workers, or end' if on_host else 'Free the device of'} other programs."]
-    if _has_blocks(config) and not config.train.recompute:
+    if is_transformer(config.model) and not config.train.recompute:
         options.append(f"Or use activation checkpointing, which changes no result: `{again} --train.recompute true`.")
     if (size := _micro_batch_size(config)) > 1:
         halved = {"train.micro_batch_size": size // 2}
@@ -81,13 +81,13 @@ def _remedies(config: TrainConfig, is_new: bool) -> Iterator[Changes]:
     """Changes that save memory, beginning with those that matter least to the result."""
     if not is_under_torchrun():
         yield from ({"workers": count} for count in range(choose_workers(config) - 1, 0, -1))
-    if _has_blocks(config):
+    if is_transformer(config.model):
         yield {"train.recompute": True}
     yield from ({"train.micro_batch_size": size} for size in _halves(_micro_batch_size(config), 1))
     if config.lora.rank:
         yield {"train.base_dtype": "bfloat16"}
     yield {"train.exact": False}
-    if is_new and config.init and _has_blocks(config):
+    if is_new and config.init and is_transformer(config.model):
         yield {"lora.rank": min(8, config.lora.rank or 8)}
         yield {"train.base_dtype": "bfloat16"}
     if is_new and config.model.kind and not config.init:
@@ -102,10 +102,6 @@ def _changed(config: TrainConfig, changes: Changes) -> TrainConfig:
     old = config.model
     named = ModelConfig(kind=old.kind, size=old.size, context=old.context, vocab_size=old.vocab_size, tied=old.tied)
     return replace(config, model=resolve_model(named))
-
-
-def _has_blocks(config: TrainConfig) -> bool:
-    return bool(config.model.kind) and get_family(config.model.kind).has_position_limit
 
 
 def _micro_batch_size(config: TrainConfig) -> int:

@@ -1,6 +1,7 @@
 """Models of other architectures than our own, which transformers builds."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -107,6 +108,48 @@ def test_sft_dpo_chat_and_eval(saved, tmp_path, command):
         outcome(dpo)[2][0]["reward_margin"] == pytest.approx(0, abs=1e-5) and outcome(dpo)[2][-1]["reward_margin"] > 0
     )
     assert json.loads(command("inspect", dpo, "--json")[1])["model"]["kind"] == "transformers"
+
+
+def test_text_has_the_bases_window_after_a_run_on_short_chats(saved, corpus, tmp_path):
+    chats = write_records(tmp_path / "a.jsonl", [{"instruction": f"cat {n}", "output": "a"} for n in range(20)])
+    sft = tuned(tmp_path / "sft", saved("gpt2"), chats, {"model.context": None})
+    export(sft, tmp_path / "out")
+    assert evaluate(sft, corpus) == evaluate(tmp_path / "out", corpus)
+    assert train(tiny(tmp_path / "text", corpus, from_base(sft) | {"stop_at": 1})).config.model.context == 128
+
+
+def test_training_has_no_noise_by_default(tmp_path):
+    network = load(save_tiny(tmp_path, "mixtral", router_jitter_noise=0.3, attention_dropout=0.5)).model
+    assert torch.equal(network.train()(IDS)[0], network.eval()(IDS)[0])
+
+
+def test_an_export_keeps_the_settings_of_the_published_model(saved, corpus, tmp_path, caplog):
+    base = shutil.copytree(saved("gpt2"), tmp_path / "base")
+    transformers.AutoTokenizer.from_pretrained(base, pad_token="<|im_start|>", padding_side="left").save_pretrained(
+        base
+    )
+    transformers.GenerationConfig(do_sample=True, top_p=0.9).save_pretrained(base)
+    second = tuned(tmp_path / "second", tuned(tmp_path / "first", base, corpus), corpus)
+    export(second, tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (tokenizer.pad_token, tokenizer.padding_side) == ("<|im_start|>", "left")
+    assert theirs(tmp_path / "out").generation_config.top_p == 0.9
+
+    (base / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+        tuned(tmp_path / "refused", base, corpus)
+    shutil.rmtree(base)
+    export(second, tmp_path / "bare")
+    assert "The export lacks the pad token" in caplog.text
+
+
+def test_the_card_of_an_adapter_with_added_tokens_runs(saved, corpus, tmp_path, monkeypatch):
+    added = {"lora.rank": 2, "tokenizer.special_tokens": [f"<|{n}|>" for n in range(30)]}
+    export(tuned(tmp_path / "run", saved("mistral"), corpus, added), tmp_path / "adapter", adapter=True)
+    monkeypatch.chdir(tmp_path)
+    code, printed = (tmp_path / "adapter/README.md").read_text().split("```python")[1].split("```")[0], []
+    exec(code.replace('time")', 'time", max_new_tokens=2)'), {"print": printed.append})
+    assert printed[0][0]["generated_text"].startswith("Once upon a time")
 
 
 def test_the_loss_in_chunks_has_the_gradient_of_the_models_own(saved, monkeypatch):

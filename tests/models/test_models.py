@@ -42,7 +42,7 @@ def test_parameters_are_counted_without_building(kind, tied):
     assert count_parameters(model.config) == sum(p.numel() for p in model.parameters())
 
 
-@pytest.mark.parametrize("kind", MODEL_FAMILIES)
+@pytest.mark.parametrize("kind", [kind for kind in MODEL_FAMILIES if get_family(kind).sizes])
 def test_named_sizes_are_near_their_names(kind):
     for size, vocab_size in zip(get_family(kind).sizes, [1024, 4096, 8192, 16384, 32768, 32768, 32768], strict=True):
         named = float(size.replace("m", "e6").replace("b", "e9"))

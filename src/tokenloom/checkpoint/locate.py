@@ -17,10 +17,12 @@ from tokenloom.checkpoint.model_folder import LoraRecord, ModelFolder
 from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.checkpoint.rules import Rule, StrPath, find_checkpoint, find_path
+from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
+from tokenloom.core.registry import DEFAULT_TASK
 from tokenloom.core.settings import from_dict
-from tokenloom.models.config import ModelConfig
+from tokenloom.models.config import USUAL_CONTEXT, ModelConfig
 from tokenloom.models.family import get_family, resolve_model
 from tokenloom.storage.integrity import confine, verify_checksums
 from tokenloom.storage.run_folder import CHECKPOINTS, CONFIG, RunFolder, is_run
@@ -92,6 +94,13 @@ class Located:
             family.buffer_size(settings) <= max(stored, 1 << 24),
             f"A context of {settings.positions:,} tokens is out of all proportion to {self.weights}.",
         )
+
+    def text_context(self, settings: ModelConfig) -> int | None:
+        """The window for plain text. The context of a run on chats is only the length of its longest one."""
+        state = trainer_state(self.checkpoint)
+        if state and settings.max_context and state.config.get("data", {}).get("kind") != DEFAULT_TASK:
+            return max(settings.context or 1, min(settings.positions, USUAL_CONTEXT))
+        return settings.context
 
     @property
     def address(self) -> str:
@@ -167,6 +176,10 @@ def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
         folder = ModelFolder.open(path)
         verify_checksums(path, folder.record.files)
         return Located(path / WEIGHTS, folder)
+    require(
+        not (path / "adapter_config.json").is_file(),
+        f"{path} is an adapter for peft. Give the run that trained it, or an export of that without --adapter.",
+    )
     if path.suffix == ".safetensors":
         beside = path.name == WEIGHTS and path.with_name(MODEL_RECORD).is_file()
         return locate(path.parent) if beside else Located(path)

@@ -67,7 +67,8 @@ def _fetch_shards(name: str) -> tuple[Path, ...]:
     index = hub.find_file(name, INDEX)
     if index is None:
         raise InputError(
-            f"{name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, and are not loaded."
+            f"{name} has no safetensors weights. Pickled ones (.bin, .pt) can run code, and are not loaded. If you "
+            "trust them, load the model in transformers, and write it again with save_pretrained."
         )
     places = read_json(index).get("weight_map")
     shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []

@@ -25,6 +25,7 @@ from tokenloom.core.errors import InputError, TokenloomError, require
 from tokenloom.core.printable import printable
 from tokenloom.core.settings import convert
 from tokenloom.inference.load import Artifact, load_network
+from tokenloom.inference.published import copy_published_settings
 from tokenloom.models.config import Dtype
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.models.layers import is_transposed
@@ -54,11 +55,17 @@ A {what} exported by tokenloom.
 {facts}
 
 ```python
-from transformers import pipeline
-
-print(pipeline("text-generation", {quoted})("Once upon a time"))
+{example}
 ```
 """
+_EXAMPLE = """from transformers import pipeline
+
+print(pipeline("text-generation", {0})("Once upon a time"))"""
+_ADAPTER_EXAMPLE = """from peft import AutoPeftModelForCausalLM
+from transformers import pipeline
+
+model = AutoPeftModelForCausalLM.from_pretrained({0})
+print(pipeline("text-generation", model, tokenizer={0})("Once upon a time"))"""
 
 
 @retry_if_pruned
@@ -128,6 +135,8 @@ def _export_for_transformers(found: Located, target: Path, adapter: bool, base: 
             stops = sorted(n for n in {*tokenizer.stop_ids, ChatFormat(tokenizer).end_of_turn} if n is not None)
             model_type = layout.write_config(loaded.settings)["model_type"]
             export_tokenizer(folder, tokenizer, model_type, stops, loaded.settings.positions)
+            if loaded.settings.architecture:
+                copy_published_settings(found, base, folder)
         (folder / "README.md").write_text(_card(target.name, loaded, found, adapter), encoding="utf-8")
 
 
@@ -234,9 +243,10 @@ def _card(name: str, loaded: Artifact, found: Located, adapter: bool) -> str:
     if checkpoint:
         facts += [f"Trained for {checkpoint.step:,} steps"]
         facts += [f"Validation loss {loss:.3f}"] if (loss := checkpoint.metrics.get("val_loss")) else []
+    quoted = re.sub("[<`]", lambda mark: f"\\x{ord(mark[0]):x}", json.dumps(name))
     return _CARD.format(
         name=re.sub(r"[^\w .,-]|\b_|_\b", lambda mark: f"&#{ord(mark[0])};", printable(name)),  # It is no markup.
-        quoted=re.sub("[<`]", lambda mark: f"\\x{ord(mark[0]):x}", json.dumps(name)),
+        example=(_ADAPTER_EXAMPLE if adapter else _EXAMPLE).format(quoted),
         library="peft" if adapter else "transformers",
         what="LoRA adapter" if adapter else "model",
         base=f"\nbase_model: {origin[1]}" if origin else "",

@@ -44,7 +44,11 @@ def add_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], se
     names = dict.fromkeys(name.rpartition(".")[2] for name in layers)
     chosen = () if set(config.targets) == set(DEFAULT_TARGETS) else config.targets
     for name in chosen:
-        require(name in names, f"lora.targets names {name!r}, and this model has no such layer. {suggest(name, names)}")
+        require(
+            name in names,
+            f"lora.targets names {name!r}, which is no linear layer of this model's blocks. Leave the setting out "
+            f"to adapt them all. {suggest(name, names)}",
+        )
     generator = torch.Generator().manual_seed(seed)
     for name, module in _targets(model.requires_grad_(False), config).items():
         model.set_submodule(name, LoraLinear(module, config, generator))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from tokenloom.checkpoint.locate import Located, Origin
+from tokenloom.checkpoint.pretrained import Pretrained
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.seeds import derive_seed
 from tokenloom.core.settings import fill
@@ -65,6 +66,11 @@ class LanguageModelTask(Task):
             check_eot(tokenizer)
         elif settings.path and (stored is None or Path(settings.path).expanduser().exists()):
             tokenizer = _open_named(settings.path, settings.eot_token)
+        if isinstance(origin, Pretrained) and not (stored or tokenizer or settings.kind or self.overrides.datasets):
+            raise InputError(
+                f"{origin.name} has no tokenizer.json, and a new tokenizer's ids would mean nothing to its weights. "
+                "Name its own as --tokenizer.path, or write that file with AutoTokenizer's save_pretrained."
+            )
         if origin and stored:
             is_same = not isinstance(tokenizer, JsonTokenizer) or tokenizer.fingerprint == stored.fingerprint
             if continues and isinstance(tokenizer, JsonTokenizer) and tokenizer.agrees_with(stored):
@@ -181,6 +187,7 @@ class LanguageModelTask(Task):
             as_trained = TokenizerConfig(parse_special_tokens=tokenizer.conventions.parse_special_tokens)
             tokenizer = customize(tokenizer, as_trained, bool(self.config.data.add_bos))
         loaded.model.eval()
+        loaded = replace(loaded, settings=replace(loaded.settings, context=found.text_context(loaded.settings)))
         replace(self, tokenizer=tokenizer).open_for_evaluation(found.folder)
         return self.score(loaded, tokenizer, device, split)
 

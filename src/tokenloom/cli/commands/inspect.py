@@ -1,5 +1,6 @@
 """tokenloom inspect MODEL"""
 
+import json
 from dataclasses import dataclass
 
 from tokenloom.cli.shared import CheckpointFlags, OutputFlags, print_result
@@ -13,4 +14,7 @@ class Arguments(OutputFlags, CheckpointFlags):
 def run(arguments: Arguments) -> None:
     from tokenloom.tasks.trained.summary import summarize
 
-    print_result(summarize(arguments.model, arguments.rule), arguments.json)
+    summary = summarize(arguments.model, arguments.rule)
+    if not arguments.json and (architecture := summary.get("model", {}).get("architecture")):
+        summary["model"]["architecture"] = json.loads(architecture).get("model_type")  # The whole is a page of JSON.
+    print_result(summary, arguments.json)

@@ -15,6 +15,7 @@ from tokenloom.models.config import MAX_LAYERS, ModelConfig
 # These can name code on the Hub, or choose kernels whose sums come in no fixed order.
 _IGNORED_KEYS = re.compile(r"_(?!_float__).*|auto_map|custom_pipelines|(attn|experts)_implementation(_internal)?")
 _DROPOUT_KEYS = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
+_NOISE_KEYS = re.compile(r"(.*_)?(layerdrop|jitter_noise|drop_path)(_rate)?")  # DPO's reference has none of it.
 
 
 def library(purpose: str = "This model") -> Any:
@@ -47,7 +48,8 @@ def parse_config(values: dict[str, Any]) -> tuple[type[Any], Any]:
     transformers = library(f"The architecture {name!r:.60}")
     require(
         isinstance(name, str) and name in transformers.CONFIG_MAPPING,
-        f"transformers {transformers.__version__} has no architecture {name!r:.60}, and remote code is never run",
+        f"transformers {transformers.__version__} has no architecture {name!r:.60}, and remote code is never run. "
+        "A newer transformers may have it",
     )
     with blaming(name):
         config = transformers.CONFIG_MAPPING[name].from_dict(json.loads(json.dumps(values), object_hook=_special_float))
@@ -71,6 +73,8 @@ def configured(settings: ModelConfig) -> tuple[type[Any], Any]:
     for key, value in list(vars(text).items()):
         if _DROPOUT_KEYS.fullmatch(key) and isinstance(value, float):
             setattr(text, key, settings.dropout or 0.0)
+        elif _NOISE_KEYS.fullmatch(key) and isinstance(value, float) and config.model_type != "phimoe":
+            setattr(text, key, 0.0)  # Phi-MoE's router also uses its value as a threshold in inference.
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False
     return model_class, config

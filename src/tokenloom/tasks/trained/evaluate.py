@@ -85,6 +85,8 @@ def evaluate(
             log.info("Scoring the %s split of the token store.", split)
         else:
             kind = detect_kind(TrainConfig(data=source), kinds, own_kind)
+        if kind != trained.kind:  # Text is not kept apart by document only because the run's chats were.
+            source = replace(source, packing=None)
         task = get_task(kind)(
             TrainConfig(data=replace(source, kind=kind), vision=vision),
             Overrides(model=model, tokenizer=tokenizer),

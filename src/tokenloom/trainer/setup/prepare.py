@@ -122,7 +122,7 @@ def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> S
     config = with_kind(config, origin)
     task = task_of_run(config, overrides)(config, overrides, folder.store).inherit(origin, checkpoint is not None)
     lora = lora_record(config, initial, origin, task.added_tokens)
-    return Start(task, origin, own, parent, lora, origin.settings.context if initial and origin else None)
+    return Start(task, origin, own, parent, lora, initial.text_context(origin.settings) if initial and origin else None)
 
 
 def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: bool = False) -> PreparedRun:

@@ -98,7 +98,7 @@ class Located:
     def text_context(self, settings: ModelConfig) -> int | None:
         """The window for plain text. The context of a run on chats is only the length of its longest one."""
         state = trainer_state(self.checkpoint)
-        if state and settings.max_context and state.config.get("data", {}).get("kind") != DEFAULT_TASK:
+        if state and settings.max_context and state.config.get("data", {}).get("kind") not in (None, DEFAULT_TASK):
             return max(settings.context or 1, min(settings.positions, USUAL_CONTEXT))
         return settings.context
 

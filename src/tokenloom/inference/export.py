@@ -61,7 +61,8 @@ A {what} exported by tokenloom.
 _EXAMPLE = """from transformers import pipeline
 
 print(pipeline("text-generation", {0})("Once upon a time"))"""
-_ADAPTER_EXAMPLE = """from peft import AutoPeftModelForCausalLM
+# Only peft grows the base to the tokens that an adapter has added.
+_GROWING_EXAMPLE = """from peft import AutoPeftModelForCausalLM
 from transformers import pipeline
 
 model = AutoPeftModelForCausalLM.from_pretrained({0})
@@ -246,7 +247,7 @@ def _card(name: str, loaded: Artifact, found: Located, adapter: bool) -> str:
     quoted = re.sub("[<`]", lambda mark: f"\\x{ord(mark[0]):x}", json.dumps(name))
     return _CARD.format(
         name=re.sub(r"[^\w .,-]|\b_|_\b", lambda mark: f"&#{ord(mark[0])};", printable(name)),  # It is no markup.
-        example=(_ADAPTER_EXAMPLE if adapter else _EXAMPLE).format(quoted),
+        example=(_GROWING_EXAMPLE if adapter and found.lora and found.lora.tokens else _EXAMPLE).format(quoted),
         library="peft" if adapter else "transformers",
         what="LoRA adapter" if adapter else "model",
         base=f"\nbase_model: {origin[1]}" if origin else "",

@@ -85,7 +85,7 @@ def evaluate(
             log.info("Scoring the %s split of the token store.", split)
         else:
             kind = detect_kind(TrainConfig(data=source), kinds, own_kind)
-        if kind != trained.kind:  # Text is not kept apart by document only because the run's chats were.
+        if trained.kind not in (None, kind):  # The packing of a run on chats says nothing about text.
             source = replace(source, packing=None)
         task = get_task(kind)(
             TrainConfig(data=replace(source, kind=kind), vision=vision),

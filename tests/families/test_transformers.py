@@ -152,6 +152,21 @@ def test_the_card_of_an_adapter_with_added_tokens_runs(saved, corpus, tmp_path, 
     assert printed[0][0]["generated_text"].startswith("Once upon a time")
 
 
+def test_sequences_join_and_leave_a_batch_with_their_own_caches(saved):
+    model, prompts = load(saved("mistral")), [[5, 6, 7], [8, 9], [10]]
+    generator = model._generator
+    rows = [generator.generations([ids], count, 0)[0] for ids, count in zip(prompts, (2, 9, 5), strict=True)]
+    batcher, texts = generator.new_batcher(), dict.fromkeys(rows, "")
+    batcher.add(rows[:2])
+    for step in range(9):
+        for row, piece in batcher.step():
+            texts[row] += piece
+        if step == 3:
+            batcher.add(rows[2:])
+    alone = [generator.complete(generator.generations([row.prompt], row.max_tokens, 0))[0] for row in rows]
+    assert list(texts.values()) == alone
+
+
 def test_the_loss_in_chunks_has_the_gradient_of_the_models_own(saved, monkeypatch):
     monkeypatch.setattr("tokenloom.models.losses.MAX_LOGITS", {"cpu": 320 * 7})
     ours, other = load(saved("gemma3_text")).model, theirs(saved("gemma3_text"))

@@ -36,7 +36,7 @@ def await_moment(moment, run, process, rng):
         wait_until(lambda: condition() or not alive(process))
 
     if moment == "preparing":
-        when((run / ".data.partial").exists)
+        when((run / "data.unfinished").exists)
         time.sleep(rng.uniform(0, 0.05))
     elif moment == "starting":
         time.sleep(rng.uniform(0, 5))

@@ -1,6 +1,5 @@
 """From the settings file and the flags of a command line to a `TrainConfig`, for `train` and `data`."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from tokenloom.cli.train_flags import is_data_file
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.settings import to_dict
-from tokenloom.sources.io.walk import as_paths
+from tokenloom.sources.io.walk import absolute_path, as_paths
 from tokenloom.storage.run_folder import RunFolder, is_store
 
 
@@ -30,7 +29,7 @@ def read_config(file: str | None, changes: dict[str, Any]) -> TrainConfig:
 
 def _with_moved_store(path: str | list[str], changes: dict[str, Any]) -> TrainConfig | None:
     """The run's stored settings, if --data.path only tells it a new place of its token store."""
-    store = Path(os.path.expanduser(as_paths(path)[0])).absolute()  # noqa: PTH111 (It takes any name.)
+    store = absolute_path(as_paths(path)[0])
     config = _stored_settings(changes | {"resume_from": None}) if is_store(store) else TrainConfig()
     places = {place for source in config.data.sources for place in source.paths}
     if not places or len(as_paths(path)) > 1 or places == {str(store)}:

@@ -1,6 +1,5 @@
 """Stores that a run reads where they lie: one that `tokenloom data prepare` wrote, or a mixture of several."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,7 +11,7 @@ from tokenloom.core.toml import parse_toml
 from tokenloom.data.blocks import advising_repair
 from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.store import Store, StoreWriter
-from tokenloom.sources.io.walk import name_paths
+from tokenloom.sources.io.walk import absolute_path, name_paths
 from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run, is_store
 
 
@@ -65,7 +64,7 @@ def data_section(settings: Mapping[str, Any]) -> DataConfig:
 
 
 def store_folder(source: SourceConfig) -> Path | None:
-    folders = [Path(os.path.expanduser(path)).absolute() for path in source.paths]  # noqa: PTH111 (It takes any name.)
+    folders = [absolute_path(path) for path in source.paths]
     stores = list(filter(is_store, folders))
     if stores and len(folders) > 1:
         raise InputError(f"{stores[0]} is a token store. To train on it with other data, make it a source of data.mix.")

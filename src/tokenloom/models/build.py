@@ -143,9 +143,12 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+def has_native_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def pick_dtype(name: str | None, device: torch.device, config: ModelConfig) -> torch.dtype:
     """The named dtype. By default a transformer is bfloat16 on a GPU, where its fused attention needs that."""
     if name is not None:
         return getattr(torch, convert(Dtype, name, "dtype"))
-    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_native and is_transformer(config) else torch.float32
+    return torch.bfloat16 if has_native_bfloat16(device) and is_transformer(config) else torch.float32

@@ -25,7 +25,7 @@ from tokenloom.storage.run_folder import RunFolder
 from tokenloom.tasks.base import Overrides
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.trainer.logging.trackers import Tracker
-from tokenloom.trainer.setup.machine import choose_workers
+from tokenloom.trainer.setup.machine import choose_workers, is_under_torchrun
 from tokenloom.trainer.setup.prepare import PreparedRun, prepare_run
 
 if TYPE_CHECKING:  # PyTorch is imported late, so a mistake is reported at once, and all workers import it together.
@@ -76,7 +76,7 @@ def train(
     )
     overrides = Overrides(documents, datasets, tokenizer, model, objective, optimizer)
     deadline = time.monotonic() + 60 * (config.stop_after_minutes or math.inf)
-    start = _join_torchrun if "RANK" in os.environ and "MASTER_ADDR" in os.environ else _launch_locally
+    start = _join_torchrun if is_under_torchrun() else _launch_locally
     with reporting():
         return start(config, folder, overrides, callbacks=callbacks, trackers=trackers, deadline=deadline)
 

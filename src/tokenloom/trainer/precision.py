@@ -14,6 +14,7 @@ from tokenloom.config.resolved import ResolvedConfig
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
 from tokenloom.core.resources import keeping_freed_memory
+from tokenloom.models.build import has_native_bfloat16
 from tokenloom.models.network import Network
 
 
@@ -66,7 +67,6 @@ def configure_blocks(model: nn.Module, config: ResolvedConfig) -> None:
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Mixed precision. bfloat16 has the range of float32, so it needs no loss scaling and no state."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if precision == "bfloat16" or (precision == "auto" and native):
+    if precision == "bfloat16" or (precision == "auto" and has_native_bfloat16(device)):
         return torch.autocast(device.type, torch.bfloat16)
     return contextlib.nullcontext()

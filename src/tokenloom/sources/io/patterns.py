@@ -12,7 +12,7 @@ from tokenloom.core.errors import require
 from tokenloom.sources.io.file_choice import NEWER_FORMATS, VENDORED
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.split_names import common_folder
-from tokenloom.sources.io.walk import Paths, as_paths, name_paths
+from tokenloom.sources.io.walk import Paths, absolute_path, as_paths, name_paths
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def matching(files: Sequence[Path], paths: Paths, patterns: Sequence[str]) -> di
         return {}
     globs = [f"*{each}" if each.startswith(".") else each for each in patterns if "/" not in each]
     by_name = re.compile("|".join(map(translate, globs)) or "(?!)", re.IGNORECASE)
-    given = [Path(os.path.expanduser(path)).absolute() for path in as_paths(paths)]  # noqa: PTH111
+    given = [absolute_path(path) for path in as_paths(paths)]
     own = [common_folder(files).absolute(), *filter(Path.is_dir, given)]
     above = {each for folder in own for each in (folder, *folder.parents)}
     root = Path(os.path.commonpath([*own, *given]))

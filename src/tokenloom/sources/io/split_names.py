@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from tokenloom.sources.io.readers import format_suffix
-from tokenloom.sources.io.walk import Paths, as_paths
+from tokenloom.sources.io.walk import Paths, absolute_path, as_paths
 
 SplitName = Literal["train", "validation", "test"]
 
@@ -40,7 +40,7 @@ def splits_by_name(files: Sequence[Path], holds_records: Callable[[Path], bool],
 
 def _folders_on_the_way(paths: Paths) -> set[Path]:
     """The folders that only lead to one of several paths, as /home/dev does to /home/dev/books."""
-    targets = [Path(os.path.expanduser(path)).absolute() for path in as_paths(paths)]  # noqa: PTH111
+    targets = [absolute_path(path) for path in as_paths(paths)]
     own = {target.parent if target.is_file() else target for target in targets}
     return {parent for folder in own for parent in folder.parents} - own if targets[1:] else set()
 

@@ -19,6 +19,11 @@ def as_paths(paths: Paths | None) -> tuple[str, ...]:
     return tuple(os.fspath(path) for path in paths or ())
 
 
+def absolute_path(name: str) -> Path:
+    """The path that a user's name for data stands for. Any name is taken, though pathlib raises on "~$a.txt"."""
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
 def name_paths(paths: Paths) -> str:
     """Name the paths in a message. A shell may have expanded a glob into thousands."""
     names = as_paths(paths)

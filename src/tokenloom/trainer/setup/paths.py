@@ -1,12 +1,11 @@
 """The paths in a run's settings, as the run stores them."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from tokenloom.config.train import TrainConfig
 from tokenloom.sources.io.hub_names import hub_name
 from tokenloom.sources.io.hub_sets import pinned
+from tokenloom.sources.io.walk import absolute_path
 from tokenloom.storage.run_folder import RunFolder
 
 
@@ -24,4 +23,4 @@ def _stored_path(path: str) -> str:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (pathlib raises on a name like "~$a.txt")
+    return str(absolute_path(path))

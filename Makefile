@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[robot,cameras,transformers,plot,sim,serve,s3,track,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[robot,cameras,transformers,eval,gguf,plot,sim,serve,s3,track,dev]"
 	touch $@
 
 # Trains on Python's own reference manual, which ships with the interpreter.

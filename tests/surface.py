@@ -19,7 +19,7 @@ from tokenloom.inference.policy.rollout import Rollout
 from tokenloom.inference.text.generator import Options, TextGenerator
 from tokenloom.serve.config import ServeConfig
 from tokenloom.serve.guard import HEALTH
-from tokenloom.serve.text import text_routes
+from tokenloom.serve.text.routes import text_routes
 from tokenloom.tasks.base import Evaluation
 from tokenloom.text.fit import byte_tokenizer
 

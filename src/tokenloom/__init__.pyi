@@ -19,6 +19,7 @@ from .inference.load import load_artifact as load_artifact
 from .inference.policy.asynchronous import AsyncPolicy as AsyncPolicy
 from .inference.policy.policy import Policy as Policy
 from .inference.policy.rollout import rollout as rollout
+from .inference.text.model import Completion as Completion
 from .inference.text.model import Conversation as Conversation
 from .inference.text.model import TextModel as TextModel
 from .models.build import build_model as build_model
@@ -26,6 +27,8 @@ from .models.config import ModelConfig as ModelConfig
 from .report.page import write_report as write_report
 from .schedules.curves import ScheduleKind as ScheduleKind
 from .schedules.scheduler import get_scheduler as get_scheduler
+from .tasks.trained.benchmarks import evaluate_questions as evaluate_questions
+from .tasks.trained.benchmarks import evaluate_tasks as evaluate_tasks
 from .tasks.trained.evaluate import evaluate as evaluate
 from .tasks.trained.load import load as load
 from .trainer.api import train as train

@@ -172,6 +172,16 @@ def transformers():
     act_on_frame(train(write_frames(), "resnet-run", "--data.cameras", "all", "--vision.encoder", "resnet"), "image")
 
 
+def harness():
+    """Run a local task of lm-evaluation-harness."""
+    Path("quiz.jsonl").write_text(json.dumps({"question": "the", "choices": ["cat", "dog"], "answer": 0}))
+    task = {"task": "quiz", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "quiz.jsonl"}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice"}
+    task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
+    Path("quiz.yaml").write_text(json.dumps(task))
+    assert "acc_norm" in tokenloom("eval", train(corpus(), "harness-run"), "--tasks", "quiz.yaml")
+
+
 def plot():
     """Draw true against decoded motion."""
     episodes = write_episodes()
@@ -273,6 +283,7 @@ def s3():
 
 
 JOBS = {job.__name__: job for job in (text, policy, robot, cameras, transformers, plot, sim, serve, track, s3)}
+JOBS["eval"] = harness
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:

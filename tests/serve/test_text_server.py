@@ -11,12 +11,17 @@ import pytest
 import torch
 from helpers import random_model
 from processes import running, wait_until
+from serving import client, post
 
-from tokenloom import TextModel
+from tokenloom import InputError, TextModel
 from tokenloom.inference.text.batcher import ContinuousBatcher
+from tokenloom.serve import server
+from tokenloom.serve.config import ServeConfig
+from tokenloom.serve.text import routes
 from tokenloom.text.fit import byte_tokenizer
 
 MESSAGES = [{"role": "user", "content": "hello"}]
+LOGPROB_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +31,6 @@ def model():
     with torch.no_grad():
         network.lm_head.weight[128:] = 0
     return TextModel(network, byte_tokenizer(), 64)
-
-
-def client(address, key="none"):
-    return openai.OpenAI(
-        base_url=f"http://{address}/v1", api_key=key, max_retries=0, http_client=httpx.Client(trust_env=False)
-    )
-
-
-def post(address, route="completions", **options):
-    return httpx.post(f"http://{address}/v1/{route}", trust_env=False, timeout=120, **options)
 
 
 def load_of(address):
@@ -126,7 +121,7 @@ def test_bad_requests_get_openais_error_shape(model, serve):
         "n": 100,
         "stop": [""],
         "seed": "x",
-        "logprobs": 3,
+        "logprobs": 21,
         "tools": [{}],
     }
     bodies += [{"prompt": "a", name: value} for name, value in options.items()]
@@ -191,3 +186,120 @@ def test_the_command_serves_and_shuts_down_cleanly(stop, finished_run, tmp_path)
         process.send_signal(stop)
         assert process.wait(30) == 0
     assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_log_probabilities_and_the_echo_of_a_prompt(model, serve, stream):
+    options = {"max_tokens": 5, "temperature": 0}
+    expected, completions = model.complete("a猫b", **options), client(serve(model)).completions
+    for prompt in ("a猫b", list("a猫b".encode()), [list("a猫b".encode())]):
+        answer = completions.create(model="toy", prompt=prompt, echo=True, logprobs=2, stream=stream, **options)
+        pieces = [each.choices[0] for each in (answer if stream else [answer])]
+        joined = {key: [each for piece in pieces for each in getattr(piece.logprobs, key)] for key in LOGPROB_KEYS}
+        assert "".join(piece.text for piece in pieces) == "a猫b" + expected.text
+        assert joined["tokens"][:5] == ["a", r"bytes:\xe7", r"bytes:\x8c", r"bytes:\xab", "b"]
+        assert joined["text_offset"][:6] == [0, 1, 2, 2, 2, 3]
+        logprobs, tops = joined["token_logprobs"], joined["top_logprobs"]
+        assert logprobs[0] is tops[0] is None and sum(logprobs[1:5]) == pytest.approx(model.score("a", "猫b"), abs=1e-4)
+        assert logprobs[5:] == pytest.approx(expected.logprobs, abs=1e-4)
+        assert [max(top.values()) for top in tops[5:]] == logprobs[5:] and {len(top) for top in tops[1:]} == {2, 3}
+
+
+def test_the_end_of_a_text_is_scored_in_a_completion_and_not_in_a_chat(model, serve):
+    address = serve(model)
+    ended = post(address, json={"prompt": "ab", "logprobs": 0, "logit_bias": {"256": 100}}).json()["choices"][0]
+    assert ended["text"] == "" and ended["logprobs"]["tokens"] == ["<|endoftext|>"]
+    only_prompt = post(address, json={"prompt": "ab", "logprobs": 0, "echo": True, "max_tokens": 0}).json()
+    assert only_prompt["choices"][0]["logprobs"]["tokens"] == ["a", "b"]
+    chat, options = client(address).chat.completions, {"model": "toy", "messages": MESSAGES, "logprobs": True}
+    assert chat.create(**options, logit_bias={"256": 100}).choices[0].logprobs.content == []
+    choice = chat.create(**options, top_logprobs=3, max_tokens=6, temperature=0).choices[0]
+    assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content
+    assert all(
+        len(each.top_logprobs) == 3 and each.top_logprobs[0].logprob == each.logprob for each in choice.logprobs.content
+    )
+
+
+def test_each_sampling_field_is_honoured(model, serve):
+    address, usual = serve(model), {"max_tokens": 40, "seed": 2, "temperature": 1.0}
+
+    def text(fields):
+        answer = post(address, json={"prompt": "abc"} | usual | fields).json()
+        assert "warnings" not in answer
+        return answer["choices"][0]["text"]
+
+    for fields in ({"min_p": 0.5}, {"repetition_penalty": 2}, {"frequency_penalty": 2}, {"presence_penalty": -2}):
+        assert text({}) != text(fields) == model.generate("abc", **usual, **fields)
+    assert text({"repeat_penalty": 2}) == text({"repetition_penalty": 2})
+    off = {"logprobs": False, "echo": 0, "logit_bias": [], "tools": [], "best_of": 1, "user": "u", "model": "any"}
+    assert text({}) == text({"top_k": 0}) == text({"top_k": -1}) == text(off)
+
+
+def test_a_refusal_names_its_limit(model, serve):
+    address = serve(model, max_new_tokens=20)
+    for fields, said in [
+        ({"max_tokens": 21}, "at most 20 (--max-new-tokens)"),
+        ({"stop": list("abcdefghijklmnopq")}, "at most 16 items"),
+        ({"prompt": [97, 257]}, "ids go from 0 to 256"),
+        ({"prompt": [[97], []]}, "a list of token ids"),
+        ({"prompt": [97, "a"]}, "a list of token ids"),
+        ({"tool_choice": "required"}, "tool_choice is not supported"),
+    ]:
+        answer = post(address, json={"prompt": "a"} | fields)
+        assert answer.status_code == 400 and said in answer.json()["error"]["message"]
+
+
+def test_long_prompts_are_refused_at_the_first_and_hold_up_nobody(model, serve, monkeypatch):
+    address, encode, encoded = serve(model), routes.encode_prompt, []
+
+    def encode_and_ask(tokenizer, text):
+        encoded.append(load_of(address))  # The event loop could not answer this if it were the one that tokenizes.
+        return encode(tokenizer, text)
+
+    monkeypatch.setattr(routes, "encode_prompt", encode_and_ask)
+    answer = post(address, json={"prompt": ["a" * 5000] * 60})
+    assert "--max-prompt-tokens" in answer.json()["error"]["message"] and encoded == [0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_client_and_the_log_hear_of_a_cut_prompt_and_of_unknown_fields(model, serve, caplog, stream):
+    fields = {"prompt": "a" * 70, "max_tokens": 2, "mirostat": 2, "stream_options": {"x\x1b": 1}, "stream": stream}
+    answer = post(serve(model), json=fields | {"user": "ann", "temperature": 0})
+    unknown, cut = json.loads(answer.text.removeprefix("data: ").partition("\n")[0])["warnings"]
+    assert "'stream_options.x\\x1b', 'mirostat'" in unknown and "70 tokens" in cut and "last 64" in cut
+    wait_until(lambda: re.search(r"POST /v1/completions 200 in .*70 prompt and 2 new tokens, user 'ann'", caplog.text))
+    assert unknown in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_outlasts_the_shutdown_gets_openais_error_shape(model, monkeypatch, stream):
+    monkeypatch.setattr(server, "_GRACE_SECONDS", 0.1)
+    config = ServeConfig(port=0, max_new_tokens=10**9)
+    with server.listen(config) as listener, ThreadPoolExecutor(2) as pool:
+        running_server, address = server.build_server(model, "toy", config), f"127.0.0.1:{listener.getsockname()[1]}"
+        pool.submit(running_server.run, [listener])
+        try:
+            fields = {"prompt": "a", "max_tokens": 10**9, "temperature": 0, "stream": stream}
+            answer = pool.submit(post, address, json=fields)
+            wait_until(lambda: load_of(address) == 1)
+        finally:
+            running_server.should_exit = True
+        last = answer.result().text.strip().rpartition("\n")[2].removeprefix("data: ")
+    assert answer.result().status_code == (200 if stream else 503)
+    assert json.loads(last)["error"]["message"] == "The server is shutting down."
+
+
+def test_allowed_origins_pass_the_preflight_and_can_read_a_refusal(model, serve, caplog):
+    address, page = serve(model, api_key="k", allowed_origins=("https://Page.example/",)), "https://page.example"
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+    for origin, allowed in ((page, page), ("https://other.example", None)):
+        preflight = httpx.options(
+            f"http://{address}/v1/completions", headers=asking | {"Origin": origin}, trust_env=False
+        )
+        assert preflight.headers.get("access-control-allow-origin") == allowed
+    for origin, key, status in ((page, "k", 200), (page, "wrong", 401), ("https://other.example", "k", 403)):
+        answer = post(address, json={"prompt": "a"}, headers={"Origin": origin, "Authorization": f"Bearer {key}"})
+        assert answer.status_code == status and ("access-control-allow-origin" in answer.headers) == (origin == page)
+    wait_until(lambda: "/v1/completions 401" in caplog.text)
+    with pytest.raises(InputError, match="SCHEME://HOST"):
+        ServeConfig(allowed_origins=("page.example",))

@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
 
+QUESTION_ACCURACY = "question_accuracy"
+"""The metric of `questions.path`. The best checkpoint by it is the highest, without a rule's saying so."""
+
 _SYNTAX = re.compile(r"latest|(step|epoch):(\d{1,30})|best(?::([^:]+)(?::(min|max))?)?")
 
 
@@ -33,7 +36,8 @@ class Rule:
     def parse(cls, text: str) -> "Rule":
         if match := _SYNTAX.fullmatch(text):
             _, number, metric, mode = match.groups()
-            return cls(text.partition(":")[0], int(number or 0), metric or "val_loss", mode == "max")
+            highest = mode == "max" if mode else str(metric).partition("/")[0] == QUESTION_ACCURACY
+            return cls(text.partition(":")[0], int(number or 0), metric or "val_loss", highest)
         looks_like_rule = not text or re.match(r"(latest|step|epoch|best):", text)
         require(not looks_like_rule, f"{text!r} is not a checkpoint rule. A rule is {cls.__doc__}")
         return cls("path")

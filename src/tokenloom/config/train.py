@@ -194,6 +194,16 @@ class SamplesConfig:
 
 
 @dataclass(frozen=True)
+class QuestionsConfig:
+    """Your own test of a text model, scored at each validation as `question_accuracy`. It never changes the weights."""
+
+    path: tuple[str, ...] = free(())
+    """Files of multiple-choice or exact-match questions: JSON, JSON Lines, CSV or Parquet."""
+    encoding: str | None = free(None)
+    """The text encoding of those files, such as cp1252. Default: detected."""
+
+
+@dataclass(frozen=True)
 class RolloutConfig:
     """Rollouts of a policy in a Gymnasium environment at each validation. They log `rollout_score`."""
 
@@ -259,6 +269,7 @@ class TrainConfig:
     schedule: ScheduleConfig = ScheduleConfig()
     validation: ValidationConfig = ValidationConfig()
     samples: SamplesConfig = SamplesConfig()
+    questions: QuestionsConfig = field(default=QuestionsConfig(), kw_only=True)
     rollout: RolloutConfig = RolloutConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     loader: LoaderConfig = LoaderConfig()

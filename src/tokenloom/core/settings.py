@@ -25,7 +25,7 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _COUNT = re.compile(r"(?P<number>[-+]?\d(_?\d){0,99}(?P<decimals>(\.\d{1,99})?(e[-+]?\d\d?)?))(?P<suffix>[kmb]?)")
 _PATH_KEYS = ("path", "out", "init", "space", "resume_from", "search", "validation_path", "chat_template")
 # Lists that may be given as their only item.
-_ONE_OR_SEVERAL = re.compile(r"vision\..*|.*(cameras|\.include|\.exclude)")
+_ONE_OR_SEVERAL = re.compile(r"vision\..*|questions\.path|.*(cameras|\.include|\.exclude)")
 BACKSLASHES = "In double quotes, a backslash begins an escape. Write a Windows path with /, or in 'single quotes'."
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.checkpoint.rules import QUESTION_ACCURACY
 from tokenloom.core.printable import printable
 from tokenloom.report.runs import Run, Series
 
@@ -51,6 +52,11 @@ def choose_charts(runs: Sequence[Run]) -> list[Chart]:
         Chart("loss", "Training loss", "Loss", "▲ checkpoint, ◆ resume, ✖ skipped"),
         Chart("val_loss", "Validation loss", "Loss", "dashed: smoothed training loss", baseline="loss"),
         *error_charts,
+        *(
+            Chart(metric, metric.replace(QUESTION_ACCURACY, "Question accuracy").replace("/", ": "), "Share right")
+            for metric in sorted(metrics)
+            if metric.partition("/")[0] == QUESTION_ACCURACY
+        ),
         Chart("rollout_score", "Rollout score", "Mean over episodes"),
         Chart("rollout_success", "Rollout success rate", "Share of episodes", from_zero=True),
         Chart("reward_margin", "Training reward margin", "Chosen minus rejected", from_zero=True),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.checkpoint.recovery import run_settings
-from tokenloom.checkpoint.rules import StrPath
+from tokenloom.checkpoint.rules import QUESTION_ACCURACY, StrPath
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.registry import TASKS
@@ -84,7 +84,11 @@ def _summary(run: Run) -> dict[str, str]:
         row["Median tokens/s"] = f"{np.median(series['tokens_per_second'][:, 1]):,.0f}"
     if "loss" in series:
         row["Last loss"] = f"{series['loss'][-1, 1]:.4g}"
-    for heading, metric, best in (("Best validation loss", "val_loss", min), ("Best rollout", "rollout_score", max)):
+    for heading, metric, best in (
+        ("Best validation loss", "val_loss", min),
+        ("Best question accuracy", QUESTION_ACCURACY, max),
+        ("Best rollout", "rollout_score", max),
+    ):
         if metric in series:
             step, value = best(series[metric], key=lambda point: point[1])
             row[heading] = f"{value:.4g} at {step:,.0f}"

@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import re
 from dataclasses import dataclass
 
 from tokenloom.core.errors import require, require_integer
@@ -17,6 +18,8 @@ class ServeConfig:
     """The TCP port to listen on. 0 picks a free port."""
     api_key: str | None = None
     """The API key that clients must send. Default: $TOKENLOOM_API_KEY, which unlike a flag other users cannot see."""
+    allowed_origins: tuple[str, ...] = ()
+    """CORS: the origins whose web pages may call the server, such as http://localhost:3000. '*' admits every page."""
     max_body_bytes: int = 8_000_000
     """The size limit of an HTTP request body or a WebSocket message, in bytes, apart from a policy's images."""
     max_prompt_tokens: int = 4096
@@ -42,7 +45,15 @@ class ServeConfig:
     max_states: int = 64
     """The most states that one message to a policy may have, since other robots wait while it is answered."""
 
+    @property
+    def origins(self) -> set[str]:
+        """`allowed_origins` as browsers send them."""
+        return {origin.lower().removesuffix("/") for origin in self.allowed_origins}
+
     def __post_init__(self) -> None:
+        for origin in self.origins:
+            is_origin = re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*,]+", origin)
+            require(is_origin, f"--allowed-origins takes SCHEME://HOST[:PORT] with no path, or '*', not {origin!r}.")
         for name in ("max_body_bytes", "max_prompt_tokens", "max_new_tokens", "max_batch", "max_queue", "max_states"):
             require_integer(f"--{name.replace('_', '-')}", getattr(self, name))
         require(0 <= self.port < 1 << 16, f"--port must be between 0 and 65535, not {self.port}.")

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenloom.serve.config import ServeConfig, is_loopback
 
 HEALTH = ("/health", "/healthz")
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Refusal(Exception):
@@ -18,7 +18,7 @@ class Refusal(Exception):
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind = _TYPES.get(status, "invalid_request_error")
+        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         message = message.encode(errors="replace").decode()[:1000]  # It may quote whatever was sent.
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -31,6 +31,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
         self._app, self._key, self._local = app, config.api_key, is_loopback(config.host)
+        self._origins = config.origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or not (refusal := self._refusal(Headers(scope=scope), scope["path"])):
@@ -45,8 +46,10 @@ class Guard:
         # openpi's client calls this machine 0.0.0.0 by default. DNS rebinding needs a name, so that is safe.
         if self._local and not (is_loopback(host) or host == "0.0.0.0"):
             return Refusal(403, "The Host header must name this machine, such as localhost.")
-        if self._local and "origin" in headers and not is_loopback(_host(headers["origin"])):
-            return Refusal(403, "Pages from other origins may not use this server.")
+        origin = headers.get("origin")
+        is_allowed = origin is None or is_loopback(_host(origin)) or not self._origins.isdisjoint((origin, "*"))
+        if self._local and not is_allowed:
+            return Refusal(403, "Pages from other origins may not use this server. --allowed-origins admits some.")
         given = headers.get("authorization", "").partition(" ")[2].encode("latin-1")  # Bearer KEY, or Api-Key KEY.
         if self._key and path not in HEALTH and not secrets.compare_digest(given, self._key.encode()):
             return Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")

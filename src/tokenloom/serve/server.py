@@ -9,15 +9,18 @@ from collections.abc import AsyncIterator
 import torch
 import uvicorn
 from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from tokenloom.core.errors import InputError
 from tokenloom.inference.text.model import TextModel, generator_of
 from tokenloom.serve.config import ServeConfig
-from tokenloom.serve.engine import Engine
 from tokenloom.serve.guard import HEALTH, Guard, Refusal
-from tokenloom.serve.text import text_routes
+from tokenloom.serve.supervisor import Supervisor
+from tokenloom.serve.text.engine import Engine
+from tokenloom.serve.text.routes import text_routes
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +57,7 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
     for kind in (Refusal, InputError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     settings = uvicorn.Config(
-        Guard(app, config),
+        Supervisor(_with_cors(Guard(app, config), config)),
         log_level="warning",
         ws_max_size=config.max_body_bytes + image_bytes,
         ws_ping_timeout=_PONG_SECONDS,
@@ -62,6 +65,15 @@ def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Serve
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     return uvicorn.Server(settings)
+
+
+def _with_cors(app: ASGIApp, config: ServeConfig) -> ASGIApp:
+    """It stands before the guard, since a browser's preflight request carries no key."""
+    if "*" in config.origins and not config.api_key:
+        log.warning("With --allowed-origins '*' and no key, any web page that you open can use this server.")
+    if not config.origins:
+        return app
+    return CORSMiddleware(app, sorted(config.origins), allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
 def listen(config: ServeConfig) -> socket.socket:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from abc import abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from tokenloom.checkpoint.locate import Located, Origin
 from tokenloom.checkpoint.pretrained import Pretrained
+from tokenloom.checkpoint.rules import QUESTION_ACCURACY
 from tokenloom.core.errors import InputError, require
 from tokenloom.core.seeds import derive_seed
 from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets, Example, as_example
 from tokenloom.data.shared import stores_of
 from tokenloom.data.store import Split, Store
+from tokenloom.sources.text.questions import Question
 from tokenloom.storage.run_folder import is_store
 from tokenloom.tasks.base import Evaluation, Replica, Task
+from tokenloom.tasks.questions import accuracies, encode_files, read_files, warn_if_trained_on
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.customize import customize
 from tokenloom.text.files import open_tokenizer, read_tokenizer
@@ -35,7 +41,9 @@ log = logging.getLogger(__name__)
 
 
 class LanguageModelTask(Task):
+    sections = ("questions",)
     load_options = ("dtype",)
+    scores = (QUESTION_ACCURACY,)
     packing: ClassVar[str]
     """The default of `data.packing`."""
     renders_template: ClassVar[bool] = False
@@ -44,6 +52,8 @@ class LanguageModelTask(Task):
     def inherit(self, origin: Origin | None, continues: bool) -> Self:
         tokenizer, config = self._open_tokenizer(origin, continues), self.config
         settings = config.tokenizer
+        read_files(config.questions)  # A mistake in them shows before the data is tokenized.
+        warn_if_trained_on(config)
         if self.shared:
             tokenizer = self._shared_tokenizer(tokenizer)
         if isinstance(tokenizer, JsonTokenizer):
@@ -135,17 +145,52 @@ class LanguageModelTask(Task):
         dtype = getattr(torch, self.config.train.base_dtype or "float32")
         return empty_model(self.config.model, device, dtype, frozen=bool(self.config.lora.rank))
 
+    def check_validation(self, replica: Replica) -> None:
+        if self.config.questions.path:
+            quiet = replica.collectives.rank > 0
+            encode_files(self._generator(replica), self._questions, self.renders_template, quiet)
+
     def validation_extras(self, replica: Replica, datasets: Datasets) -> dict[str, Any]:
-        """Generate from the same prompts with the same seed each time, so that only the model differs."""
-        from tokenloom.inference.text.generator import TextGenerator
+        import torch
+
         from tokenloom.models.network import evaluating
 
+        # A compiled block would be compiled again for these shapes. Without one, the compiler is not even imported.
+        eager = torch.compiler.set_stance("force_eager") if replica.resolved.compile else contextlib.nullcontext()
+        with evaluating(replica.model), eager:
+            return self._question_metrics(replica) | self._samples(replica, datasets)
+
+    def describe_validation(self, metrics: Mapping[str, Any]) -> Iterator[str]:
+        yield from super().describe_validation(metrics)
+        if QUESTION_ACCURACY in metrics:
+            files = (
+                f"  {key.partition('/')[2]} {metrics[key]:.1%}" for key in metrics if f"{QUESTION_ACCURACY}/" in key
+            )
+            yield f"question accuracy {metrics[QUESTION_ACCURACY]:.1%}{''.join(files)}"
+
+    @cached_property
+    def _questions(self) -> dict[str, list[Question]]:
+        return read_files(self.config.questions, quiet=True)
+
+    def _generator(self, replica: Replica) -> TextGenerator:
+        from tokenloom.inference.text.generator import TextGenerator
+
+        if self.tokenizer is None:
+            raise InputError("questions.path needs a tokenizer. From Python, pass tokenizer=.")
+        return TextGenerator(replica.model, self.tokenizer, replica.resolved.batching.context, fast=False)
+
+    def _question_metrics(self, replica: Replica) -> dict[str, float]:
+        if not self._questions:
+            return {}
+        generator, chat = self._generator(replica), self.renders_template
+        return accuracies(generator, encode_files(generator, self._questions, chat, True), chat, replica.collectives)
+
+    def _samples(self, replica: Replica, datasets: Datasets) -> dict[str, Any]:
+        """Generate from the same prompts with the same seed each time, so that only the model differs."""
         if replica.collectives.rank or self.tokenizer is None or not self.config.samples.tokens:
             return {}
-        generator = TextGenerator(replica.model, self.tokenizer, replica.resolved.batching.context, fast=False)
         try:
-            with evaluating(replica.model):
-                samples = self.generate_samples(generator, datasets)
+            samples = self.generate_samples(self._generator(replica), datasets)
         except InputError:  # The logits of a run that has diverged cannot be sampled.
             return {}
         return {"samples": samples} if samples else {}

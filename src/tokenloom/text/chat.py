@@ -6,7 +6,7 @@ inference. Turns share one sequence for as long as that holds. Where a template 
 
 import datetime
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from tokenloom.text.special_tokens import SpecialTokens
 from tokenloom.text.swallowed import note_swallowed
 from tokenloom.text.template import DEFAULT_TEMPLATE, QUESTION, TRAINING_DATE, Template, unmarked
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer
+from tokenloom.text.tool_calls import CallFormat, find_call_format
 
 log = logging.getLogger(__name__)
 
@@ -60,15 +61,29 @@ class ChatFormat:
         token = self._tokenizer.backend.token_to_id(text) if text else None
         return None if token == self._tokenizer.unknown_id else token
 
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        return find_call_format(self._with_tools)
+
     def prompt(self, chat: Chat, arguments: Mapping[str, Any] | None = None) -> list[int]:
         """The ids of the conversation and of the generation prompt, after which the assistant's next turn comes."""
+        return self.encode(self.prompt_text(chat, arguments))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of text that begins with what `prompt_text` gave. The template's special tokens are parsed."""
+        return self._special.encode(text)
+
+    def prompt_text(
+        self, chat: Chat, arguments: Mapping[str, Any] | None = None, warn: Callable[[str], None] = log.warning
+    ) -> str:
+        """`warn` is told of whatever the template does not use."""
         replies, messages, tools = self._escaped(chat)
         given = {message["role"] for message in messages} | {key for message in messages for key in message}
         if lost := replies.template.never_rendered & (given | ({"tools"} if tools else set())):
-            log.warning("This model's chat template leaves out the conversation's %s.", " and ".join(sorted(lost)))
+            warn(f"This model's chat template leaves out the conversation's {' and '.join(sorted(lost))}.")
         if unread := [name for name in arguments or () if name not in replies.template.source]:
-            log.warning("This model's chat template never reads %s.", ", ".join(unread))
-        return self._special.encode(unmarked(replies.template.render(messages, tools, True, arguments)))
+            warn(f"This model's chat template never reads {', '.join(unread)}.")
+        return unmarked(replies.template.render(messages, tools, True, self._special.escape(dict(arguments or {}))))
 
     def sequences(self, chat: Chat, notes: Notes) -> list[ChatSequence]:
         """The training sequences of a conversation. There are none if it has no turn to score."""

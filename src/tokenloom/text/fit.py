@@ -9,7 +9,14 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenloom.text.config import TokenizerConfig
-from tokenloom.text.tokenizer import END_OF_TEXT, ByteTokenizer, CharTokenizer, JsonTokenizer, code_points
+from tokenloom.text.tokenizer import (
+    END_OF_TEXT,
+    ByteTokenizer,
+    CharTokenizer,
+    JsonTokenizer,
+    byte_alphabet,
+    code_points,
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +66,7 @@ def fit_chars(texts: Iterable[str]) -> CharTokenizer:
 
 
 def byte_tokenizer() -> ByteTokenizer:
-    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up.
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (char for char in alphabet if ord(char) > 255)
-    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-    backend = _byte_level(models.BPE(vocab, merges=[]))
+    backend = _byte_level(models.BPE(byte_alphabet(), merges=[]))
     backend.add_special_tokens([END_OF_TEXT])
     return ByteTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
 

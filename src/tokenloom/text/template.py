@@ -56,12 +56,12 @@ class Template:
     @cached_property
     def never_rendered(self) -> set[str]:
         """What this template always leaves out. The keys of `probes` are the kinds."""
-        call, answer = _calling("f", {}), {"role": "assistant", "content": "b"}
+        call, answer = calling("f", {}), {"role": "assistant", "content": "b"}
         function = {"name": PROBE, "description": "d", "parameters": {"type": "object", "properties": {}}}
         probes: dict[str, tuple[list[Message], Any]] = {
             "system": ([{"role": "system", "content": PROBE}, QUESTION, answer], None),
             "tool": ([QUESTION, call, {"role": "tool", "content": PROBE, "tool_call_id": "123456789"}, answer], None),
-            "tool_calls": ([QUESTION, _calling(PROBE, {})], None),
+            "tool_calls": ([QUESTION, calling(PROBE, {})], None),
             "reasoning_key": ([QUESTION, answer | {"reasoning_content": PROBE}], None),
             "tools": ([QUESTION, answer], [{"type": "function", "function": function}]),
         }
@@ -81,7 +81,7 @@ class Template:
     def _tool_call_form(self) -> tuple[bool, bool]:
         """The first form of a tool call whose arguments this template writes, and not as a Python `repr`."""
         for null_content, json_string in product((False, True), repeat=2):
-            messages = [QUESTION, _in_form(_calling("f", {"key": PROBE}), null_content, json_string)]
+            messages = [QUESTION, _in_form(calling("f", {"key": PROBE}), null_content, json_string)]
             with suppress(InputError):
                 text = self._render({"messages": messages, "tools": None, "add_generation_prompt": False})
                 if PROBE in text and "{'key'" not in text:
@@ -100,7 +100,8 @@ def _as_mark(tag: re.Match[str]) -> str:
     return f"{{%{before} if true %}}{GENERATION_END if closing else GENERATION_START}{{% endif {after}%}}"
 
 
-def _calling(name: str, arguments: dict[str, str]) -> Message:
+def calling(name: str, arguments: dict[str, Any]) -> Message:
+    """An assistant's turn that is one tool call."""
     call = {"type": "function", "id": "123456789", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 

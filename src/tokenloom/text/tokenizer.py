@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -164,6 +164,14 @@ class CharTokenizer(JsonTokenizer):
 TOKENIZERS = {cls.kind: cls for cls in (JsonTokenizer, ByteTokenizer, CharTokenizer)}
 
 
+@cache
+def byte_alphabet() -> dict[str, int]:
+    """The byte for each character of a byte-level token. A printable one is itself, and the others begin at U+0100."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (char for char in alphabet if ord(char) > 255)
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+
+
 def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
 
@@ -197,6 +205,13 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
         )
     opening = opening_ids(tokenizer)
     return (ids if ids[: len(opening)] == opening else opening + ids) or [tokenizer.eot_id]
+
+
+def encode_continuation(tokenizer: Tokenizer, prompt: str, continuation: str) -> tuple[list[int], list[int]]:
+    """The ids of a prompt, as generation reads it, and the ids that go on from them to spell `continuation`."""
+    ids, whole = encode_prompt(tokenizer, prompt), encode_prompt(tokenizer, prompt + continuation)
+    # Some tokenizers put a space before any text, so the continuation is encoded alone only if a token spans the seam.
+    return ids, whole[len(ids) :] if whole[: len(ids)] == ids else list(tokenizer.encode(continuation))
 
 
 def is_unicode(text: str) -> bool:

@@ -1,8 +1,11 @@
-"""tokenloom eval MODEL [--data.path PATH]"""
+"""tokenloom eval MODEL [--data.path PATH | --tasks TASK... | --questions.path FILE...]"""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
 
 from tokenloom.cli.shared import DeviceFlags, OutputFlags, print_result
+from tokenloom.config.train import QuestionsConfig
+from tokenloom.core.errors import require
 from tokenloom.core.printable import printable
 from tokenloom.models.config import Dtype
 
@@ -26,10 +29,31 @@ class DataFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(OutputFlags, DeviceFlags):
-    """Measure a model's loss on every token of some text, or a policy's loss and error on some episodes."""
+class HarnessFlags:
+    """Each is the option of that name of lm-evaluation-harness."""
+
+    include_path: tuple[str, ...] = ()
+    """Folders that hold the YAML files of further tasks for --tasks."""
+    num_fewshot: int | None = None
+    """The solved examples in each prompt of --tasks. Default: the task's own number."""
+    limit: int | None = None
+    """Score only this many documents of each task."""
+    log_samples: bool = False
+    """Add each document's prompts, log-likelihoods and answers to the --json of --tasks."""
+    confirm_run_unsafe_code: bool = False
+    """Allow tasks that run the code which the model writes, such as humaneval."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(HarnessFlags, OutputFlags, DeviceFlags):
+    """Measure a text model's loss, or its scores on benchmarks or on your questions; or a policy's loss and error."""
 
     data: DataFlags = DataFlags()
+    tasks: tuple[str, ...] = ()
+    """Run these tasks of lm-evaluation-harness, such as hellaswag. Each is a name, a pattern or a YAML file."""
+    questions: QuestionsConfig = QuestionsConfig()
+    apply_chat_template: bool = False
+    """Put the prompts of --tasks or --questions.path into the model's chat template."""
     corrected_images: bool = False
     """The frames of --data.path are upright and RGB already, so skip the policy's rotation, flip and channel order."""
     dtype: Dtype | None = None
@@ -37,6 +61,42 @@ class Arguments(OutputFlags, DeviceFlags):
 
 
 def run(arguments: Arguments) -> None:
+    has_data = arguments.data != DataFlags() or arguments.corrected_images
+    measures = bool(arguments.tasks) + bool(arguments.questions.path)
+    require(measures + has_data <= 1, "Give only one of --data.path, --tasks and --questions.path.")
+    require(measures or not arguments.apply_chat_template, "--apply-chat-template is for --tasks or --questions.path.")
+    require(arguments.json or not arguments.log_samples, "--log-samples adds to the output of --json. Give that too.")
+    options = {field.name: getattr(arguments, field.name) for field in fields(HarnessFlags)}
+    for name, value in options.items():
+        require(arguments.tasks or value == getattr(HarnessFlags, name), f"--{name.replace('_', '-')} is for --tasks.")
+    if measures:
+        _run_benchmarks(arguments, options)
+    else:
+        _measure_loss(arguments)
+
+
+def _run_benchmarks(arguments: Arguments, harness_options: dict[str, Any]) -> None:
+    from tokenloom.checkpoint.locate import locate
+    from tokenloom.tasks.trained.benchmarks import evaluate_questions, evaluate_tasks
+    from tokenloom.tasks.trained.load import load_text_model
+
+    rule = arguments.rule or locate(arguments.model, purpose="test").rule
+    model = load_text_model(arguments.model, rule=rule, device=arguments.device, dtype=arguments.dtype or "float32")
+    chat, questions = arguments.apply_chat_template, arguments.questions
+    if questions.path:
+        accuracies = evaluate_questions(model, questions.path, apply_chat_template=chat, encoding=questions.encoding)
+        print_result(accuracies, arguments.json)
+        return
+    results = evaluate_tasks(model, arguments.tasks, apply_chat_template=chat, **harness_options)
+    if arguments.json:
+        print_result(results, as_json=True)
+        return
+    from lm_eval.utils import make_table
+
+    print(printable(make_table(results)), end="")
+
+
+def _measure_loss(arguments: Arguments) -> None:
     from tokenloom.tasks.trained.evaluate import evaluate
 
     data = arguments.data

@@ -1,15 +1,15 @@
 """tokenloom generate MODEL --prompt TEXT"""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from tokenloom.cli.shared import InferenceFlags, print_text
+from tokenloom.cli.shared import InferenceFlags, OutputFlags, print_result, print_text
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationFlags(InferenceFlags):
-    """The flags that `generate` and `chat` share."""
+class SamplingFlags:
+    """Each is the option of that name of `TextModel.generate`."""
 
     max_tokens: int = 200
     """The most new tokens to generate."""
@@ -19,10 +19,23 @@ class GenerationFlags(InferenceFlags):
     """Top-k sampling: sample only from this many of the likeliest tokens."""
     top_p: float | None = None
     """Nucleus (top-p) sampling: sample only from the likeliest tokens that together have this probability."""
+    min_p: float | None = None
+    """Min-p sampling: sample only from the tokens that have at least this share of the likeliest one's probability."""
+    repetition_penalty: float = 1.0
+    """Divide the logit of each token that is in the prompt or the text by this. 1 turns it off."""
+    frequency_penalty: float = 0.0
+    """Subtract this from a token's logit for each time that it has been generated."""
+    presence_penalty: float = 0.0
+    """Subtract this from the logit of each token that has been generated."""
     stop: tuple[str, ...] = ()
     """Stop sequences: end the text just before the first of these strings."""
     seed: int | None = None
     """The random seed of sampling, which makes the text repeatable."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationFlags(SamplingFlags, InferenceFlags):
+    """The flags that `generate` and `chat` share."""
 
     def load_model(self) -> Any:
         from tokenloom.tasks.trained.load import load_text_model
@@ -30,11 +43,11 @@ class GenerationFlags(InferenceFlags):
         return load_text_model(self.model, rule=self.rule, device=self.device, int8=self.int8, dtype=self.dtype)
 
     def sampling_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "stop", "seed")}
+        return {field.name: getattr(self, field.name) for field in fields(SamplingFlags)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(GenerationFlags):
+class Arguments(OutputFlags, GenerationFlags):
     """Generate a continuation of the prompt, and stream it to standard output."""
 
     prompt: str = ""
@@ -42,7 +55,11 @@ class Arguments(GenerationFlags):
 
 
 def run(arguments: Arguments) -> None:
-    for piece in arguments.load_model().stream(arguments.prompt, **arguments.sampling_options()):
+    model, options = arguments.load_model(), arguments.sampling_options()
+    if arguments.json:
+        print_result(asdict(model.complete(arguments.prompt, **options)), as_json=True)
+        return
+    for piece in model.stream(arguments.prompt, **options):
         print_text(piece, end="")
     if sys.stdout.isatty():
         print()

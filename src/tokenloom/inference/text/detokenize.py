@@ -1,8 +1,22 @@
 """Incremental detokenization for streaming: it releases only whole characters, and no part of a stop string."""
 
+import re
 from collections.abc import Sequence
 
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, byte_alphabet
+
+
+def bytes_of_token(tokenizer: Tokenizer, token: int) -> bytes:
+    """The UTF-8 that a token stands for in the middle of a text. It may be part of a character."""
+    before = [tokenizer.eot_id]
+    text = tokenizer.decode([*before, token])[len(tokenizer.decode(before)) :]
+    if "\N{REPLACEMENT CHARACTER}" in text and isinstance(tokenizer, JsonTokenizer):
+        spelling = str(tokenizer.backend.id_to_token(token))
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelling):  # This is SentencePiece's byte fallback.
+            return bytes.fromhex(spelling[3:5])
+        if set(spelling) <= byte_alphabet().keys():
+            return bytes(byte_alphabet()[char] for char in spelling)
+    return text.encode()
 
 
 class Detokenizer:

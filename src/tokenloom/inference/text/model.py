@@ -1,14 +1,33 @@
 """The public text API: `TextModel`, a model with its tokenizer, and `Conversation`, a multi-turn chat with one."""
 
+import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from torch import nn
 
+from tokenloom.core.errors import require
+from tokenloom.inference.text.batcher import Generation
 from tokenloom.inference.text.generator import Options, TextGenerator
-from tokenloom.text.tokenizer import Tokenizer, encode_prompt
+from tokenloom.inference.text.scoring import Continuation
+from tokenloom.text.tokenizer import Tokenizer, encode_continuation, encode_prompt
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A generated text with its tokens, as `TextModel.complete` returns it."""
+
+    text: str
+    ids: list[int]
+    """Every token that was sampled. That includes an EOS token, or those of a stop string, which `text` lacks."""
+    logprobs: list[float]
+    """The log-probability of each under the model, before any temperature, penalty or truncation."""
+    finish_reason: Literal["stop", "length"] | None
 
 
 @dataclass(frozen=True)
@@ -25,15 +44,44 @@ class TextModel:
     def generate(self, prompt: Sequence[str], **options: Unpack[Options]) -> list[str]: ...
     def generate(self, prompt: str | Sequence[str] = "", **options: Unpack[Options]) -> str | list[str]:
         """The continuation of a prompt, or of each of several, which are decoded as one batch."""
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        ids = [encode_prompt(self.tokenizer, each) for each in prompts]
-        texts = self._generator.complete(self._generator.generations(ids, **options))
+        texts = self._generator.complete(self._generations(prompt, options))
         return texts[0] if isinstance(prompt, str) else texts
+
+    @overload
+    def complete(self, prompt: str = "", **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def complete(self, prompt: Sequence[str], **options: Unpack[Options]) -> list[Completion]: ...
+    def complete(self, prompt: str | Sequence[str] = "", **options: Unpack[Options]) -> Completion | list[Completion]:
+        """As `generate`, with the ids of each text and their log-probabilities."""
+        generations = self._generations(prompt, options)
+        for generation in generations:
+            generation.top_logprobs = 0
+        completions = [
+            Completion(text, each.ids, [score.logprob for score in each.scores], each.finish_reason)
+            for each, text in zip(generations, self._generator.complete(generations), strict=True)
+        ]
+        return completions[0] if isinstance(prompt, str) else completions
+
+    @overload
+    def score(self, prompts: str, continuations: str) -> float: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, prompts: str | Sequence[str], continuations: Sequence[str]) -> list[float]: ...
+    def score(self, prompts: str | Sequence[str], continuations: str | Sequence[str]) -> float | list[float]:
+        """Each continuation's summed log-probability after its prompt, in nats. One prompt may serve for all.
+
+        A space between the two belongs to the continuation, as in `score("It is", " blue")`.
+        """
+        texts = [continuations] if isinstance(continuations, str) else list(continuations)
+        prompts = [prompts] * len(texts) if isinstance(prompts, str) else list(prompts)
+        require(len(prompts) == len(texts), f"There are {len(prompts):,} prompts for {len(texts):,} continuations.")
+        pairs = [Continuation(*encode_continuation(self.tokenizer, *pair)) for pair in zip(prompts, texts, strict=True)]
+        self._warn_if_truncated([len(pair.prompt) + len(pair.ids) - 1 for pair in pairs])
+        sums = [math.fsum(score.logprob for score in scores) for scores in self._generator.score(pairs)]
+        return sums[0] if isinstance(continuations, str) else sums
 
     def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
         """The continuation in pieces, as it is generated. They join to what `generate` returns."""
-        generations = self._generator.generations([encode_prompt(self.tokenizer, prompt)], **options)
-        return (piece for _, piece in self._generator.stream(generations) if piece)
+        return (piece for _, piece in self._generator.stream(self._generations(prompt, options)) if piece)
 
     def chat(
         self,
@@ -50,7 +98,17 @@ class TextModel:
         """
         generator = self._generator
         prompt = generator.chat_prompt(messages, tools, template_arguments)
+        self._warn_if_truncated([len(prompt)])
         return generator.complete(generator.replies([prompt], **options))[0]
+
+    def _generations(self, prompt: str | Sequence[str], options: Options) -> list[Generation]:
+        ids = [encode_prompt(self.tokenizer, each) for each in ([prompt] if isinstance(prompt, str) else prompt)]
+        self._warn_if_truncated(list(map(len, ids)))
+        return self._generator.generations(ids, **options)
+
+    def _warn_if_truncated(self, lengths: list[int]) -> None:
+        if warning := self._generator.truncation(lengths):
+            log.warning(warning)
 
     @cached_property
     def _generator(self) -> TextGenerator:

@@ -53,9 +53,9 @@ class Turn(NamedTuple):
     trained: bool = True
 
 
-def as_messages(value: Any) -> list[Message]:
+def as_messages(value: Any, notes: Notes | None = None) -> list[Message]:
     """Validate and convert the messages of a prompt."""
-    return [turn.message for turn in to_turns(value, Notes())]
+    return [turn.message for turn in to_turns(value, notes or Notes())]
 
 
 def to_turns(value: Any, notes: Notes) -> list[Turn]:

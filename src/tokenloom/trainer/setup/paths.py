@@ -14,7 +14,8 @@ def with_absolute_paths(config: TrainConfig, folder: RunFolder) -> TrainConfig:
     config, template = replace(config, data=config.data.map_paths(_stored_path)), config.tokenizer.chat_template
     if template != "default":
         config = replace(config, tokenizer=replace(config.tokenizer, chat_template=template and _absolute(template)))
-    return replace(config, out=str(folder.path))
+    questions = replace(config.questions, path=tuple(map(_absolute, config.questions.path)))
+    return replace(config, out=str(folder.path), questions=questions)
 
 
 def _stored_path(path: str) -> str:

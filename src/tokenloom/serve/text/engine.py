@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
 from tokenloom.inference.text.batcher import ContinuousBatcher, Generation
 from tokenloom.inference.text.generator import TextGenerator
@@ -17,17 +18,31 @@ log = logging.getLogger(__name__)
 _WAKE_SECONDS = 0.02  # A quick model's tokens are sent a few at a time, as each message costs more than a token.
 
 
+class Update(NamedTuple):
+    """What is new of the generation at `position` in its request."""
+
+    position: int
+    text: str
+    tokens: int
+    """How many tokens it has in all."""
+    finish_reason: str | None
+
+    def after(self, earlier: "Update | None") -> "Update":
+        return self._replace(text=earlier.text + self.text) if earlier else self
+
+
 class Submission:
     """The generations of one request. The engine's thread fills it, and the event loop reads it."""
 
     def __init__(self, generations: Sequence[Generation], streaming: bool) -> None:
         self.generations, self._loop, self._ready = generations, asyncio.get_running_loop(), asyncio.Event()
-        self._pieces: deque[tuple[Generation, str | None, bool]] = deque()
+        self._pieces: deque[Update | None] = deque()
         self._due = 0.0 if streaming else float("inf")
 
     def deliver(self, generation: Generation, piece: str | None, last: bool) -> None:
         """Pass new text to the event loop. A piece of None says that decoding has failed."""
-        self._pieces.append((generation, piece, last))
+        position, reason = self.generations.index(generation), generation.finish_reason
+        self._pieces.append(None if piece is None else Update(position, piece, len(generation.ids), reason))
         if last or time.monotonic() >= self._due:
             self._due = max(self._due, time.monotonic() + _WAKE_SECONDS)
             self._loop.call_soon_threadsafe(self._ready.set)
@@ -36,22 +51,20 @@ class Submission:
         for generation in self.generations:
             generation.cancelled = True
 
-    async def updates(self) -> AsyncIterator[tuple[int, str, str | None]]:
-        """Yields a generation's index and its new text, and with its last piece its finish reason."""
+    async def updates(self) -> AsyncIterator[Update]:
         left = len(self.generations)
         while left:
             await self._ready.wait()
             self._ready.clear()
-            merged: dict[Generation, tuple[str, bool]] = {}
+            merged: dict[int, Update] = {}
             while self._pieces:
-                generation, piece, last = self._pieces.popleft()
-                if piece is None:
+                if (update := self._pieces.popleft()) is None:
                     raise Refusal(500, "The model failed. The server's log says why.")
-                merged[generation] = merged.get(generation, ("",))[0] + piece, last
-            for generation, (text, last) in merged.items():
-                left -= last
-                if text or last:
-                    yield self.generations.index(generation), text, generation.finish_reason if last else None
+                merged[update.position] = update.after(merged.get(update.position))
+            for update in merged.values():
+                left -= bool(update.finish_reason)
+                if update.text or update.finish_reason:
+                    yield update
 
 
 class Engine:

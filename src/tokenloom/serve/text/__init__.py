@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API of a text model."""

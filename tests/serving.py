@@ -1,0 +1,14 @@
+"""Clients of a text server that a test has started."""
+
+import httpx
+import openai
+
+
+def client(address, key="none"):
+    return openai.OpenAI(
+        base_url=f"http://{address}/v1", api_key=key, max_retries=0, http_client=httpx.Client(trust_env=False)
+    )
+
+
+def post(address, route="completions", **options):
+    return httpx.post(f"http://{address}/v1/{route}", trust_env=False, timeout=120, **options)

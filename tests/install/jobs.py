@@ -179,7 +179,7 @@ def harness():
     task |= {"test_split": "test", "output_type": "multiple_choice"}
     task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
     Path("quiz.yaml").write_text(json.dumps(task))
-    assert "acc_norm" in tokenloom("eval", train(corpus(), "harness-run"), "--tasks", "quiz.yaml")
+    assert "acc_norm" in tokenloom("eval", train(corpus(), "harness-run"), "--tasks", "quiz.yaml").stdout
 
 
 def plot():

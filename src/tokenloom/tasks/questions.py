@@ -28,7 +28,7 @@ def read_files(config: QuestionsConfig, quiet: bool = False) -> dict[str, list[Q
     """The questions of each file, by the name that its metric has."""
     files: dict[str, list[Question]] = {}
     for path in map(absolute_path, config.path):
-        name, notes = re.sub(r"[^\w.-]", "_", Path(uncompressed_name(path)).stem), Notes()
+        name, notes = re.sub(r"[^\w.-]", "_", Path(uncompressed_name(path)).stem), Notes(skip_bad_records=None)
         require(name not in files, f"Two files of --questions.path are named {name}. Rename one.")
         files[name] = read_questions(path, config.encoding, notes)
         if not quiet:

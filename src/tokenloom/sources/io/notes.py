@@ -42,7 +42,8 @@ def log_notes(notes: Sequence[Sequence[Note]], source_names: Sequence[str]) -> N
 class Notes:
     """Counts what is left out while one source is read. With `skip_bad_records`, that includes broken records."""
 
-    def __init__(self, skip_bad_records: bool = False) -> None:
+    def __init__(self, skip_bad_records: bool | None = False) -> None:
+        """None is for a file to which that setting does not apply."""
         self._skip_bad_records = skip_bad_records
         self._counts: Counter[tuple[str, bool]] = Counter()
         self._unused_keys: Counter[tuple[str, str]] = Counter()
@@ -65,6 +66,8 @@ class Notes:
 
     def reject(self, error: InputError) -> None:
         """Raise the error of a bad record, or count that record as skipped."""
+        if self._skip_bad_records is None:
+            raise error
         if not self._skip_bad_records:
             raise InputError(f"{error} (--data.skip-bad-records leaves out such records, and counts them.)") from None
         self._bad_records += 1

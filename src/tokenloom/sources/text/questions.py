@@ -60,7 +60,7 @@ def read_questions(path: Path, encoding: str | None, notes: Notes) -> list[Quest
     right_choice = _choose_reading([record for record in records if record.choices], notes)
     questions = []
     for record in records:
-        choices = tuple(map(to_text, record.choices.values()))
+        choices = tuple(to_text(choice).rstrip(" ") for choice in record.choices.values())
         answers = (choices[right_choice(record)],) if choices else record.answer
         questions.append(Question(record.location, record.prompt, choices, answers))
     return questions

@@ -13,7 +13,7 @@ from .data.examples import Example as Example
 from .data.order.sampler import BucketBatchSampler as BucketBatchSampler
 from .data.order.sampler import Repeat as Repeat
 from .data.order.sampler import expand_records as expand_records
-from .inference.export import export as export
+from .inference.export.api import export as export
 from .inference.load import Artifact as Artifact
 from .inference.load import load_artifact as load_artifact
 from .inference.policy.asynchronous import AsyncPolicy as AsyncPolicy

@@ -9,6 +9,7 @@ from tokenloom.core.resume_rules import by_content, fixed, permanent
 
 Size = Literal["1m", "5m", "15m", "50m", "125m", "350m", "1b"]
 Dtype = Literal["float32", "bfloat16", "float16"]
+ExportDtype = Literal["float32", "bfloat16", "float16", "q8_0"]
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_POSITIONS = 1 << 21

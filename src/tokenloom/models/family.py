@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
@@ -73,6 +73,22 @@ class HuggingFaceFormat(Protocol):
         """The name that transformers gives one of the network's tensors or layers."""
 
 
+class GgufFormat(Protocol):
+    """The conversion of a family's settings and tensors to one of llama.cpp's architectures."""
+
+    def choose_architecture(self, settings: ModelConfig, pre_tokenizer: str | None) -> str:
+        """llama.cpp's name for the architecture. It refuses settings that none of them computes.
+
+        `pre_tokenizer` is the file's `tokenizer.ggml.pre`, or None for a SentencePiece vocabulary.
+        """
+
+    def write_metadata(self, settings: ModelConfig, architecture: str) -> dict[str, int | float | str]:
+        """The hyperparameters, by their keys without the architecture's prefix."""
+
+    def export_tensors(self, network: Network, architecture: str, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
+        """The tensors under llama.cpp's names, one at a time, with only the first `vocab_size` tokens."""
+
+
 class ModelFamily(ABC):
     """An architecture. Register a subclass in `core.registry.MODEL_FAMILIES`."""
 
@@ -86,6 +102,8 @@ class ModelFamily(ABC):
     """Whether the network can read at most `ModelConfig.positions` tokens, as one with a KV cache can."""
     hugging_face: HuggingFaceFormat | None = None
     """None if transformers has no such architecture."""
+    gguf: GgufFormat | None = None
+    """None if the family cannot be written for llama.cpp."""
 
     def network_class(self) -> type[Network]:
         """The module to build from a resolved `ModelConfig`, on the default device and in the default dtype."""

@@ -1,24 +1,12 @@
-"""The dimensions, named sizes and parameter count of a GPT."""
-
-from dataclasses import dataclass
+"""The default dimensions, named sizes and parameter count of a GPT."""
 
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.models.config import MAX_PARAMETERS, ModelConfig
 from tokenloom.models.family import ModelFamily, Shape
+from tokenloom.models.gpt import gguf as gguf_format
 from tokenloom.models.gpt import hugging_face as llama_format
-
-
-@dataclass(frozen=True)
-class GPTShape(Shape):
-    heads: int
-    kv_heads: int
-    head_width: int
-    mlp_width: int
-    rope_base: float
-    qk_norm: bool
-    qkv_bias: bool
-    norm_eps: float
+from tokenloom.models.gpt.shape import GPTShape
 
 
 class GPTFamily(ModelFamily):
@@ -34,6 +22,7 @@ class GPTFamily(ModelFamily):
     }
     has_position_limit = True
     hugging_face = llama_format
+    gguf = gguf_format
 
     def resolve(self, config: ModelConfig) -> ModelConfig:
         width = Shape.of(config).width

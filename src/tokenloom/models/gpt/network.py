@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tokenloom.core.errors import require
 from tokenloom.models.config import ModelConfig
-from tokenloom.models.gpt.family import GPTShape
 from tokenloom.models.gpt.rope import rope_tables
+from tokenloom.models.gpt.shape import GPTShape
 from tokenloom.models.layers import Linear, RMSNorm
 from tokenloom.models.network import CpuTransform, DecodeStep, Network
 

@@ -10,12 +10,17 @@ from tokenloom.models.config import RopeScaling
 
 def rope_tables(width: int, base: float, scaling: RopeScaling | None, positions: int) -> tuple[Tensor, Tensor]:
     """Cosines and sines (positions, 1, width). The first half of the sines is negated."""
-    frequencies, size = 1.0 / base ** (torch.arange(0, width, 2) / width), 1.0
-    if scaling:
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, _kept(scaling, frequencies, base))
-        size = scaling.attention_factor
-    angles = torch.outer(torch.arange(positions), frequencies)[:, None]
+    size = scaling.attention_factor if scaling else 1.0
+    angles = torch.outer(torch.arange(positions), rope_frequencies(width, base, scaling))[:, None]
     return size * torch.cat([angles.cos(), angles.cos()], -1), size * torch.cat([-angles.sin(), angles.sin()], -1)
+
+
+def rope_frequencies(width: int, base: float, scaling: RopeScaling | None) -> Tensor:
+    """The angle by which each of a head's width / 2 pairs turns from one position to the next."""
+    frequencies = 1.0 / base ** (torch.arange(0, width, 2) / width)
+    if scaling is None:
+        return frequencies
+    return torch.lerp(frequencies / scaling.factor, frequencies, _kept(scaling, frequencies, base))
 
 
 def _kept(scaling: RopeScaling, frequencies: Tensor, base: float) -> Tensor:

@@ -1,39 +1,30 @@
-"""Writing a model for other tools: a Hugging Face folder, a PEFT adapter, a LeRobot policy or a `model/` folder."""
+"""Exporting a model as a Hugging Face folder, or a LoRA as a PEFT adapter."""
 
-import contextlib
 import json
 import logging
 import re
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 import torch
-from safetensors import SafetensorError
 
-from tokenloom.checkpoint.format import MODEL_RECORD, VERSION
 from tokenloom.checkpoint.locate import Located, locate
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.pretrained import CONFIG, is_hub_name
-from tokenloom.checkpoint.retry import retry_if_pruned
-from tokenloom.checkpoint.rules import StrPath
-from tokenloom.checkpoint.standing import standing
 from tokenloom.checkpoint.tensors import read_tensors, write_tensors
 from tokenloom.checkpoint.trainer_state import trainer_state
 from tokenloom.core.errors import InputError, TokenloomError, require
 from tokenloom.core.printable import printable
-from tokenloom.core.settings import convert
+from tokenloom.inference.export.model_folder import copy_model
+from tokenloom.inference.export.published import copy_published_settings
+from tokenloom.inference.export.writing import writing
 from tokenloom.inference.load import Artifact, load_network
-from tokenloom.inference.published import copy_published_settings
-from tokenloom.models.config import Dtype
 from tokenloom.models.family import HuggingFaceFormat, Shape, get_family
 from tokenloom.models.layers import is_transposed
 from tokenloom.models.lora import ADAPTER_SUFFIXES
 from tokenloom.models.network import Network
-from tokenloom.storage.atomic import atomic_write
 from tokenloom.storage.hub import split_revision
-from tokenloom.storage.records import read_record, write_json, write_record
+from tokenloom.storage.records import write_json
 from tokenloom.text.chat import ChatFormat
 from tokenloom.text.files import export_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
@@ -69,59 +60,10 @@ model = AutoPeftModelForCausalLM.from_pretrained({0})
 print(pipeline("text-generation", model, tokenizer={0})("Once upon a time"))"""
 
 
-@retry_if_pruned
-def export(
-    path: StrPath,
-    out: StrPath,
-    *,
-    format: Literal["hf", "lerobot"] = "hf",
-    rule: str | None = None,
-    adapter: bool = False,
-    base: str | None = None,
-    dtype: Dtype = "float32",
-) -> None:
-    """Write a transformer as a folder that transformers loads with no custom code. `out` must be new or empty.
-
-    A LoRA is merged into its base, or with `adapter` written for `peft`. An LSTM or a policy, which
-    transformers does not have, is written as its `model/` folder, which `load` opens.
-    With `format="lerobot"`, a policy is written as a folder that LeRobot loads through our plugin.
-    """
-    require(format in ("hf", "lerobot"), f"format is 'hf' or 'lerobot', not {format!r}.")
-    target = Path(out).expanduser().resolve()  # It may be a link to an empty folder on another disk.
-    empty = not target.exists() or (target.is_dir() and not any(target.iterdir()))
-    require(empty, f"{target} exists, and nothing is overwritten. Give a new or empty folder.")
-    found = locate(path, rule)
-    require(not adapter or found.lora, f"{path} was not trained with LoRA, so it has no adapter.")
-    dtype = convert(Dtype, dtype, "dtype")
-    is_copied = adapter or (isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder))
-    require(dtype == "float32" or not is_copied, f"{path} is exported as it is stored, in float32, and takes no dtype.")
-    if format == "lerobot":
-        require(not adapter and base is None, "A LeRobot folder holds a whole policy, so it takes no adapter or base.")
-        _export_for_lerobot(path, found, target)
-    else:
-        _export_for_transformers(found, target, adapter, base, dtype)
-    if (reached := standing(found)) and not reached.finished:
-        log.warning(
-            f"{path} is unfinished: it is at step {reached.step:,} of {reached.planned_steps:,}. "
-            "For the final weights, export the run when it has finished."
-        )
-
-
-@contextlib.contextmanager
-def _writing(target: Path) -> Iterator[Path]:
-    """As `atomic_write`, and a failure names the output. The error of a write has the cause, but often no file."""
-    try:
-        with atomic_write(target) as folder:
-            yield folder
-    except (OSError, SafetensorError) as error:
-        kind = InputError if isinstance(error, PermissionError | NotADirectoryError) else TokenloomError
-        raise kind(f"Could not export to {target}: {error}. Nothing of it was kept.") from error
-
-
-def _export_for_transformers(found: Located, target: Path, adapter: bool, base: str | None, dtype: str) -> None:
-    with _writing(target) as folder:
-        if isinstance(found.folder, ModelFolder) and not _fits_transformers(found.folder):
-            _copy_model(found.folder, folder)
+def export_for_transformers(found: Located, target: Path, adapter: bool, base: str | None, dtype: str) -> None:
+    with writing(target) as folder:
+        if isinstance(found.folder, ModelFolder) and not fits_transformers(found.folder):
+            copy_model(found.folder, folder)
             return
         folder.mkdir()
         loaded = load_network(found, _CPU, base=base, dtype=dtype)
@@ -141,40 +83,7 @@ def _export_for_transformers(found: Located, target: Path, adapter: bool, base: 
         (folder / "README.md").write_text(_card(target.name, loaded, found, adapter), encoding="utf-8")
 
 
-def _export_for_lerobot(path: StrPath, found: Located, target: Path) -> None:
-    model = found.folder
-    if not isinstance(model, ModelFolder) or "policy" not in model.assets:
-        raise InputError(f"{path} is not a robot policy, so LeRobot cannot run it. Export it with --format hf.")
-    from tokenloom.inference.policy.lerobot_folder import MODEL, write_lerobot_files  # It imports the codec.
-
-    with _writing(target) as folder:
-        folder.mkdir()
-        write_lerobot_files(folder, model)
-        _copy_model(model, folder / MODEL)
-
-
-def _copy_model(model: ModelFolder, copy: Path) -> None:
-    try:
-        shutil.copytree(model.path, copy)
-    except shutil.Error as errors:  # It lists the source, the copy and the cause for each file that failed.
-        raise OSError(errors.args[0][0][-1]) from errors
-    _update_assets(model, copy)
-
-
-def _update_assets(model: ModelFolder, copy: Path) -> None:
-    """A policy takes along the limits that its run has now, which may be newer than its checkpoint."""
-    if "policy" not in model.assets:
-        return
-    from tokenloom.inference.policy.acting import current_processor  # It imports the codec, which is slow to load.
-    from tokenloom.robot.processor import Processor
-
-    current = current_processor(model)
-    if current.acting != Processor.read(model.path, model.assets["policy"]).acting:
-        record = read_record(copy / MODEL_RECORD, "model", VERSION)
-        write_record(copy / MODEL_RECORD, "model", VERSION, record | {"policy": record["policy"] | current.acting})
-
-
-def _fits_transformers(model: ModelFolder) -> bool:
+def fits_transformers(model: ModelFolder) -> bool:
     """transformers has no place for a user's own network, nor for a task's assets."""
     kind = model.settings.kind
     return kind is not None and get_family(kind).hugging_face is not None and not (model.assets or model.changed_class)

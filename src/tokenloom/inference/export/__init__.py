@@ -1,0 +1,1 @@
+"""Writing a model for other tools: transformers, peft, llama.cpp, Ollama and LeRobot."""

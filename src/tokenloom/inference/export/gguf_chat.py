@@ -3,7 +3,6 @@
 import datetime
 import json
 import logging
-from contextlib import suppress
 from typing import Any
 
 from tokenloom.core.errors import InputError
@@ -19,23 +18,15 @@ def add_chat_settings(writer: Any, tokenizer: JsonTokenizer) -> None:
     # Without a BOS id, llama.cpp makes one up. Ours is the token from which an empty prompt begins.
     bos_id = tokenizer.opening[0] if tokenizer.opening else tokenizer.eot_id
     writer.add_bos_token_id(bos_id)
-    writer.add_add_bos_token(bool(tokenizer.opening))
+    writer.add_add_bos_token(_adds_bos(tokenizer))
     writer.add_add_eos_token(False)
-    with suppress(InputError):  # A template that refuses the simplest chat is reported with the Modelfile.
-        prompt = unmarked(chat_template(tokenizer).render([QUESTION], None, add_generation_prompt=True))
-        if tokenizer.opening and not prompt.startswith(spell(bos_id)):
-            log.warning(
-                f"The tokenizer begins a text with {spell(bos_id)}, but the chat template does not. llama.cpp and "
-                "Ollama add that token to chats too, which tokenloom does not."
-            )
 
     stops = stop_ids(tokenizer)
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama reads this list, and llama.cpp the three keys.
-    for add, stop in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, stop in zip(adders, stops, strict=False):
         add(stop)
-    if further := ", ".join(map(spell, stops[3:])):
+    if further := ", ".join(str(spell(stop)) for stop in stops[3:]):
         log.warning(f"A GGUF names three stop tokens, so llama.cpp may not stop at {further}. The Modelfile has all.")
 
     templates = {"default": own.template or DEFAULT_TEMPLATE, "tool_use": own.tool_template}
@@ -48,6 +39,22 @@ def add_chat_settings(writer: Any, tokenizer: JsonTokenizer) -> None:
     writer.add_chat_template(named)
 
 
+def _adds_bos(tokenizer: JsonTokenizer) -> bool:
+    """One flag holds for plain text and for chats. Where the two differ, a model with its own template is for chats."""
+    if not tokenizer.opening:
+        return False
+    bos = tokenizer.decode(tokenizer.opening)
+    try:
+        if unmarked(chat_template(tokenizer).render([QUESTION], None, add_generation_prompt=True)).startswith(bos):
+            return True
+    except InputError:  # A template that refuses the simplest chat is reported with the Modelfile.
+        return True
+    is_for_chats = bool(tokenizer.conventions.template)
+    outcome = f"neither, so begin a plain prompt with {bos} yourself" if is_for_chats else "both"
+    log.warning(f"This model has {bos} before plain text, but not before a chat. llama.cpp will add it to {outcome}.")
+    return not is_for_chats
+
+
 def stop_ids(tokenizer: JsonTokenizer) -> list[int]:
     """The tokens that end a reply: the EOS token, the template's end of a turn, and then any others."""
     stops = dict.fromkeys([tokenizer.eot_id, ChatFormat(tokenizer).end_of_turn, *sorted(tokenizer.stop_ids)])
@@ -56,5 +63,5 @@ def stop_ids(tokenizer: JsonTokenizer) -> list[int]:
 
 def chat_template(tokenizer: JsonTokenizer, date: datetime.date | None = None) -> Template:
     """The template with which `chat` writes a prompt, by default today."""
-    own, eos = tokenizer.conventions, tokenizer.backend.id_to_token(tokenizer.eot_id)
+    own, eos = tokenizer.conventions, str(tokenizer.backend.id_to_token(tokenizer.eot_id))
     return Template(own.template or DEFAULT_TEMPLATE, eos, own.bos_token or "", date or datetime.date.today())

@@ -30,7 +30,12 @@ _CHATS = {
     "a system message and several turns": ("system", *_TURN, *_TURN, "user"),
 }
 # Ollama makes these when it cuts off the start of a long chat, and on `/set system`. Strict templates refuse them.
-_RARE_CHATS = (("assistant", "user"), ("system", "assistant", "user"), (*_TURN, "system", "user"))
+_RARE_CHATS = (
+    ("assistant", "user"),
+    ("system", "assistant", "user"),
+    (*_TURN, "system", "user"),
+    ("user", "system", "user"),
+)
 
 
 def make_modelfile(gguf_name: str, tokenizer: JsonTokenizer) -> str:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo robot-demo test wheel install-check compat lerobot-check gpu-check chaos fuzz lint
+.PHONY: install demo robot-demo test wheel install-check compat lerobot-check gguf-check gpu-check chaos fuzz lint
 
 install: .venv/.installed
 
@@ -37,6 +37,11 @@ compat: install
 # LEROBOT_PYTHON is the Python of an environment that has LeRobot. Without it, one is made with Python 3.12.
 lerobot-check: install
 	$(BIN)/python tests/lerobot/check.py $(CASES) $(if $(RUN),--run $(RUN)) $(if $(LEROBOT_PYTHON),--python $(LEROBOT_PYTHON))
+
+# Checks GGUF exports against the real llama.cpp and Ollama, which are on PATH or in the folders of LLAMA_BIN.
+# Select some cases with CASES="pretrained variants", or check a model of your own with MODEL=runs/tuned.
+gguf-check: install
+	$(BIN)/python tests/llama_cpp/check.py $(CASES) $(if $(MODEL),--model $(MODEL))
 
 # Installs nothing, and ends within 9 minutes. DEVICE=cpu runs the same checks at tiny sizes.
 # Select some with: make gpu-check CASES="learn/* memory"

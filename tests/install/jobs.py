@@ -172,6 +172,15 @@ def transformers():
     act_on_frame(train(write_frames(), "resnet-run", "--data.cameras", "all", "--vision.encoder", "resnet"), "image")
 
 
+def gguf():
+    """Export a model for llama.cpp and Ollama, and read the file back."""
+    from gguf import GGUFReader
+
+    tokenloom("export", train(corpus(), "gguf-run"), "model.gguf", "--format", "gguf", "--dtype", "q8_0")
+    assert "Q8_0" in {tensor.tensor_type.name for tensor in GGUFReader("model.gguf").tensors}
+    assert "TEMPLATE" in Path("model.Modelfile").read_text(encoding="utf-8")
+
+
 def plot():
     """Draw true against decoded motion."""
     episodes = write_episodes()
@@ -272,7 +281,7 @@ def s3():
             server.terminate()
 
 
-JOBS = {job.__name__: job for job in (text, policy, robot, cameras, transformers, plot, sim, serve, track, s3)}
+JOBS = {job.__name__: job for job in (text, policy, robot, cameras, transformers, gguf, plot, sim, serve, track, s3)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:

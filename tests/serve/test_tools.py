@@ -96,9 +96,13 @@ def test_tool_choice(api, template, reply):
     assert calls(ask(completions, tool_choice="none")) == [] and "weather" not in last_read()
     named = {"type": "function", "function": {"name": "time"}}
     for wanted, begun in (("required", '{"name":'), (named, '{"name": "time", "arguments":')):
-        assert calls(ask(completions, tool_choice=wanted)) == [json.loads(TIME)]
-        ask(completions, tool_choice=wanted, max_tokens=1)
-        assert last_read().endswith(reply[: reply.index(begun)] + begun)
+        choice = ask(completions, tool_choice=wanted)
+        assert calls(choice) == [json.loads(TIME)] and choice.message.content is None
+        for arguments in ({}, {"mood": "<think>\n\n</think>\n\n"}):
+            ask(completions, tool_choice=wanted, max_tokens=1, extra_body={"chat_template_kwargs": arguments})
+            assert last_read().endswith(
+                "ssistant" + ("" if template else ":") + "\n" + reply.partition(begun)[0] + begun
+            )
     with pytest.raises(openai.BadRequestError, match="not among the tools"):
         ask(completions, tool_choice={"type": "function", "function": {"name": "other"}})
     with pytest.raises(openai.BadRequestError, match="there are no tools"):

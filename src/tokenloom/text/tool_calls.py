@@ -27,8 +27,10 @@ class CallFormat:
     opening: str
     closing: str
     arguments_key: str
+    preamble: str
+    """What every reply begins with, such as an empty <think> block."""
     before_name: str
-    """The text of a reply up to the colon before its first function's name."""
+    """The text from there to the colon before the first function's name."""
     around_name: tuple[str, str]
     """What stands on each side of the quoted name, from there to the colon before the arguments."""
 
@@ -51,10 +53,9 @@ def find_call_format(replies: Replies) -> CallFormat | None:
     if not (found := _PROBED_CALL.search(with_call)):
         return None
     before, after = with_call[: found.start()], with_call[found.end() :]
-    # Every reply may begin with the same text, such as an empty <think> block.
-    opening = before[common_prefix_length(before, plain.partition(PROBE)[0]) :]
-    closing = after.removesuffix(replies.end_of_turn or "")
-    return CallFormat(opening.strip(), closing.strip(), found[4], before + found[1], (found[2], found[3]))
+    preamble = before[: common_prefix_length(before, plain.partition(PROBE)[0])]
+    opening, closing = before.removeprefix(preamble), after.removesuffix(replies.end_of_turn or "")
+    return CallFormat(opening.strip(), closing.strip(), found[4], preamble, opening + found[1], (found[2], found[3]))
 
 
 class CallParser:

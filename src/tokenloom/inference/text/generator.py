@@ -150,14 +150,17 @@ class TextGenerator:
         beginning: str = "",
         warn: Callable[[str], None] = log.warning,
     ) -> list[int]:
-        """The ids of the messages in the chat template, with its generation prompt and the `beginning` of the reply.
+        """The ids of the messages in the chat template, with its generation prompt and the `beginning` of a tool call.
 
         `warn` is told of whatever is not used.
         """
         notes = Notes()
         try:
             chat = Chat(as_messages(messages, notes), to_tools(tools))
-            ids = self.chat_format.encode(self.chat_format.prompt_text(chat, template_arguments, warn) + beginning)
+            text = self.chat_format.prompt_text(chat, template_arguments, warn)
+            if beginning and (calls := self.chat_format.call_format):
+                text = text.removesuffix(calls.preamble) + calls.preamble + beginning  # An argument may have put it.
+            ids = self.chat_format.encode(text)
         except InputError as error:
             raise InputError(f"Cannot use this conversation: {error}") from None
         for note in notes.summary():

@@ -11,8 +11,10 @@ from scripted import scripted
 from tokenloom import InputError, evaluate_questions, find_checkpoint, load, train, write_report
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.text.questions import read_questions
+from tokenloom.text.fit import fit_bpe
 
 CHOICES = ["it's red", "blue, dark", "7"]
+LABELLED = [{"text": text, "label": label} for text, label in zip(CHOICES, "ABC", strict=True)]
 
 
 def save(path, records):
@@ -30,6 +32,8 @@ LAYOUTS = {
     "text": lambda n: {"Prompt": "Q", "options": CHOICES, "target": CHOICES[n]},
     "hellaswag": lambda n: {"ctx": "Q", "endings": CHOICES, "label": str(n)},
     "arc": lambda n: {"question": "Q", "choices": {"text": CHOICES, "label": list("123")}, "answerKey": "123"[n]},
+    "stem": lambda n: {"question": {"stem": "Q", "choices": LABELLED}, "answerKey": "ABC"[n]},
+    "lettered": lambda n: {"题目": "Q", "options": [f"{c['label']}. {c['text']}" for c in LABELLED], "答案": "ABC"[n]},
     "object": lambda n: {"question": "Q", "options": dict(zip("ABC", CHOICES, strict=True)), "answer": "ABC"[n]},
     "columns": lambda n: {"question": "Q", **dict(zip("ABCD", [*CHOICES, ""], strict=True)), "answer": f"({'abc'[n]})"},
     "numbered": lambda n: {"goal": "Q", **{f"Option {k + 1}": text for k, text in enumerate(CHOICES)}, "gold": n + 1},
@@ -42,7 +46,7 @@ def test_each_layout_gives_the_same_questions_in_each_format(tmp_path, layout):
     expected = [("Q", tuple(CHOICES), (CHOICES[n],)) for n in (2, 0, 1)]
     pd.DataFrame(records).to_parquet(tmp_path / "a.parquet")
     assert read(save(tmp_path / "a.jsonl", records)) == read(tmp_path / "a.parquet") == expected
-    if layout not in ("arc", "object"):
+    if layout not in ("arc", "stem", "object"):
         pd.DataFrame(records).to_csv(tmp_path / "python.csv", sep=";")
         pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "numpy.csv")
         assert read(tmp_path / "python.csv") == read(tmp_path / "numpy.csv") == expected
@@ -68,6 +72,7 @@ def test_an_answer_that_reads_in_two_ways_is_named_and_so_is_an_unused_key(tmp_p
         ({"question": "Q", "choices": ["a", " "], "answer": 0}, "is empty"),
         ({"question": "Q", "choices": ["a", {"b": 1}], "answer": 0}, "where text is expected"),
         ({"question": "Q", "choices": ["a"], "answer": 0}, "only one choice"),
+        ({"question": "Q", "answer": True}, "is no text"),
         ("text", "expected an object"),
     ],
 )
@@ -91,8 +96,24 @@ def test_what_counts_as_right(tmp_path):
     assert accuracy({"question": "Sea:", "answer": "blue"}) == accuracy({"question": "Sky:", "answer": "Blue"}) == 0
     for question, choices in {"Sky:": ["r", "blue"], "Sky: ": ["r", "blue"], "天：": ["a", "蓝"]}.items():
         assert [accuracy({"question": question, "choices": choices, "answer": each}) for each in "AB"] == [0, 1]
+    with pytest.raises(InputError, match=r"--questions\.encoding 'x' is unknown"):
+        accuracy({"question": "Sky:", "answer": "blue"}, encoding="x")
     for record in ({"question": "Sun?", "answer": "hot"}, {"question": "Sun?", "choices": ["a", "hot"], "answer": "B"}):
         assert (accuracy(record, apply_chat_template=True), accuracy(record)) == (1, 0)
+
+
+def test_a_token_may_span_the_question_and_its_answer(tmp_path):
+    tokenizer = fit_bpe(["问，首都是巴黎"] * 9 + ["京"] * 2, 400)
+    assert len(tokenizer.encode("首都是巴黎")) == 1
+    model = scripted({"问，": "首都是巴黎"}, tokenizer)
+    for record, right in [
+        ({"choices": ["京", "巴黎"], "answer": "B"}, 1),
+        ({"choices": ["京", "巴黎"], "answer": "A"}, 0),
+        ({"answer": "巴黎"}, 1),
+        ({"answer": "巴黎", "question": "问，首都"}, 0),
+    ]:
+        path = save(tmp_path / "a.jsonl", [{"question": "问，首都是"} | record])
+        assert evaluate_questions(model, path) == {"question_accuracy": right}
 
 
 def test_a_run_scores_them_on_any_workers_and_keeps_its_best_and_its_weights(tmp_path, corpus, command):
@@ -123,6 +144,7 @@ def test_a_run_on_chats_asks_them_in_its_template(tmp_path):
     chats = save(tmp_path / "chats.jsonl", [{"prompt": word, "completion": word * 2} for word in "abab" * 5])
     quiz = save(tmp_path / "quiz.jsonl", [{"question": word, "answer": word * 2} for word in "ab"])
     changes = {"train.steps": 70, "validation.every": 0, "model.context": 32, "model.dropout": 0, "model.width": 32}
+    changes["tokenizer.kind"] = "byte"
     context = train(tiny(tmp_path / "run", chats, changes | {"questions.path": quiz}))
     assert (
         context.metrics["question_accuracy"]

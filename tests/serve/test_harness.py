@@ -95,6 +95,22 @@ def test_an_lstm_and_a_lora_need_no_export(tmp_path, corpus, tasks, command):
     assert "bits_per_byte" in table and "exact_match" in table
 
 
+def test_a_groups_file_runs_its_tasks_on_the_checkpoint_that_is_named(
+    finished_run, tasks, command, monkeypatch, caplog
+):
+    from lm_eval.tasks import TaskManager
+
+    # The index of the harness's own tasks would take seconds.
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda include_path, **_: TaskManager(None, include_path, False))
+    (group := tasks["quiz"].with_name("mine.yaml")).write_text("group: mine\ntask: [choice, greedy]\n")
+    results = json.loads(command("eval", finished_run, "--tasks", group, "--json")[1])
+    assert results["group_subtasks"]["mine"] == ["choice", "greedy"] and results["config"]["step"] == 8
+    assert "Scoring step 8, which the rule latest picks" in caplog.text
+    assert (
+        "Did you mean choice?" in command("eval", finished_run, "--tasks", "choise", "--include-path", group.parent)[2]
+    )
+
+
 def test_mistakes_are_named(tmp_path, finished_run, tasks, command):
     (tmp_path / "broken.yaml").write_text(
         yaml.safe_dump({"task": "broken", "dataset_path": "json", "test_split": 5, "output_type": "x"})

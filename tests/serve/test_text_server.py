@@ -211,6 +211,8 @@ def test_the_end_of_a_text_is_scored_in_a_completion_and_not_in_a_chat(model, se
     assert ended["text"] == "" and ended["logprobs"]["tokens"] == ["<|endoftext|>"]
     only_prompt = post(address, json={"prompt": "ab", "logprobs": 0, "echo": True, "max_tokens": 0}).json()
     assert only_prompt["choices"][0]["logprobs"]["tokens"] == ["a", "b"]
+    empty = post(address, json={"prompt": "", "logprobs": 0, "echo": True, "max_tokens": 2, "logit_bias": {"97": 100}})
+    assert empty.json()["choices"][0]["logprobs"]["text_offset"] == [0, 0, 1]
     chat, options = client(address).chat.completions, {"model": "toy", "messages": MESSAGES, "logprobs": True}
     assert chat.create(**options, logit_bias={"256": 100}).choices[0].logprobs.content == []
     choice = chat.create(**options, top_logprobs=3, max_tokens=6, temperature=0).choices[0]
@@ -240,8 +242,8 @@ def test_a_refusal_names_its_limit(model, serve):
     for fields, said in [
         ({"max_tokens": 21}, "at most 20 (--max-new-tokens)"),
         ({"stop": list("abcdefghijklmnopq")}, "at most 16 items"),
-        ({"prompt": [97, 257]}, "ids go from 0 to 256"),
-        ({"prompt": [[97], []]}, "a list of token ids"),
+        ({"prompt": [97, 257]}, "integers from 0 to 256"),
+        ({"prompt": [[97], []]}, "an empty list"),
         ({"prompt": [97, "a"]}, "a list of token ids"),
         ({"tool_choice": "required"}, "tool_choice is not supported"),
     ]:

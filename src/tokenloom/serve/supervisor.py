@@ -48,6 +48,7 @@ class Supervisor:
             if not start:
                 await refusal.response()(scope, receive, send_and_note)
             elif Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream"):
+                details.append("cut off by the shutdown")
                 await send({"type": "http.response.body", "body": server_sent_event(refusal.body)})
         finally:
             client = scope["client"][0] if scope.get("client") else "-"

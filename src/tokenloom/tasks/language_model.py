@@ -23,7 +23,7 @@ from tokenloom.data.store import Split, Store
 from tokenloom.sources.text.questions import Question
 from tokenloom.storage.run_folder import is_store
 from tokenloom.tasks.base import Evaluation, Replica, Task
-from tokenloom.tasks.questions import accuracies, encode_files, read_files, warn_if_trained_on
+from tokenloom.tasks.questions import accuracies, check_questions, encode_files, read_files
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.customize import customize
 from tokenloom.text.files import open_tokenizer, read_tokenizer
@@ -52,8 +52,7 @@ class LanguageModelTask(Task):
     def inherit(self, origin: Origin | None, continues: bool) -> Self:
         tokenizer, config = self._open_tokenizer(origin, continues), self.config
         settings = config.tokenizer
-        read_files(config.questions)  # A mistake in them shows before the data is tokenized.
-        warn_if_trained_on(config)
+        check_questions(config)
         if self.shared:
             tokenizer = self._shared_tokenizer(tokenizer)
         if isinstance(tokenizer, JsonTokenizer):

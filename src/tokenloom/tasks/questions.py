@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from tokenloom.config.train import QuestionsConfig, TrainConfig
 from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.compression import uncompressed_name
 from tokenloom.sources.io.notes import Notes, log_notes
+from tokenloom.sources.io.streams import ENCODING_FLAG
 from tokenloom.sources.io.walk import absolute_path
 from tokenloom.sources.text.questions import Question, read_questions
 
@@ -30,13 +32,20 @@ def read_files(config: QuestionsConfig, quiet: bool = False) -> dict[str, list[Q
     for path in map(absolute_path, config.path):
         name, notes = re.sub(r"[^\w.-]", "_", Path(uncompressed_name(path)).stem), Notes(skip_bad_records=None)
         require(name not in files, f"Two files of --questions.path are named {name}. Rename one.")
-        files[name] = read_questions(path, config.encoding, notes)
+        context = copy_context()
+        context.run(ENCODING_FLAG.set, "--questions.encoding")
+        files[name] = context.run(read_questions, path, config.encoding, notes)
         if not quiet:
             log_notes([notes.summary(), []], [path.name])
     return files
 
 
-def warn_if_trained_on(config: TrainConfig) -> None:
+def check_questions(config: TrainConfig) -> None:
+    """Show a mistake in a run's questions before its data is tokenized."""
+    read_files(config.questions)
+    for rule in (config.checkpoint.deploy, config.checkpoint.test):
+        if QUESTION_ACCURACY in rule and not config.questions.path:
+            log.warning("The rule %s will match no new checkpoint, as there is no --questions.path.", rule)
     data = [absolute_path(path) for source in config.data.sources for path in source.paths]
     for path in map(absolute_path, config.questions.path):
         if any(path.is_relative_to(each) or path.match(str(each)) for each in data):

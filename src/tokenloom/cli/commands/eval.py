@@ -78,22 +78,36 @@ def run(arguments: Arguments) -> None:
 def _run_benchmarks(arguments: Arguments, harness_options: dict[str, Any]) -> None:
     from tokenloom.checkpoint.locate import locate
     from tokenloom.tasks.trained.benchmarks import evaluate_questions, evaluate_tasks
+    from tokenloom.tasks.trained.evaluate import announce_choice
     from tokenloom.tasks.trained.load import load_text_model
 
-    rule = arguments.rule or locate(arguments.model, purpose="test").rule
-    model = load_text_model(arguments.model, rule=rule, device=arguments.device, dtype=arguments.dtype or "float32")
+    announce_choice(found := locate(arguments.model, arguments.rule, "test"))
+    model = load_text_model(
+        arguments.model, rule=found.rule, device=arguments.device, dtype=arguments.dtype or "float32"
+    )
     chat, questions = arguments.apply_chat_template, arguments.questions
     if questions.path:
         accuracies = evaluate_questions(model, questions.path, apply_chat_template=chat, encoding=questions.encoding)
         print_result(accuracies, arguments.json)
         return
     results = evaluate_tasks(model, arguments.tasks, apply_chat_template=chat, **harness_options)
+    results["config"] |= {"model": arguments.model, "step": found.checkpoint.step if found.checkpoint else None}
     if arguments.json:
         print_result(results, as_json=True)
-        return
-    from lm_eval.utils import make_table
+    else:
+        _print_scores(results["results"])
 
-    print(printable(make_table(results)), end="")
+
+def _print_scores(by_task: dict[str, dict[str, Any]]) -> None:
+    """The harness names a value METRIC,FILTER, and its standard error METRIC_stderr,FILTER."""
+    width = max(map(len, by_task))
+    for task, values in by_task.items():
+        for key, value in values.items():
+            metric, _, filter_name = key.partition(",")
+            if filter_name and not metric.endswith("_stderr") and isinstance(value, int | float):
+                error = values.get(f"{metric}_stderr,{filter_name}")
+                spread = f" ± {error:.4f}" if isinstance(error, float) else ""
+                print(printable(f"{task:{width}}  {key.removesuffix(',none'):16}  {value:.4f}{spread}"))
 
 
 def _measure_loss(arguments: Arguments) -> None:

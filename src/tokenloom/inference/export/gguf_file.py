@@ -76,6 +76,7 @@ def export_gguf(path: StrPath, found: Located, target: Path, base: str | None, d
             writer.write_tensor_data(_encode(gguf, name, tensor, dtypes[name]))
 
     name = re.sub(r"[^a-z0-9]+", "-", target.stem.lower()).strip("-") or "model"
+    log.info(f"To continue a text in llama.cpp: llama-completion -no-cnv -m {shlex.quote(str(target))} -p TEXT")
     log.info(f"To chat in llama.cpp: llama-cli -m {shlex.quote(str(target))}")
     log.info(f"To chat in Ollama: ollama create {name} -f {shlex.quote(str(modelfile))} && ollama run {name}")
 

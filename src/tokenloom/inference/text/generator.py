@@ -115,7 +115,9 @@ class TextGenerator:
     def check_ids(self, ids: Iterable[int], name: str) -> None:
         size = self.tokenizer.vocab_size
         for token in ids:
-            require(token in range(size), f"{name} has the token id {token!r}, and ids go from 0 to {size - 1}.")
+            require(
+                token in range(size), f"{name} has the token id {token!r}, and ids are integers from 0 to {size - 1}."
+            )
 
     def replies(self, prompts: Sequence[list[int]], **options: Unpack[Options]) -> list[Generation]:
         """Generations that also end at the chat template's end-of-turn token."""

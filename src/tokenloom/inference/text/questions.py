@@ -5,11 +5,16 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from tokenloom.core.errors import InputError
+from tokenloom.inference.text.detokenize import bytes_of_token
 from tokenloom.inference.text.generator import TextGenerator
+from tokenloom.inference.text.sampling import Sampler
 from tokenloom.inference.text.scoring import Continuation
 from tokenloom.sources.text.questions import Question
-from tokenloom.text.tokenizer import encode_continuation, encode_prompt
+from tokenloom.text.replies import common_prefix_length
+from tokenloom.text.tokenizer import Tokenizer, encode_continuation, encode_prompt
 
 GROUP_SIZE = 16
 """Questions are scored in groups of this many, so the batches, and their rounding, are the same whoever scores them."""
@@ -22,6 +27,8 @@ class EncodedQuestion:
     question: Question
     choices: list[Continuation]
     prompt: list[int]
+    rest: bytes
+    """The end of the question that `prompt` lacks, because it shares a token with the answer."""
     max_tokens: int
     """The most tokens of a written answer. It leaves room to spell the right one in other tokens, and to end it."""
 
@@ -50,25 +57,48 @@ def count_correct(generator: TextGenerator, questions: Sequence[EncodedQuestion]
             correct += each.question.choices[sums.index(max(sums))] in each.question.answers
     written = [each for each in questions if not each.choices]
     begin = generator.replies if chat else generator.generations
-    generations = [begin([each.prompt], max_tokens=each.max_tokens, temperature=0)[0] for each in written]
+    generations = [
+        begin([each.prompt], max_tokens=each.max_tokens, sampler=_greedy_after(each.rest, generator.tokenizer))[0]
+        for each in written
+    ]
     for each, text in zip(written, generator.complete(generations), strict=True):
+        text = text[len(each.rest.decode(errors="ignore")) :]
         correct += any(_first_lines(text, answer.count("\n") + 1) == answer for answer in each.question.answers)
     return correct
 
 
 def _encode(generator: TextGenerator, question: Question, chat: bool) -> EncodedQuestion:
-    tokenizer = generator.tokenizer
+    tokenizer, texts = generator.tokenizer, question.choices or question.answers
     if chat:
-        prompt = generator.chat_prompt([{"role": "user", "content": question.prompt}])
-        choices = [Continuation(prompt, encode_continuation(tokenizer, "", text)[1]) for text in question.choices]
+        asked = generator.chat_prompt([{"role": "user", "content": question.prompt}])
+        wholes = [asked + encode_continuation(tokenizer, "", text)[1] for text in texts]
     else:
         # Tokens begin with a space and seldom end in one, so the space after a question belongs to its answer.
         stem = question.prompt.rstrip(" ")
-        texts = [_separator(question.prompt, choice) + choice.lstrip(" ") for choice in question.choices]
-        prompt = encode_prompt(tokenizer, stem)
-        choices = [Continuation(*encode_continuation(tokenizer, stem, text)) for text in texts]
-    longest = max(len(tokenizer.encode(answer)) for answer in question.answers)
-    return EncodedQuestion(question, choices, prompt, 2 * longest + _SPARE_TOKENS)
+        asked = encode_prompt(tokenizer, stem)
+        wholes = [encode_prompt(tokenizer, stem + _separator(question.prompt, t) + t.lstrip(" ")) for t in texts]
+    # Token healing: where a token spans the end of the question, as in Chinese, the prompt ends before that token.
+    shared = common_prefix_length(asked, *wholes)
+    prompt, rest = asked[:shared] or [tokenizer.eot_id], b"".join(bytes_of_token(tokenizer, t) for t in asked[shared:])
+    choices = [Continuation(prompt, ids[shared:]) for ids in wholes] if question.choices else []
+    return EncodedQuestion(question, choices, prompt, rest, 2 * (max(map(len, wholes)) - shared) + _SPARE_TOKENS)
+
+
+def _greedy_after(beginning: bytes, tokenizer: Tokenizer) -> Sampler:
+    """A sampler that takes the likeliest token among those which go on to spell `beginning`, and then among all."""
+
+    def sample(logits: Tensor, _: object) -> int:
+        nonlocal beginning
+        if not beginning:
+            return int(logits.argmax())
+        for token in logits.argsort(descending=True).tolist():
+            spelled = bytes_of_token(tokenizer, token)
+            if spelled and spelled[: len(beginning)] == beginning[: len(spelled)]:
+                beginning = beginning[len(spelled) :]
+                return token
+        return int(logits.argmax())
+
+    return sample
 
 
 def _separator(prompt: str, choice: str) -> str:

@@ -59,10 +59,12 @@ class CompletionChoice(Choice):
         """The EOS token is listed too, since lm-evaluation-harness takes the last entry for the generated one."""
         unscored: list[int] = []
         if self._echo is not None and self._is_first:  # Nothing predicts a prompt's first token.
+            # A BOS token before the prompt is no part of the text.
+            self._offset = min(0, len(self._echo) - len(self._tokenizer.decode(self.generation.prompt)))
             unscored, scores = self.generation.prompt[:1], self.generation.prompt_scores + scores
         ids, offsets = unscored + [score.id for score in scores], []
         for token in ids:
-            offsets.append(self._offset)
+            offsets.append(max(0, self._offset))
             # In UTF-8, each byte that is not of the form 10xxxxxx begins a character.
             self._offset += sum(byte >> 6 != 2 for byte in bytes_of_token(self._tokenizer, token))
         return {

@@ -103,7 +103,9 @@ def _prompt_ids(generator: TextGenerator, body: Body, prompt: Any, config: Serve
     if isinstance(prompt, str):
         _check_length(body, len(prompt) / _LONGEST_TOKEN, config)
         prompt = encode_prompt(generator.tokenizer, prompt)
-    elif not (isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt)):
+    elif prompt == []:
+        raise Refusal(400, "A prompt is an empty list of token ids. It needs at least one.", "prompt")
+    elif not (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
         raise Refusal(400, "prompt must be a text or a list of token ids, or a list of either.", "prompt")
     _check_length(body, len(prompt), config)
     generator.check_ids(prompt, "The prompt")

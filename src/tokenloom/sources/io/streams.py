@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -27,8 +28,10 @@ MAX_COMPRESSION_RATIO = 200
 _BINARY_MAGIC = (b"%PDF-", b"PK\x03\x04", b"\xff\xd8\xff", b"\x89PNG")  # PDF, zip (and Office), JPEG and PNG.
 _CONTROL = re.compile("[\0-\x06]")  # Text may ring a bell or hold an escape, but has none of these.
 _BINARY = "this is binary data (such as a NUL byte), not text. Remove it, or export the file as text."
+ENCODING_FLAG = ContextVar("ENCODING_FLAG", default="--data.encoding")
+"""The flag that sets the encoding of the file being read, for messages."""
 _INVALID = (
-    "this is not valid {}. Repair the line, or name the file's encoding with --data.encoding "
+    "this is not valid {}. Repair the line, or name the file's encoding with {} "
     "(such as cp1252, cp1251, gbk or shift_jis)."
 )
 
@@ -132,7 +135,7 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
             # The text before the bad byte is decoded only to count its lines.
             valid = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
             piece = valid.decode(codec, "replace")
-            problem = _BINARY if b"\0\0\0\0" in block else _INVALID.format(codec)
+            problem = _BINARY if b"\0\0\0\0" in block else _INVALID.format(codec, ENCODING_FLAG.get())
         if "\0" in piece:
             piece, problem = piece[: piece.index("\0")], _BINARY
         piece = newlines.decode(piece, final=not following or bool(problem))
@@ -165,7 +168,7 @@ def _make_decoder(encoding: str) -> codecs.IncrementalDecoder:
     try:
         "a".encode(encoding)  # Unlike codecs.lookup, this also refuses codecs such as "base64" and "zip".
     except (LookupError, ValueError):
-        raise InputError(f"--data.encoding {encoding!r} is unknown. Try utf-8, cp1252 or gbk.") from None
+        raise InputError(f"{ENCODING_FLAG.get()} {encoding!r} is unknown. Try utf-8, cp1252 or gbk.") from None
     return codecs.getincrementaldecoder(encoding)()
 
 
@@ -175,8 +178,8 @@ def _choose_encoding(path: Path, data: bytes, requested: str | None) -> str:
     # These three codecs are detected from a byte-order mark. It wins, because one setting covers a whole folder.
     if requested and detected not in ("utf-8-sig", "utf-16", "utf-32"):
         if detected == "utf-8" and not codecs.lookup(requested).name.startswith("utf"):
-            log.warning("%s looks like UTF-8, but --data.encoding has it read as %s.", path, requested)
+            log.warning("%s looks like UTF-8, but %s has it read as %s.", path, ENCODING_FLAG.get(), requested)
         return requested
     if detected not in UTF_8 and not requested:
-        log.warning("Reading %s as %s. If that is wrong, set --data.encoding.", path, detected)
+        log.warning(f"Reading %s as %s. If that is wrong, set {ENCODING_FLAG.get()}.", path, detected)
     return detected

@@ -18,10 +18,10 @@ from tokenloom.sources.text.messages import to_text
 MAX_QUESTIONS = 100_000
 
 _PASSAGE = ("context", "passage", "ctx", "instruction")
-_QUESTION = ("question", "prompt", "query", "goal", "problem", "input")
+_QUESTION = ("question", "prompt", "query", "goal", "problem", "input", "题目", "问题")
 _CHOICES = ("choices", "options", "endings")
-_CHOICE_PREFIXES = ("", "choice", "option", "answer", "ending", "sol")  # Each is followed by a letter or a number.
-_ANSWER = ("answer", "answers", "answerkey", "correctanswer", "correct", "gold", "target", "label", "output")
+_CHOICE_PREFIXES = ("", "choice", "option", "answer", "ending", "sol", "选项")  # A letter or a number follows.
+_ANSWER = ("answer", "answers", "answerkey", "correctanswer", "correct", "gold", "target", "label", "output", "答案")
 _PYTHON_STRING = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
 _PYTHON_LIST = re.compile(rf"(?=.*')\[(?:(?:{_PYTHON_STRING}),?\s*)+\]")
 
@@ -60,17 +60,37 @@ def read_questions(path: Path, encoding: str | None, notes: Notes) -> list[Quest
     right_choice = _choose_reading([record for record in records if record.choices], notes)
     questions = []
     for record in records:
-        choices = tuple(to_text(choice).rstrip(" ") for choice in record.choices.values())
+        choices = _without_letters([to_text(choice).rstrip(" ") for choice in record.choices.values()], notes)
         answers = (choices[right_choice(record)],) if choices else record.answer
         questions.append(Question(record.location, record.prompt, choices, answers))
+    if all(not each.choices and re.fullmatch("[A-J]", each.answers[0]) for each in questions):
+        notes.warn(
+            "question(s) have a letter as their answer and no choices, so the model must write that letter.",
+            len(questions),
+        )
     return questions
+
+
+def _without_letters(choices: list[str], notes: Notes) -> tuple[str, ...]:
+    """The model does not see the list, so it could not know that Paris is "B. Paris"."""
+    lettered = [
+        re.fullmatch(rf"(?is)[(（]?{n}[.)）:、．]\s*(.+)", text)
+        for n, text in zip(ascii_lowercase, choices, strict=False)
+    ]
+    if not choices or len(texts := [found[1] for found in lettered if found]) < len(choices):
+        return tuple(choices)
+    notes.remark("question(s) have choices that begin with their letters, which are not scored.")
+    return tuple(texts)
 
 
 def _to_record(location: str, value: Any, notes: Notes) -> _Record:
     require(isinstance(value, dict), "expected an object with a question and an answer.")
     fields = Fields(value)
+    if isinstance(nested := fields.peek("question"), dict) and "stem" in nested:  # This is ARC's original layout.
+        fields.update({"question" if key == "stem" else key: each for key, each in fields.take("question").items()})
     prompt = "\n".join(filter(None, (to_text(fields.take(*names)) for names in (_PASSAGE, _QUESTION))))
-    require(prompt.strip(), f"there is no question. Name its field one of: {', '.join(_QUESTION)}.")
+    names = ", ".join(_QUESTION)
+    require(prompt.strip(), f"there is no question. Name its field, or in a header row its column, one of: {names}.")
     choices, answer = _take_choices(fields), fields.take(*_ANSWER)
     require(not _is_blank(answer), f"there is no answer. Name its field one of: {', '.join(_ANSWER)}.")
     fields.report_unused(notes)
@@ -84,7 +104,11 @@ def _to_record(location: str, value: Any, notes: Notes) -> _Record:
 
 def _take_choices(fields: Fields) -> dict[str, Any]:
     choices = _parse_cell(fields.take(*_CHOICES))
-    if isinstance(choices, dict) and isinstance(texts := choices.get("text"), list):  # This is ARC's layout.
+    if isinstance(choices, list) and all(
+        isinstance(each, dict) and {"label", "text"} <= each.keys() for each in choices
+    ):
+        choices = {each["label"]: each["text"] for each in choices}
+    if isinstance(choices, dict) and isinstance(texts := choices.get("text"), list):  # This is ARC's layout on the Hub.
         labels = choices.get("label") or list(ascii_lowercase[: len(texts)])
         require(isinstance(labels, list) and len(labels) == len(texts), "it needs one label for each choice.")
         choices = dict(zip(map(str, labels), texts, strict=True))
@@ -102,6 +126,7 @@ def _take_choices(fields: Fields) -> dict[str, Any]:
 
 
 def _written_answers(answer: Any) -> tuple[str, ...]:
+    require(not isinstance(answer, bool), 'its answer is no text. Give choices, such as ["no", "yes"], and name one.')
     parsed = _parse_cell(answer)
     if isinstance(parsed, dict) and isinstance(parsed.get("text"), list):  # This is SQuAD's layout.
         parsed = parsed["text"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from tokenloom.inference.text.model import TextModel, generator_of
 from tokenloom.sources.io.readers import RECORD_READERS, format_suffix
 from tokenloom.sources.io.walk import Paths, absolute_path, as_paths
 from tokenloom.tasks.questions import accuracies, encode_files, read_files
+
+_GROUP = re.compile(r"""^group:\s*["']?([\w.-]+)""", re.MULTILINE)
 
 
 def evaluate_questions(
@@ -78,9 +81,14 @@ def _find_tasks(given: Sequence[str], folders: Sequence[str]) -> tuple[Any, list
         is_data = format_suffix(Path(name)) in RECORD_READERS
         require(not is_data, f"{name} is data, and --tasks takes a task's name or YAML file. Try --questions.path.")
         require(name not in files or files[name].is_file(), f"There is no task file {files.get(name)}.")
-    # The index of the harness's own tasks takes seconds to build. A file needs it only if it is a group.
-    is_local = all(name in files and b"group:" not in files[name].read_bytes() for name in wanted)
-    manager = TaskManager(include_path=list(map(absolute_path, folders)), include_defaults=not is_local)
+    # The harness loads a group only by its name, from a folder that holds its tasks too.
+    groups = {
+        name: found[1] for name, file in files.items() if (found := _GROUP.search(file.read_text("utf-8", "ignore")))
+    }
+    included = [*map(absolute_path, folders), *(files.pop(name).parent for name in groups)]
+    wanted = [groups.get(name, name) for name in wanted]
+    # The index of the harness's own tasks takes seconds to build, and a task's file does not need it.
+    manager = TaskManager(include_path=included, include_defaults=not set(wanted) <= files.keys())
     names: list[str] = []
     for name in wanted:
         if not (matches := [str(files[name])] if name in files else manager.match_tasks([name])):

@@ -65,6 +65,16 @@ def decoding(shape, tokens, repeats, int8=False):
     return decoding_speed(write, tokens, repeats)
 
 
+def decoding_pretrained(name, tokens, int8):
+    from tokenloom import load
+
+    model = load(name, device="cpu", int8=int8)
+    no_end = dict.fromkeys(model.tokenizer.stop_ids, -100)
+    return decoding_speed(
+        lambda count: model.generate("The", max_tokens=count, temperature=0, logit_bias=no_end), tokens, 2
+    )
+
+
 def tokenizing(text, tokenizer):
     """Megabytes a second, from the file to a sealed store."""
     from tokenizers import Tokenizer
@@ -83,4 +93,4 @@ def tokenizing(text, tokenizer):
 
 
 if __name__ == "__main__":
-    serve(training, decoding, tokenizing)
+    serve(training, decoding, decoding_pretrained, tokenizing)

@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,9 @@ def serving(run, *flags):
     command = [sys.executable, "-m", "tokenloom", "serve", run, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield int(re.search(r":(\d+)", server.stderr.readline())[1]), psutil.Process(server.pid)
+            port = int(re.search(r":(\d+)", server.stderr.readline())[1])
+            threading.Thread(target=server.stderr.read, daemon=True).start()  # The log would fill the pipe.
+            yield port, psutil.Process(server.pid)
         finally:
             server.terminate()
 

@@ -14,7 +14,7 @@ from helpers import outcome, random_model, tiny
 from tokenloom import Example, TrainConfig, load, train
 from tokenloom.data.batches import collate
 from tokenloom.inference.text.decoders import decode_step
-from tokenloom.models import losses
+from tokenloom.models import losses, onednn
 from tokenloom.models.gpt.cuda_graph import fixed_step
 from tokenloom.models.int8 import quantize_int8
 from tokenloom.tasks import objectives
@@ -34,6 +34,7 @@ def close(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize("kind", ["gpt", "lstm"])
 @pytest.mark.parametrize("chunked", [False, True])
 def test_the_loss_and_its_gradient_are_those_of_stock_float64(kind, chunked, device, monkeypatch):
+    monkeypatch.setattr(onednn, "_preferred", True)
     if chunked:
         monkeypatch.setattr(losses, "MAX_LOGITS", {"cpu": 1031 * 25, "gpu": 1031 * 25})
     model, generator = random_model(kind, **WIDE).to(device).train(), torch.Generator().manual_seed(0)

@@ -124,8 +124,23 @@ def test_reduce_scatter_and_all_gather_in_buckets_give_the_bytes_of_one_worker(t
         monkeypatch.setattr(torch.distributed, name, counting(name, getattr(torch.distributed, name)))
     monkeypatch.setattr("tokenloom.distributed.collectives._UNBUCKETED_DEVICES", set())
     monkeypatch.setattr("tokenloom.distributed.collectives._BUCKET_BYTES", 10_000)
+    monkeypatch.delattr("os.memfd_create", raising=False)  # If one rank has no shared memory, none uses it.
     for workers in (1, 3):
         train(tiny(tmp_path / str(workers), corpus, {"workers": workers}), objective=as_on_a_gpu)
     assert outcome(tmp_path / "3") == outcome(tmp_path / "1")
     steps = len(metrics(tmp_path / "3"))
     assert calls["reduce_scatter"] > calls["all_gather"] > steps and calls["reduce"] >= steps
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_workers_of_one_machine_share_memory_and_others_send_the_same_bytes(
+    tmp_path, corpus, finished_run, monkeypatch, is_shared
+):
+    calls, reduce = [], torch.distributed.reduce
+    monkeypatch.setattr(
+        torch.distributed, "reduce", lambda *args, **options: calls.append(1) or reduce(*args, **options)
+    )
+    if not is_shared:
+        monkeypatch.setattr("tokenloom.distributed.shared_memory._process_namespace", lambda: ("another machine", 1))
+    train(tiny(tmp_path, corpus, {"workers": 2}))
+    assert outcome(tmp_path) == outcome(finished_run) and bool(calls) != is_shared

@@ -51,6 +51,7 @@ class ResolvedConfig:
     """The step after which this launch stops: the end of the budget, or `stop_at`."""
     exact: bool
     precision: str
+    kernels: str
     compile: bool
     recompute: bool
     max_skipped: int

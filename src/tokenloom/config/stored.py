@@ -42,7 +42,7 @@ def stored_config(checkpoint: Checkpoint) -> TrainConfig:
 
 def as_stored(config: TrainConfig) -> TrainConfig:
     """The settings of an existing run. Those that are newer than the run take the values that it ran with."""
-    loop = fill(config.train, base_dtype="float32" if config.lora.rank else None)
+    loop = fill(config.train, kernels="onednn", base_dtype="float32" if config.lora.rank else None)
     optimizer = config.optimizer
     if config.lora.rank and optimizer.lr:  # LoRA once stored muon, and ran AdamW. An unchosen rate depends on the kind.
         optimizer = replace(optimizer, kind="adamw")

@@ -88,7 +88,7 @@ class LoopConfig:
     summed as floats and the fastest kernels are used."""
     precision: Literal["auto", "float32", "bfloat16"] = fixed("auto")
     """Mixed precision: the dtype of matmuls under autocast. Weights stay float32. With auto, it is bfloat16 on a CUDA
-    GPU that supports that."""
+    GPU that supports that, and under the fused kernels on a CPU that is fast at it."""
     compile: bool = fixed(False)
     """Compile each transformer block with torch.compile. It takes a minute, pays off in long runs and on GPUs, and
     changes the rounding of the results."""
@@ -103,6 +103,9 @@ class LoopConfig:
     base_dtype: Literal["float32", "bfloat16"] | None = fixed(None, automatic=True)
     """The dtype that holds the frozen base of a LoRA. bfloat16 takes half the memory. Default: bfloat16 on a GPU
     under that precision, and on a CPU for a GPT of 400M parameters or more that is stored so. Otherwise float32."""
+    kernels: Literal["fused", "plain", "onednn"] | None = fixed(None, automatic=True)
+    """The kernels on a CPU: fused ones for a GPT, PyTorch's plain ones, or those with oneDNN for float32 matmuls.
+    Default: fused where they apply and pay, and otherwise onednn on AMD processors and plain on others."""
 
     def __post_init__(self) -> None:
         budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import re
@@ -23,6 +24,23 @@ def count_cores() -> int:
 def total_memory() -> float:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
     return min([total, *_cgroup("memory.max")])
+
+
+def is_amd_cpu() -> bool:
+    return "AuthenticAMD" in _cpu_description()
+
+
+def cpu_has_fast_bfloat16() -> bool:
+    """Intel's bfloat16 matmuls are faster than its float32 ones only with AMX, and AMD's from Zen 4 on."""
+    return ("avx512_bf16" if is_amd_cpu() else "amx_bf16") in _cpu_description()
+
+
+@functools.cache
+def _cpu_description() -> set[str]:
+    """The words of what Linux says of the first core. There are none on another system."""
+    with contextlib.suppress(OSError):
+        return set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    return set()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,10 +46,15 @@ class StepTotals:
 class GradientSum:
     """For each step, call `begin`, `backward` for each of this worker's micro-batches, `reduce` and `set_grads`."""
 
-    def __init__(self, shards: Shards, exact: bool) -> None:
-        self._shards, self._exact = shards, exact
+    def __init__(self, shards: Shards, exact: bool, fused: bool = False) -> None:
+        """With `fused`, the parameters are float32 on a CPU, and a compiled kernel is worth its start-up time."""
+        self._shards, self._exact, self._fused = shards, exact, fused
         self._scale = _SCALE if exact else 1.0
-        self._buffers, self._sums = shards.buffers(torch.int64 if exact else torch.float32)
+        dtype, rank = torch.int64 if exact else torch.float32, shards.collectives.rank
+        memories = shards.share(dtype) or []
+        self._buffers, self._sums = shards.buffers(dtype, memories.pop(rank) if memories else None)
+        self._peer_sums = [shards.buffers(dtype, memory)[0][rank] for memory in memories]
+        """This rank's shard of each other rank's sum, if their memory is shared."""
         joined, self._piece = _BUCKET_ON_CPU if shards.device.type == "cpu" else _BUCKET_ON_GPU
         self._buckets = [(run, totals.split(self._piece)) for run, totals in shards.buckets(self._buffers, joined)]
         slots = {p: index for index, p in enumerate(shards.parameters)}
@@ -70,7 +76,7 @@ class GradientSum:
         self._tallies[number, 0], self._tallies[number, 1] = loss.detach(), count
         if terms:
             self._tallies[number, 3], self._terms[number] = len(terms), terms
-        if self._exact and (ends := self._accumulate()):
+        if self._exact and (ends := self._accumulate_fused() if self._fused else self._accumulate()):
             # NaN, infinity and overflow all convert to one integer, and two of those add up to zero,
             # so they must be caught here. `amin`, `amax` and `max` all pass NaN on.
             self._tallies[number, 2] = torch.stack(ends).abs().max()
@@ -82,7 +88,7 @@ class GradientSum:
         for index in self._unwritten:
             for total in self._buckets[index][1]:
                 total.zero_()
-        shards.collectives.reduce_scatter(self._buffers)
+        self._reduce_scatter()
         self._grads = [self._sums[p].to(_wide(p.dtype)).mul_(1 / self._scale).to(p.dtype) for p in shards.owned]
         norms = torch.zeros(len(shards.parameters), device=shards.device)
         if shards.owned:
@@ -101,6 +107,26 @@ class GradientSum:
         """Put `factor` times the summed gradient into `.grad` of the parameters that this rank owns."""
         for p in reversed(self._shards.owned):
             p.grad = self._grads.pop().mul_(factor)
+
+    def _reduce_scatter(self) -> None:
+        collectives = self._shards.collectives
+        if not self._peer_sums:
+            collectives.reduce_scatter(self._buffers)
+            return
+        collectives.barrier()  # The all-reduce of the norms keeps the others from overwriting what is read here.
+        for peer in self._peer_sums:
+            self._buffers[collectives.rank] += peer
+
+    def _accumulate_fused(self) -> list[Tensor]:
+        from tokenloom.distributed.fixed_point import add_as_integers
+
+        peaks = []
+        for index, (parameters, _) in enumerate(self._buckets):
+            for p in parameters:
+                grad, total = _take_gradients([p]).numpy(), self._sums[p].numpy().ravel()
+                peaks.append(add_as_integers(grad, np.float32(_SCALE), total, index in self._unwritten))
+        self._unwritten.clear()
+        return [torch.tensor(np.max(peaks))]
 
     def _accumulate(self) -> list[Tensor]:
         """Move each `.grad` into the sum, a bucket at a time. With `exact`, returns the extremes of each bucket."""

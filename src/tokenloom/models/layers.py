@@ -1,6 +1,5 @@
 """Layers that families share. Linear and RMSNorm are PyTorch's, with faster kernels for float32 on x86 CPUs."""
 
-import platform
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, cast
@@ -9,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# PyTorch's own float32 matmuls go to MKL, which has half the speed of oneDNN on AMD processors.
-_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_MIN_ONEDNN_MULTIPLIES = 1 << 20  # Below this, oneDNN's overhead outweighs its speed.
+from tokenloom.models import onednn
+
 _MAX_WIDENED_ON_CPU = 1 << 20  # These many entries stay in the cache.
 _MAX_WIDENED_ON_GPU = 1 << 26  # Smaller blocks would spend their time on kernel launches.
 
@@ -24,9 +22,7 @@ def _eager_cpu(x: Tensor) -> bool:
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T for two matrices, without a gradient."""
-    if _ONEDNN and len(x) * weight.numel() >= _MIN_ONEDNN_MULTIPLIES and _eager_cpu(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # noqa: SLF001
-    return x @ weight.T
+    return onednn.matmul(x, weight) if _eager_cpu(x) and onednn.is_chosen(len(x) * weight.numel()) else x @ weight.T
 
 
 class _Matmul(torch.autograd.Function):
@@ -71,7 +67,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_narrow_base and x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
         y = _WidenedMatmul.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
         return y if bias is None else y + bias
-    if not (_ONEDNN and _eager_cpu(x) and x.numel() * len(weight) >= _MIN_ONEDNN_MULTIPLIES):
+    if not (_eager_cpu(x) and onednn.is_chosen(x.numel() * len(weight))):
         return F.linear(x, weight, bias)
     y = _Matmul.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
     return y if bias is None else y + bias

@@ -26,7 +26,11 @@ def token_losses(model: nn.Module, inputs: Tensor, targets: Tensor, features: Ma
     hidden = model.trunk(inputs)[0].flatten(0, 1)
 
     def head_loss(rows: Tensor, labels: Tensor) -> Tensor:
-        return _cross_entropy(model.logits(rows), labels)
+        if not model.fused:
+            return _cross_entropy(model.logits(rows), labels)
+        from tokenloom.models.fused.functions import HeadLoss
+
+        return HeadLoss.apply(rows, (model.lm_head or model.embed_tokens).weight, labels)
 
     def chunked_loss(rows: Tensor, labels: Tensor) -> Tensor:
         most = MAX_LOGITS["gpu" if rows.is_cuda else "cpu"]

@@ -74,6 +74,8 @@ class Network(nn.Module, ABC):
     """None if the weights are tied. There is then no second tensor, so no copy or load can untie them."""
     max_positions: int | None = None
     recompute = False
+    fused = False
+    """Whether whole sequences and their loss go through the fused CPU kernels. Only training turns it on."""
     widens_matrices = False
     """Whether frozen matrices may be bfloat16 while the activations and all other weights are float32."""
 

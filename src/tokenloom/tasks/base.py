@@ -70,6 +70,8 @@ class Defaults:
     """Whether --init calls for a fine-tuning recipe: small batches, a low rate, and `fine_tuning_epochs`."""
     fine_tuning_epochs: int = 1
     lr_divisor: int = 1
+    fuses: bool = False
+    """Whether a GPT trains with the fused kernels on a CPU, and so in bfloat16 where that is faster."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tokenloom.data.preview import Preview
 from tokenloom.data.store import SPLITS, Split
 from tokenloom.data.text.dataset import TextDataset, preview_documents
 from tokenloom.data.text.writer import TextWriter
-from tokenloom.tasks.base import Evaluation, perplexity
+from tokenloom.tasks.base import Defaults, Evaluation, perplexity
 from tokenloom.tasks.language_model import LanguageModelTask
 from tokenloom.text.tokenizer import Tokenizer, encode_prompt, opening_ids, unknown_id
 
@@ -36,6 +36,7 @@ class Pretraining(LanguageModelTask):
     """The default task: it takes the data that no other task recognizes."""
 
     packing = "windows"
+    defaults = Defaults(fuses=True)
     metric_formats = {**LanguageModelTask.metric_formats, "val_bits_per_byte": "{:.3f} bits per byte"}
 
     def store_writer(self, origin: Origin | None) -> TextWriter:

@@ -29,10 +29,11 @@ class DataParallel:
         units: Sequence[Sequence[Tensor]],
         collectives: Collectives,
         exact: bool,
+        fused: bool,
     ) -> None:
         self._model, self._optimizer, self._collectives = model, optimizer, collectives
         self._shards = Shards(units, collectives)
-        self._gradients = GradientSum(self._shards, exact)
+        self._gradients = GradientSum(self._shards, exact, fused)
 
     def begin(self, micro_batches: int) -> None:
         """Start a step that has this many micro-batches on all workers together."""

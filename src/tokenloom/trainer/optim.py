@@ -37,7 +37,7 @@ class MuonAdamW:
     def __init__(
         self, model: nn.Module, config: ResolvedOptimizer, vocab_size: int | None, checkpoint: Path | None = None
     ) -> None:
-        self.config = config
+        self.config, self.in_bfloat16 = config, False
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
         self._lr_factors = _lr_factors(model, config.multipliers)
@@ -98,7 +98,7 @@ class MuonAdamW:
         # An orthogonal update's entries have an RMS of 1 / sqrt(longer side), and AdamW's about 0.2.
         matrices = torch.stack(directions).flatten(2)  # A convolution's kernel has a row for each output channel.
         scale = 0.2 * math.sqrt(max(matrices.shape[1:]))
-        for p, update in zip(stack, orthogonalize(matrices), strict=True):
+        for p, update in zip(stack, orthogonalize(matrices, self.in_bfloat16), strict=True):
             own_lr = lr * self._lr_factors[p]
             p.mul_(1 - own_lr * self.config.weight_decay).add_(update.reshape(p.shape), alpha=-own_lr * scale)
 
@@ -136,17 +136,17 @@ def _lr_factors(model: nn.Module, multipliers: dict[str, float]) -> dict[Tensor,
 
 def _batched_matmul(first: Tensor, second: Tensor) -> Tensor:
     """first @ second.mT, for two stacks of matrices."""
-    if first.is_cpu and first.shape[1] >= 96:  # Smaller ones are faster as a batch.
+    if first.is_cpu and first.dtype == torch.float32 and first.shape[1] >= 96:  # Smaller ones are faster as a batch.
         return torch.stack([matmul(a, b) for a, b in zip(first, second, strict=True)])
     return first @ second.mT
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
     """Push the singular values of each of (count, rows, columns) close to 1, by Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices  # The products below are as large as the shorter side.
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.bfloat16() if x.is_cuda else x
+    x = x.bfloat16() if x.is_cuda or in_bfloat16 else x
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = _batched_matmul(x, x)  # It is symmetric, as are its powers.

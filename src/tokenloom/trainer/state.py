@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,7 +33,7 @@ from tokenloom.tasks.select import task_of_run
 from tokenloom.text.tokenizer import Tokenizer
 from tokenloom.trainer.data_parallel import DataParallel
 from tokenloom.trainer.optim import MuonAdamW
-from tokenloom.trainer.precision import autocast, configure_blocks
+from tokenloom.trainer.precision import autocast, configure_blocks, describe_environment, is_fused, uses_bfloat16
 from tokenloom.trainer.setup.prepare import PreparedRun
 
 log = logging.getLogger(__name__)
@@ -124,18 +123,19 @@ class WorkerState:
         model = model.to(device).train()
         if isinstance(model, Network):
             model.check(trains=True)
-        configure_blocks(model, resolved)
+        configure_blocks(model, resolved, device)
         # Under torchrun, each process has initialized a user's network in its own way. And where --init names a run
         # that is still training, each worker may have picked another of its checkpoints.
         if overrides.model is not None or (config.init and not saved and not run.lora):
             collectives.broadcast(list(model.state_dict().values()), device)
-        self.replica = Replica(model, device, collectives, resolved, partial(autocast, resolved.precision, device))
+        self.replica = Replica(model, device, collectives, resolved, partial(autocast, resolved, device))
         training = self.task.start(self.replica, self.batcher.datasets, saved, dry)
         self.training = replace(training, objective=overrides.objective or training.objective)
 
         optimizer: Optimizer
         if overrides.optimizer is None:
             optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size, saved.path if saved else None)
+            optimizer.in_bfloat16 = is_fused(resolved, device) and uses_bfloat16(resolved, device)
             units = optimizer.units
         else:  # A user's optimizer may couple its tensors, so one rank updates them all.
             require(not resolved.optimizer.multipliers, "optimizer.lr_multipliers is for the built-in optimizer.")
@@ -144,9 +144,9 @@ class WorkerState:
         require(any(units), "The model has no parameters to train.")
         # The schedule scales these. They are read now, because a checkpoint would load scaled ones.
         self.peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        self.parallel = DataParallel(model, optimizer, units, collectives, resolved.exact)
+        self.parallel = DataParallel(model, optimizer, units, collectives, resolved.exact, is_fused(resolved, device))
 
-        self.progress, self.environment = Progress(), _environment(device)
+        self.progress, self.environment = Progress(), describe_environment(resolved, device)
         if saved and (stored := trainer_state(saved)):
             self.parallel.load_optimizer(saved.path)
             # A branch has no best checkpoint of its own yet.
@@ -192,12 +192,3 @@ def _load_start(model: nn.Module, run: PreparedRun, seed: int) -> None:
         fill_network(model, locate(config.init), may_grow=True)
     if run.checkpoint:
         load_weights(model, run.checkpoint.path / "model" / WEIGHTS)
-
-
-def _environment(device: torch.device) -> dict[str, str]:
-    """What the bits depend on beside the data and the settings."""
-    if device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
-    else:
-        kind = f"{device.type} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
-    return {"torch": f"PyTorch {torch.__version__}", "device": kind}

@@ -22,7 +22,7 @@ from tokenloom.tasks.base import Overrides
 from tokenloom.trainer.logging.console import announce
 from tokenloom.trainer.logging.trackers import Tracker
 from tokenloom.trainer.loop import run_loop
-from tokenloom.trainer.precision import kernel_settings
+from tokenloom.trainer.precision import kernel_settings, set_fused
 from tokenloom.trainer.setup.memory_advice import advice_after_running_out
 from tokenloom.trainer.setup.prepare import PreparedRun
 from tokenloom.trainer.state import Callback, TrainContext, WorkerState
@@ -67,6 +67,7 @@ def work(
         if not context.finished and context.step < state.resolved.last_step:
             run_loop(state, callbacks, trackers, lambda: stop.is_set() or time.monotonic() > deadline)
         collectives.barrier()  # No rank leaves before the last checkpoint is written.
+    set_fused(context.model, False)  # The caller may give the network another dtype or device, or hooks.
     if collectives.rank == 0 and not context.finished:
         command = f"tokenloom train --out {shlex.quote(str(run.folder.path))}"
         advice = f"To go on, run: {command}"

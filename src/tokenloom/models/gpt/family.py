@@ -37,6 +37,9 @@ class GPTFamily(ModelFamily):
         block = attention + biases + 3 * shape.width * shape.mlp_width + 2 * shape.width
         return shape.layers * block + (shape.embedding_rows + 1) * shape.width
 
+    def can_fuse(self, config: ModelConfig) -> bool:
+        return not config.dropout
+
     def buffer_size(self, config: ModelConfig) -> int:
         """The size of a RoPE table."""
         return config.positions * GPTShape.of(config).head_width

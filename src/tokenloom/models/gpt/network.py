@@ -6,7 +6,7 @@ Shapes: B batch, T time, W width, H heads, D head width.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -176,13 +176,19 @@ class GPT(Network):
                 return self._decode(x, self.cos[:time], self.sin[:time], stores), state
             positions = torch.tensor(starts, device=x.device)[:, None] + torch.arange(time, device=x.device)
             return self.transform_at(x, positions, state.entries, end), state
+        if self.fused:
+            from tokenloom.models.gpt.fused import fused_transform  # numba takes a while to import.
+
+            return fused_transform(self, x), None
         cos, sin = self.cos[:time], self.sin[:time]
         for block in self.layers:
-            if self.recompute and self.training:
-                x = checkpoint(block, x, cos, sin, attend_causally, use_reentrant=False)
-            else:
-                x = block(x, cos, sin, attend_causally)
+            x = self.run_block(block, x, cos, sin, attend_causally)
         return self.norm(x), None
+
+    def run_block(self, block: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        if self.recompute and self.training:
+            return checkpoint(block, *arguments, use_reentrant=False)
+        return block(*arguments)
 
     def transform_at(self, x: Tensor, positions: Tensor, entries: Tensor, end: int) -> Tensor:
         """The trunk for tokens at `positions` (B, T), which attend to the first `end` slots of a KV cache."""

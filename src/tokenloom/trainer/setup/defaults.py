@@ -15,6 +15,7 @@ from tokenloom.config.resolved import resolve_batching, steps_per_epoch
 from tokenloom.config.train import OptimizerConfig, TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
+from tokenloom.core.resources import is_amd_cpu
 from tokenloom.core.settings import fill
 from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.models.config import ModelConfig, Size
@@ -41,6 +42,7 @@ _MIN_STEPS = 100
 _MIN_MICRO_BATCH_TOKENS_ON_CPU = 512
 _MIN_MICRO_BATCH_TOKENS_ON_GPU = 2048
 _MAX_MICRO_BATCHES = 8
+_MIN_FUSED_PARAMETERS = 500_000  # A smaller model would hardly win back the time to compile the kernels.
 _MAX_ACTIVATION_BYTES_ON_CPU = 4e9
 _MIN_BFLOAT16_BASE_ON_CPU = 400_000_000  # In parameters. A smaller base is not worth widening for each matmul.
 
@@ -61,6 +63,7 @@ def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     lr = _choose_lr(replace(config, model=model), size, fine_tuning) / task.defaults.lr_divisor
     device = find_device(config.device)
     config = _choose_base_dtype(replace(config, model=model, optimizer=_choose_optimizer(config, lr)), device)
+    config = _choose_kernels(task, config, device, size)
     config = _choose_batches(config, device, length, usual_tokens)
     batching = resolve_batching(config)
     steps = _choose_steps(config, MicroBatcher(batching, task.datasets(model.context)), task.defaults, fine_tuning)
@@ -121,6 +124,20 @@ def _choose_base_dtype(config: TrainConfig, device: Device) -> TrainConfig:
         return config
     is_narrow = device.autocasts(config) if device.is_gpu else _widens_losslessly(config)
     return replace(config, train=replace(config.train, base_dtype="bfloat16" if is_narrow else "float32"))
+
+
+def _choose_kernels(task: Task, config: TrainConfig, device: Device, size: int) -> TrainConfig:
+    is_stock = task.overrides.model is None and get_family(config.model.kind).can_fuse(config.model)
+    can_fuse = is_stock and not (config.lora.rank or config.train.compile)
+    require(
+        can_fuse or config.train.kernels != "fused",
+        "The fused kernels are for our own GPT, without dropout, LoRA or train.compile. Use --train.kernels plain.",
+    )
+    # The kernels round attention scores to bfloat16, which is safe only while QK-norm keeps those small.
+    pays = task.defaults.fuses and size >= _MIN_FUSED_PARAMETERS and config.model.qk_norm
+    unfused = "onednn" if is_amd_cpu() else "plain"
+    kernels = "plain" if device.is_gpu else "fused" if can_fuse and pays and not task.overrides.objective else unfused
+    return replace(config, train=fill(config.train, kernels=kernels))
 
 
 def _widens_losslessly(config: TrainConfig) -> bool:

@@ -9,7 +9,7 @@ from tokenloom.config.resolved import resolve_batching
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
-from tokenloom.core.resources import count_cores, total_memory
+from tokenloom.core.resources import count_cores, cpu_has_fast_bfloat16, total_memory
 from tokenloom.trainer.setup.memory import Device, estimate_memory
 
 USABLE_MEMORY = 0.85
@@ -40,7 +40,7 @@ def find_device(name: str | None) -> Device:
 
         pick_device(name)
     if not ((name or "cuda").startswith("cuda") and _count_accelerators(name)):
-        return Device(is_gpu=False, memory=total_memory())
+        return Device(is_gpu=False, memory=total_memory(), has_bfloat16=cpu_has_fast_bfloat16())
     import torch
 
     memory = torch.cuda.get_device_properties(name).total_memory

@@ -28,10 +28,11 @@ class Device:
     is_gpu: bool
     memory: float
     has_bfloat16: bool = False
-    """Whether the precision "auto" means bfloat16 on it."""
+    """Whether its bfloat16 matmuls are fast."""
 
     def autocasts(self, config: TrainConfig) -> bool:
-        return config.train.precision == "bfloat16" or (config.train.precision == "auto" and self.has_bfloat16)
+        is_faster = self.has_bfloat16 and (self.is_gpu or config.train.kernels == "fused")
+        return config.train.precision == "bfloat16" or (config.train.precision == "auto" and is_faster)
 
 
 @dataclass(frozen=True)

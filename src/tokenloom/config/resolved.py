@@ -24,6 +24,10 @@ class ResolvedOptimizer:
     beta2: float
     clip: float
     multipliers: dict[str, float]
+    embedding_lr_factor: float
+    head_lr_factor: float
+    norm_lr_factor: float
+    recipe: str
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ def resolve(config: TrainConfig, steps_per_pass: int) -> ResolvedConfig:
         first_step=first,
         last_step=min(loop.steps, config.stop_at or loop.steps),
         batching=resolve_batching(config),
-        optimizer=narrow(ResolvedOptimizer, config.optimizer),
+        optimizer=narrow(ResolvedOptimizer, config.optimizer, recipe=loop.recipe),
         validation=narrow(ResolvedValidation, config.validation),
         checkpoint=config.checkpoint,
         loader=config.loader,

@@ -42,8 +42,8 @@ def stored_config(checkpoint: Checkpoint) -> TrainConfig:
 
 def as_stored(config: TrainConfig) -> TrainConfig:
     """The settings of an existing run. Those that are newer than the run take the values that it ran with."""
-    loop = fill(config.train, kernels="onednn", base_dtype="float32" if config.lora.rank else None)
-    optimizer = config.optimizer
+    loop = fill(config.train, kernels="onednn", recipe="classic", base_dtype="float32" if config.lora.rank else None)
+    optimizer = config.optimizer.with_classic_defaults()
     if config.lora.rank and optimizer.lr:  # LoRA once stored muon, and ran AdamW. An unchosen rate depends on the kind.
         optimizer = replace(optimizer, kind="adamw")
     return replace(config, data=config.data.as_stored(), train=loop, optimizer=optimizer)
@@ -63,7 +63,7 @@ def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
     if given.optimizer.kind not in (None, stored.optimizer.kind) and not stored.lora.rank:
         del automatic["optimizer.lr"]
     if given.tokenizer.path or given.tokenizer.kind not in (None, stored.tokenizer.kind):
-        chosen = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.path", "tokenizer.eot_token")
+        chosen = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.split", "tokenizer.path", "tokenizer.eot_token")
         automatic = {key: value for key, value in automatic.items() if key not in chosen}
     if given.init and str(stored.init).startswith(f"{given.init.partition('@')[0]}@"):
         given = replace(given, init=stored.init)  # It names the commit of the Hub model that the run began from.

@@ -106,6 +106,9 @@ class LoopConfig:
     kernels: Literal["fused", "plain", "onednn"] | None = fixed(None, automatic=True)
     """The kernels on a CPU: fused ones for a GPT, PyTorch's plain ones, or those with oneDNN for float32 matmuls.
     Default: fused where they apply and pay, and otherwise onednn on AMD processors and plain on others."""
+    recipe: Literal["tuned", "classic"] | None = permanent(None, automatic=True)
+    """The initial weights, Muon's iteration, and the defaults of the network's shape and of the optimizer. Default:
+    tuned for pretraining a new, untied GPT of up to 30M parameters with Muon, and otherwise classic."""
 
     def __post_init__(self) -> None:
         budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
@@ -128,17 +131,29 @@ class OptimizerConfig:
     lr: float | None = fixed(None, automatic=True)
     """The peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both. Default: chosen from
     the model's width, and lower for fine-tuning."""
-    weight_decay: float = fixed(0.1)
-    """The decoupled weight decay of matrices and embeddings. Norms and biases get none."""
-    beta1: float = fixed(0.9)
-    """The momentum of Muon, and the beta1 of AdamW."""
-    beta2: float = fixed(0.95)
-    """The beta2 of AdamW: the decay of its average of squared gradients."""
+    weight_decay: float | None = fixed(None, automatic=True)
+    """The decoupled weight decay of matrices and embeddings. Norms and biases get none. Default: 0.1, or under the
+    tuned recipe chosen from the size of the data."""
+    beta1: float | None = fixed(None, automatic=True)
+    """The momentum of Muon, and the beta1 of AdamW. Default: 0.9, or 0.8 under the tuned recipe."""
+    beta2: float | None = fixed(None, automatic=True)
+    """The beta2 of AdamW: the decay of its average of squared gradients. Default: 0.95, or 0.99 under the tuned
+    recipe."""
     clip: float = fixed(1.0)
     """Gradient clipping: the largest global norm of the gradient. 0 turns clipping off."""
     lr_multipliers: tuple[str, ...] = fixed(())
     """Learning-rate multipliers by parameter name, each as PATTERN=FACTOR, such as embed_tokens=10 or
     'layers.*.mlp=0.5'. The first pattern that occurs in a name applies."""
+    embedding_lr_factor: float | None = fixed(None, automatic=True)
+    """A factor on the learning rate of the token embeddings. Default: 1, or that of the tuned recipe."""
+    head_lr_factor: float | None = fixed(None, automatic=True)
+    """A factor on the learning rate of an untied output layer. Default: 1, or that of the tuned recipe."""
+    norm_lr_factor: float | None = fixed(None, automatic=True)
+    """A factor on the learning rate of norms and biases. Default: 1, or that of the tuned recipe."""
+
+    def with_classic_defaults(self) -> "OptimizerConfig":
+        factors = dict.fromkeys(("embedding_lr_factor", "head_lr_factor", "norm_lr_factor"), 1.0)
+        return settings.fill(self, weight_decay=0.1, beta1=0.9, beta2=0.95, **factors)
 
     @property
     def multipliers(self) -> dict[str, float]:
@@ -153,8 +168,10 @@ class OptimizerConfig:
         sound = all(0 <= factor < math.inf for factor in self.multipliers.values())
         require(sound, "Each factor in optimizer.lr_multipliers must be finite, and at least 0.")
         require(self.lr is None or self.lr > 0, "optimizer.lr must be above 0.")
-        require(min(self.weight_decay, self.clip) >= 0, "optimizer.weight_decay and clip cannot be negative.")
-        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "optimizer.beta1 and beta2 must be in [0, 1).")
+        for name in ("weight_decay", "clip", "embedding_lr_factor", "head_lr_factor", "norm_lr_factor"):
+            require((getattr(self, name) or 0) >= 0, f"optimizer.{name} cannot be negative.")
+        are_sound = all(beta is None or 0 <= beta < 1 for beta in (self.beta1, self.beta2))
+        require(are_sound, "optimizer.beta1 and beta2 must be in [0, 1).")
 
 
 @dataclass(frozen=True)

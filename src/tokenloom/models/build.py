@@ -29,6 +29,13 @@ def build_model(config: ModelConfig, seed: int = 0) -> Network:
         return get_family(config.kind).network_class()(resolve_model(config))
 
 
+def build_tuned_model(config: ModelConfig, seed: int) -> Network:
+    model = build_model(config, seed)
+    with _seeded(seed + 1):
+        model.initialize_tuned()
+    return model
+
+
 def empty_model(config: ModelConfig, device: torch.device, dtype: torch.dtype, frozen: bool = False) -> Network:
     """A network whose parameters are yet to be filled. None is initialized, and none ever exists in another dtype.
 

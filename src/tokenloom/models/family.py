@@ -117,6 +117,10 @@ class ModelFamily(ABC):
         """Fill in and check the family's own dimensions. Those of `Shape` are set already."""
         return config
 
+    def tuned(self, config: ModelConfig) -> ModelConfig | None:
+        """The settings with the shape of the tuned recipe, or None if `Network.initialize_tuned` cannot take them."""
+        return None
+
     def can_fuse(self, config: ModelConfig) -> bool:
         """Whether the network has fused CPU kernels for these settings, which `Network.fused` turns on."""
         return False

@@ -117,6 +117,9 @@ class Network(nn.Module, ABC):
         """Activation checkpointing: keep only the input of each of `blocks`, and recompute it in the backward pass."""
         self.recompute = recompute
 
+    def initialize_tuned(self) -> None:
+        """Give a new network the initial weights of the tuned recipe, if its family has one."""
+
     def check(self, trains: bool) -> None:
         """Called once the weights are loaded and on their device. Refuses a network that cannot be used."""
 

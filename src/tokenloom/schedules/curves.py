@@ -67,14 +67,17 @@ class ScheduleConfig:
     stable_steps: int | float | None = fixed(None)
     """The length of the constant phase of warmup_stable_decay. Default: all that the other phases leave."""
     decay_steps: int | float | None = fixed(None)
-    """The length of the decay phase of warmup_stable_decay. Default: the rest after schedule.stable_steps, or 0.3 of
-    the run."""
+    """The length of the decay phase of warmup_stable_decay. Default: the rest after schedule.stable_steps, or
+    schedule.decay_share of the run."""
     decay: Literal["linear", "cosine", "1-sqrt"] | None = fixed(None)
     """The shape of the decay phase of warmup_stable_decay. Default: linear."""
     start_at_zero: bool = fixed(False)
     """Start the warmup at a learning rate of zero, as transformers does, instead of at the first increment."""
     clip_floor: bool = fixed(False)
     """Cut the schedule off at schedule.min_lr_ratio, instead of rescaling it to end there."""
+    decay_share: float | None = fixed(None, automatic=True)
+    """The share of the run that warmup_stable_decay decays over, unless the length of a phase is given. A long warmup
+    shortens it. Default: 0.3, or that of the tuned recipe."""
 
     def __post_init__(self) -> None:
         kinds = get_args(Kind)
@@ -87,6 +90,7 @@ class ScheduleConfig:
             if length is not None and not (isinstance(length, float) and 0 <= length <= 1):
                 require_integer(f"schedule.{name}, unless a fraction of the run,", length, 0)
         require(0 <= self.min_lr_ratio <= 1, "schedule.min_lr_ratio must be between 0 and 1.")
+        require(self.decay_share is None or 0 < self.decay_share <= 1, "schedule.decay_share must be in (0, 1].")
         require(self.power is None or self.power > 0, "schedule.power must be above 0.")
         require(self.cycles is None or self.cycles > 0, "schedule.cycles must be above 0.")
         if self.kind == "cosine_with_restarts":
@@ -128,7 +132,7 @@ class Schedule:
         if config.stable_steps is not None:
             return self.warmup + self._steps(config.stable_steps)
         if config.decay_steps is None:  # A long warmup shortens the default decay.
-            return max(self.warmup, total - self._steps(_DEFAULT_DECAY))
+            return max(self.warmup, total - self._steps(float(config.decay_share or _DEFAULT_DECAY)))
         return total - self._steps(config.decay_steps)
 
     @cached_property

@@ -70,6 +70,8 @@ class Defaults:
     """Whether --init calls for a fine-tuning recipe: small batches, a low rate, and `fine_tuning_epochs`."""
     fine_tuning_epochs: int = 1
     lr_divisor: int = 1
+    tunes: bool = False
+    """Whether a new GPT takes the tuned recipe."""
     fuses: bool = False
     """Whether a GPT trains with the fused kernels on a CPU, and so in bfloat16 where that is faster."""
 
@@ -252,9 +254,9 @@ class Task(ABC):
     # Training, on every worker.
 
     def build_network(self, seed: int) -> nn.Module:
-        from tokenloom.models.build import build_model
+        from tokenloom.models.build import build_model, build_tuned_model
 
-        return build_model(self.config.model, seed)
+        return (build_tuned_model if self.config.train.recipe == "tuned" else build_model)(self.config.model, seed)
 
     def empty_network(self, device: torch.device) -> nn.Module:
         """A network for stored weights to be loaded into."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from tokenloom.checkpoint.locate import Origin
 from tokenloom.checkpoint.trainer_state import DataIdentity
 from tokenloom.core.errors import require
+from tokenloom.core.settings import fill
 from tokenloom.data.examples import Datasets, Example, examples_fingerprint
 from tokenloom.data.preview import Preview
 from tokenloom.data.store import SPLITS, Split
@@ -36,8 +38,16 @@ class Pretraining(LanguageModelTask):
     """The default task: it takes the data that no other task recognizes."""
 
     packing = "windows"
-    defaults = Defaults(fuses=True)
+    defaults = Defaults(tunes=True, fuses=True)
     metric_formats = {**LanguageModelTask.metric_formats, "val_bits_per_byte": "{:.3f} bits per byte"}
+
+    def inherit(self, origin: Origin | None, continues: bool) -> Self:
+        """A new BPE splits text as Qwen does. Ollama splits so for every Qwen3 network, whatever its file says."""
+        task, config = super().inherit(origin, continues), self.config
+        fits_bpe = task.tokenizer is None and config.tokenizer.kind in (None, "bpe") and not self.overrides.datasets
+        if not fits_bpe or config.train.recipe == "classic":
+            return task
+        return replace(task, config=replace(task.config, tokenizer=fill(config.tokenizer, split="qwen")))
 
     def store_writer(self, origin: Origin | None) -> TextWriter:
         named = any(each.prompt_column or each.answer_column for each in self.config.data.sources)
@@ -96,6 +106,8 @@ class Pretraining(LanguageModelTask):
 
 class OwnExamples(Pretraining):
     """Next-token prediction on the data sets that the user passed to `train`. There is no token store."""
+
+    defaults = Defaults(fuses=True)  # The examples need not be text.
 
     def write_store(self, origin: Origin | None, accept: object = None) -> None:
         pass

@@ -33,6 +33,9 @@ class TokenizerConfig:
     parse_special_tokens: bool = fixed(False)
     """Parse text that spells a special token as that token, in the data and in this model's prompts. Use it for text
     that a chat template has already formatted."""
+    split: Literal["qwen", "gpt2"] | None = fixed(None, automatic=True)
+    """The pre-tokenizer of a fitted BPE, which splits text into words before the merges: that of Qwen or of GPT-2.
+    Default: qwen for pretraining, unless train.recipe is given as classic, and otherwise gpt2."""
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -49,8 +52,9 @@ class TokenizerConfig:
             require(usable, f"A special token is two or more printable characters, not {token!r}.")
         require(not (self.path and self.kind), "Give tokenizer.kind or tokenizer.path, not both.")
         require(self.path or not self.eot_token, "tokenizer.eot_token goes with tokenizer.path.")
+        is_bpe = self.kind in ("bpe", None) and not self.path
+        require(is_bpe or not self.split, "tokenizer.split applies only to a fitted BPE (tokenizer.kind = bpe).")
         if self.vocab_size is not None:
-            is_bpe = self.kind in ("bpe", None) and not self.path
             require(is_bpe, "tokenizer.vocab_size applies only to a fitted BPE (tokenizer.kind = bpe).")
             require_integer("tokenizer.vocab_size (256 bytes and the end of text)", self.vocab_size, 257)
 

@@ -17,6 +17,7 @@ from tokenloom.text.tokenizer import (
     byte_alphabet,
     code_points,
 )
+from tokenloom.text.words import QWEN_PATTERN
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int
     sample = list(_sample(sample, _FIT_WIDE_CHARACTERS / max(1, int(wide))))
     vocab_size = config.vocab_size or default_vocab_size(text_bytes, sample)
     log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")
-    return fit_bpe(_with_runs_cut(sample), vocab_size)
+    return fit_bpe(_with_runs_cut(sample), vocab_size, config.split)
 
 
 def default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
@@ -71,8 +72,12 @@ def byte_tokenizer() -> ByteTokenizer:
     return ByteTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
 
 
-def fit_bpe(texts: Iterable[str], vocab_size: int) -> JsonTokenizer:
+def fit_bpe(texts: Iterable[str], vocab_size: int, split: str | None = None) -> JsonTokenizer:
     backend = _byte_level(models.BPE())
+    if split == "qwen":
+        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.uint32]
 
-# The splitting patterns of Llama 3 and of Qwen. Neither joins a space to the word before it.
-_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+# Neither pattern joins a space to the word before it.
 _SAFE_SPLITS = [
-    {"type": "Split", "pattern": {"Regex": _PATTERN % digits}, "behavior": "Isolated", "invert": False}
-    for digits in ("{1,3}", "")
+    {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    for pattern in (LLAMA3_PATTERN, QWEN_PATTERN)
 ]
 # The last byte but one of each white space character beyond ASCII, such as a no-break space.
 _MAY_BE_SPACE = np.isin(np.arange(256), [0x80, 0x81, 0x9A, 0xA0, 0xC2])

@@ -16,13 +16,11 @@ from torch.optim.adamw import adamw
 from tokenloom.checkpoint.tensors import saved_group
 from tokenloom.config.resolved import ResolvedOptimizer
 from tokenloom.core.errors import require
-from tokenloom.models.layers import matmul
-from tokenloom.models.network import Network, find_hidden_matrices
+from tokenloom.models.network import Network, find_hidden_matrices, find_token_tables
 from tokenloom.models.policy import PolicyNetwork
+from tokenloom.trainer.orthogonalize import newton_schulz, polar_express
 
 _STACK = 4  # Matrices of one shape are orthogonalized this many at a time.
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
 
 
 class MuonAdamW:
@@ -32,18 +30,24 @@ class MuonAdamW:
     model and the settings, so whichever worker takes a unit computes the same bits for it.
 
     A run that goes on from `checkpoint` leaves with Muon the tensors that it had there, whatever a new run would.
+    Muon orthogonalizes in bfloat16 on a GPU, and with `in_bfloat16` on a CPU too.
     """
 
     def __init__(
-        self, model: nn.Module, config: ResolvedOptimizer, vocab_size: int | None, checkpoint: Path | None = None
+        self,
+        model: nn.Module,
+        config: ResolvedOptimizer,
+        vocab_size: int | None,
+        checkpoint: Path | None = None,
+        in_bfloat16: bool = False,
     ) -> None:
-        self.config, self.in_bfloat16 = config, False
+        self.config, self._in_bfloat16 = config, in_bfloat16
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
         self._lr_factors = _lr_factors(model, config.multipliers)
-        if isinstance(model, PolicyNetwork):
-            own = model.lr_factors()
+        for own in (_role_factors(model, config), model.lr_factors() if isinstance(model, PolicyNetwork) else {}):
             self._lr_factors = {p: factor * own.get(p, 1.0) for p, factor in self._lr_factors.items()}
+        self._orthogonalize = polar_express if config.recipe == "tuned" else newton_schulz
         hidden: set[Tensor] = set()
         if config.kind == "muon":
             is_ours = isinstance(model, Network | PolicyNetwork)
@@ -98,7 +102,7 @@ class MuonAdamW:
         # An orthogonal update's entries have an RMS of 1 / sqrt(longer side), and AdamW's about 0.2.
         matrices = torch.stack(directions).flatten(2)  # A convolution's kernel has a row for each output channel.
         scale = 0.2 * math.sqrt(max(matrices.shape[1:]))
-        for p, update in zip(stack, orthogonalize(matrices, self.in_bfloat16), strict=True):
+        for p, update in zip(stack, self._orthogonalize(matrices, self._in_bfloat16 or matrices.is_cuda), strict=True):
             own_lr = lr * self._lr_factors[p]
             p.mul_(1 - own_lr * self.config.weight_decay).add_(update.reshape(p.shape), alpha=-own_lr * scale)
 
@@ -134,23 +138,10 @@ def _lr_factors(model: nn.Module, multipliers: dict[str, float]) -> dict[Tensor,
     return {p: multipliers.get(pattern, 1.0) for p, pattern in patterns.items()}
 
 
-def _batched_matmul(first: Tensor, second: Tensor) -> Tensor:
-    """first @ second.mT, for two stacks of matrices."""
-    if first.is_cpu and first.dtype == torch.float32 and first.shape[1] >= 96:  # Smaller ones are faster as a batch.
-        return torch.stack([matmul(a, b) for a, b in zip(first, second, strict=True)])
-    return first @ second.mT
-
-
-def orthogonalize(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
-    """Push the singular values of each of (count, rows, columns) close to 1, by Newton-Schulz iteration."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices  # The products below are as large as the shorter side.
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.bfloat16() if x.is_cuda or in_bfloat16 else x
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
-        gram = _batched_matmul(x, x)  # It is symmetric, as are its powers.
-        mix = _batched_matmul(gram, gram).mul_(c).add_(gram, alpha=b)
-        mix.diagonal(dim1=1, dim2=2).add_(a)
-        x = _batched_matmul(mix, x.mT)
-    return x.mT if tall else x
+def _role_factors(model: nn.Module, config: ResolvedOptimizer) -> dict[Tensor, float]:
+    tables = model.token_tables() if isinstance(model, Network) else find_token_tables(model)
+    factors = {p: config.norm_lr_factor for p in model.parameters() if p.ndim < 2}
+    roles = zip(tables.values(), (config.embedding_lr_factor, config.head_lr_factor), strict=False)
+    for table, factor in reversed(list(roles)):  # A tied head counts as the embeddings.
+        factors |= {p: factor for p in table.parameters() if p.ndim == 2}
+    return cast(dict[Tensor, float], factors)

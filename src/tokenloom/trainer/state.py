@@ -134,8 +134,10 @@ class WorkerState:
 
         optimizer: Optimizer
         if overrides.optimizer is None:
-            optimizer = MuonAdamW(model, resolved.optimizer, config.model.vocab_size, saved.path if saved else None)
-            optimizer.in_bfloat16 = is_fused(resolved, device) and uses_bfloat16(resolved, device)
+            in_bfloat16 = is_fused(resolved, device) and uses_bfloat16(resolved, device)
+            optimizer = MuonAdamW(
+                model, resolved.optimizer, config.model.vocab_size, saved.path if saved else None, in_bfloat16
+            )
             units = optimizer.units
         else:  # A user's optimizer may couple its tensors, so one rank updates them all.
             require(not resolved.optimizer.multipliers, "optimizer.lr_multipliers is for the built-in optimizer.")

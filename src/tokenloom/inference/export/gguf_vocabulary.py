@@ -14,6 +14,7 @@ from tokenizers import pre_tokenizers
 
 from tokenloom.core.errors import InputError
 from tokenloom.text.tokenizer import JsonTokenizer
+from tokenloom.text.words import LLAMA3_PATTERN, QWEN_PATTERN
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +24,8 @@ Step = dict[str, Any]
 _GPT2_SPLIT: Step = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _BYTES: Step = _GPT2_SPLIT | {"use_regex": False}
 _DIGITS: Step = {"type": "Digits", "individual_digits": True}
-_LLAMA3_REGEX = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_SPLIT: Step = {"type": "Split", "pattern": {"Regex": _LLAMA3_REGEX}, "behavior": "Isolated", "invert": False}
-_QWEN_SPLIT: Step = _LLAMA3_SPLIT | {"pattern": {"Regex": _LLAMA3_REGEX.replace("{1,3}", "")}}
+_LLAMA3_SPLIT: Step = {"type": "Split", "pattern": {"Regex": LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
+_QWEN_SPLIT: Step = _LLAMA3_SPLIT | {"pattern": {"Regex": QWEN_PATTERN}}
 # Each name stands for these steps, and for whether a word that is a token skips the merges (`ignore_merges`).
 _PRE_TOKENIZERS = {
     "gpt-2": ([_GPT2_SPLIT], False),

@@ -3,7 +3,7 @@
 from tokenloom.core.errors import require
 from tokenloom.core.settings import fill
 from tokenloom.models.config import MAX_PARAMETERS, ModelConfig
-from tokenloom.models.family import ModelFamily, Shape
+from tokenloom.models.family import ModelFamily, Shape, resolve_model
 from tokenloom.models.gpt import gguf as gguf_format
 from tokenloom.models.gpt import hugging_face as llama_format
 from tokenloom.models.gpt.shape import GPTShape
@@ -36,6 +36,18 @@ class GPTFamily(ModelFamily):
         biases = shape.head_width * (shape.heads + 2 * shape.kv_heads) * shape.qkv_bias
         block = attention + biases + 3 * shape.width * shape.mlp_width + 2 * shape.width
         return shape.layers * block + (shape.embedding_rows + 1) * shape.width
+
+    def tuned(self, config: ModelConfig) -> ModelConfig | None:
+        """A long context pays from the first step, given the induction circuit. That needs slow rotations in RoPE."""
+        _, width, context = self.sizes[config.size or "1m"]
+        if config.size == "1m" and not (config.layers or config.width):
+            config = fill(config, layers=3, mlp_width=288)
+        if not config.heads and (config.width or width) % 64 == 0:
+            config = fill(config, head_width=64)
+        config = fill(config, tied=False, rope_base=1e6, context=max(512, context))
+        shape = GPTShape.of(resolve_model(config))
+        fits = shape.layers >= 2 and shape.width >= 64 and shape.head_width >= 16
+        return config if fits and shape.qk_norm and not shape.tied else None
 
     def can_fuse(self, config: ModelConfig) -> bool:
         return not config.dropout

@@ -160,6 +160,11 @@ class GPT(Network):
     def blocks(self) -> list[Block]:
         return cast(list[Block], list(self.layers))
 
+    def initialize_tuned(self) -> None:
+        from tokenloom.models.gpt.induction import initialize_induction  # It imports this module.
+
+        initialize_induction(self)
+
     def new_state(self, rows: int, capacity: int) -> KVCache:
         size = (len(self.layers), 2, rows, self.shape.kv_heads, capacity, self.shape.head_width)
         return KVCache(self.norm.weight.new_zeros(size), [0] * rows)

@@ -24,6 +24,7 @@ from tokenloom.schedules.curves import Schedule, ScheduleConfig
 from tokenloom.tasks.base import Defaults, Task
 from tokenloom.trainer.setup.machine import USABLE_MEMORY, find_device
 from tokenloom.trainer.setup.memory import Device, estimate_memory, micro_batch_bytes
+from tokenloom.trainer.setup.recipe import choose_recipe, with_hyperparameters
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +43,16 @@ _MIN_STEPS = 100
 _MIN_MICRO_BATCH_TOKENS_ON_CPU = 512
 _MIN_MICRO_BATCH_TOKENS_ON_GPU = 2048
 _MAX_MICRO_BATCHES = 8
-_MIN_FUSED_PARAMETERS = 500_000  # A smaller model would hardly win back the time to compile the kernels.
+_MIN_FUSED_PARAMETERS = 400_000  # A smaller model would hardly win back the time to compile the kernels.
 _MAX_ACTIVATION_BYTES_ON_CPU = 4e9
 _MIN_BFLOAT16_BASE_ON_CPU = 400_000_000  # In parameters. A smaller base is not worth widening for each matmul.
 
 
 def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     """Choose each automatic setting that is still None. `initial_context` is the context of the model of --init."""
-    config, lengths = task.config, task.example_lengths()
-    fine_tuning = bool(config.init) and task.defaults.fine_tunes
-    model = _choose_model(task, fill(config.model, context=lengths.context if lengths else initial_context))
+    lengths, fine_tuning = task.example_lengths(), bool(task.config.init) and task.defaults.fine_tunes
+    config = _choose_model(task, fill(task.config.model, context=lengths.context if lengths else initial_context))
+    config, model = with_hyperparameters(config, task.training_tokens), config.model
     assert model.context
     length = min(lengths.mean, model.context) if lengths else model.context
     # The embeddings are left out, as they add little to the compute of a step. A user's own network counts as small.
@@ -60,9 +61,9 @@ def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     usual_tokens = 1 << min(19, max(11, round(math.log2(size**0.8 / 30))))
     if fine_tuning:
         usual_tokens = min(usual_tokens, 16 * length)
-    lr = _choose_lr(replace(config, model=model), size, fine_tuning) / task.defaults.lr_divisor
+    lr = _choose_lr(config, size, fine_tuning) / task.defaults.lr_divisor
     device = find_device(config.device)
-    config = _choose_base_dtype(replace(config, model=model, optimizer=_choose_optimizer(config, lr)), device)
+    config = _choose_base_dtype(replace(config, optimizer=_choose_optimizer(config, lr)), device)
     config = _choose_kernels(task, config, device, size)
     config = _choose_batches(config, device, length, usual_tokens)
     batching = resolve_batching(config)
@@ -95,17 +96,19 @@ def _choose_lr(config: TrainConfig, size: int, fine_tuning: bool) -> float:
     return max(small_base, 5e-4 if config.lora.rank else min(lr / 10, 0.03 / width))
 
 
-def _choose_model(task: Task, model: ModelConfig) -> ModelConfig:
+def _choose_model(task: Task, model: ModelConfig) -> TrainConfig:
+    """The settings with the recipe and the resolved model."""
     model, tokens = fill(model, vocab_size=task.vocab_size), task.training_tokens
     if model.vocab_size and task.vocab_size:
         require(
             model.vocab_size >= task.vocab_size,
             f"model.vocab_size ({model.vocab_size}) is smaller than the tokenizer's vocabulary ({task.vocab_size}).",
         )
-    asked_context = model.context
+    asked_context, size = model.context, next(size for size, most in _SIZES.items() if tokens < most)
+    config = choose_recipe(task, fill(model, size=size))
     if task.overrides.model is None:
         require(model.vocab_size, "Your examples come without a tokenizer, so set model.vocab_size.")
-        model = resolve_model(fill(model, size=next(size for size, most in _SIZES.items() if tokens < most)))
+        model = resolve_model(config.model)
     else:
         own = getattr(task.overrides.model, "config", None)
         bare = ModelConfig(context=asked_context or 128, vocab_size=model.vocab_size)
@@ -114,7 +117,7 @@ def _choose_model(task: Task, model: ModelConfig) -> ModelConfig:
     if tokens and model.context and not asked_context:  # A default context is shortened for a small data set.
         power_of_two = 1 << (max(16, tokens // 16).bit_length() - 1)
         model = replace(model, context=min(model.context, power_of_two))
-    return model
+    return replace(config, model=model)
 
 
 def _choose_base_dtype(config: TrainConfig, device: Device) -> TrainConfig:
@@ -207,7 +210,7 @@ def _choose_steps(config: TrainConfig, batcher: MicroBatcher, defaults: Defaults
 def _choose_schedule(schedule: ScheduleConfig, steps: int, usual_warmup: int) -> ScheduleConfig:
     room = steps // 2  # The default warmup takes no more steps than the other phases leave.
     if schedule.kind == "warmup_stable_decay":
-        bare = Schedule(replace(schedule, warmup_steps=0), steps)
+        bare = Schedule(replace(schedule, warmup_steps=0, decay_share=None), steps)
         if schedule.stable_steps is None:
             room = bare.decay_start
         else:

@@ -28,7 +28,7 @@ _RUN_KEYS = ("data.packing", "policy.noise", "vision.jitter", "vision.state_drop
 # The task compares the tokenizer that these describe with the store's own.
 _TOKENIZER_KEYS = ("tokenizer.path", "tokenizer.eot_token", "tokenizer.chat_template", "tokenizer.template_arguments")
 # These describe files that the run never opens, or a fit that --init stands in for.
-_CHECKED_ONLY = ("data.validation_path", "tokenizer.kind", "tokenizer.vocab_size")
+_CHECKED_ONLY = ("data.validation_path", "tokenizer.kind", "tokenizer.vocab_size", "tokenizer.split")
 _SOURCE_CHOICES = ("path", "name", "weight", "weight_changes")
 
 

@@ -1,4 +1,4 @@
-"""Our side of speed.py and gpu.py. Each function is run in a process of its own."""
+"""Our side of speed.py, pretraining.py and gpu.py. Each function is run in a process of its own."""
 
 import tempfile
 import time
@@ -23,6 +23,10 @@ def settings(text, shape, batch):
 
 def training(text, shape, batch, warmup, steps, changes):
     return timed_training(settings(text, shape, batch) | changes, warmup, steps)[0]
+
+
+def training_with(changes, warmup, steps):
+    return timed_training(ENDLESS | changes, warmup, steps)[0]
 
 
 def timed_training(changes, warmup, steps):
@@ -93,4 +97,4 @@ def tokenizing(text, tokenizer):
 
 
 if __name__ == "__main__":
-    serve(training, decoding, decoding_pretrained, tokenizing)
+    serve(training, training_with, decoding, decoding_pretrained, tokenizing)

@@ -37,6 +37,7 @@ def train_as_released(name, folders):
     enter_inputs(folders)
     released = TrainConfig.from_toml(Job("reference", name).folder(folders.cache) / "run/config.toml")
     changes = {"data.add_bos": False, "data.split_files": False, "data.file_order": "name", "data.trim_idle": False}
+    changes |= {"train.recipe": "classic", "train.kernels": "onednn"}
     if released.data.kind == "robot":
         changes |= {"policy.smooth": False, "policy.temperature": released.policy.temperature}
     if released.init:

@@ -1,6 +1,6 @@
 """Check exported GGUF files against the real llama.cpp and Ollama, which are on PATH or in the folders of LLAMA_BIN.
 
-pretrained   a model pretrained here, and then tuned on chats: token ids, greedy text and chats, in each dtype
+pretrained   a model of each recipe, and then one tuned on chats: token ids, greedy text and chats, in each dtype
 smollm2      the same in float32 for SmolLM2-135M-Instruct, tuned with LoRA
 variants     tiny random models of each architecture, RoPE scaling and tokenizer: ids, prompts and log-probabilities
 """
@@ -154,8 +154,10 @@ def write_chats(folder):
 def pretrained(folder, ollama):
     corpus = write_jsonl(folder / "corpus.jsonl", texts(1000))
     shape = {"model.layers": 2, "model.width": 64, "model.context": 64, "model.max_context": 512}
-    base = trained(folder / "pretrained", corpus, shape | {"train.steps": 100, "train.batch_size": 8})
-    yield Comparison(base, folder, ollama).run(writes=True)
+    for recipe in ("classic", "tuned"):
+        settings = shape | {"train.steps": 100, "train.batch_size": 8, "train.recipe": recipe}
+        base = trained(folder / f"pretrained-{recipe}", corpus, settings)
+        yield Comparison(base, folder, ollama).run(writes=True)
     tuned = trained(folder / "tuned", write_chats(folder), {"init": base, "train.steps": 100, "train.batch_size": 6})
     for dtype in TOLERANCES:
         yield Comparison(tuned, folder, ollama, dtype).run(writes=dtype == "float32", chats=True)

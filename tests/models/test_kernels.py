@@ -18,7 +18,7 @@ from tokenloom.models import losses, onednn
 from tokenloom.models.gpt.cuda_graph import fixed_step
 from tokenloom.models.int8 import quantize_int8
 from tokenloom.tasks import objectives
-from tokenloom.trainer.optim import orthogonalize
+from tokenloom.trainer.orthogonalize import newton_schulz, polar_express
 from tokenloom.trainer.precision import kernel_settings
 
 WIDE = {"width": 128, "mlp_width": 1030, "vocab_size": 1031}  # Wide enough for oneDNN and for threads.
@@ -61,7 +61,8 @@ def test_a_gpu_gets_deterministic_kernels_without_filled_memory_and_then_the_cal
     assert switches() == (False, True)
 
 
-def test_large_matrices_are_orthogonalized_as_small_ones_are():
+@pytest.mark.parametrize("orthogonalize", [newton_schulz, polar_express])
+def test_large_matrices_are_orthogonalized_as_small_ones_are(orthogonalize):
     matrices = torch.randn(2, 300, 128, generator=torch.Generator().manual_seed(0))
     values = torch.linalg.svdvals(orthogonalize(matrices))
     assert values.min() > 0.6 and values.max() < 1.25

@@ -105,10 +105,10 @@ class LoopConfig:
     under that precision, and on a CPU for a GPT of 400M parameters or more that is stored so. Otherwise float32."""
     kernels: Literal["fused", "plain", "onednn"] | None = fixed(None, automatic=True)
     """The kernels on a CPU: fused ones for a GPT, PyTorch's plain ones, or those with oneDNN for float32 matmuls.
-    Default: fused where they apply and pay, and otherwise onednn on AMD processors and plain on others."""
+    Default: fused where they apply and pay, and otherwise onednn on AMD with AVX-512, and plain elsewhere."""
     recipe: Literal["tuned", "classic"] | None = permanent(None, automatic=True)
     """The initial weights, Muon's iteration, and the defaults of the network's shape and of the optimizer. Default:
-    tuned for pretraining a new, untied GPT of up to 30M parameters with Muon, and otherwise classic."""
+    tuned for pretraining a new, untied GPT of up to 30M parameters with Muon on enough text, and otherwise classic."""
 
     def __post_init__(self) -> None:
         budgets = [name for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
@@ -143,7 +143,7 @@ class OptimizerConfig:
     """Gradient clipping: the largest global norm of the gradient. 0 turns clipping off."""
     lr_multipliers: tuple[str, ...] = fixed(())
     """Learning-rate multipliers by parameter name, each as PATTERN=FACTOR, such as embed_tokens=10 or
-    'layers.*.mlp=0.5'. The first pattern that occurs in a name applies."""
+    'layers.*.mlp=0.5'. The first pattern that occurs in a name applies, in place of the three factors below."""
     embedding_lr_factor: float | None = fixed(None, automatic=True)
     """A factor on the learning rate of the token embeddings. Default: 1, or that of the tuned recipe."""
     head_lr_factor: float | None = fixed(None, automatic=True)

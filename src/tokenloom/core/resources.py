@@ -26,13 +26,14 @@ def total_memory() -> float:
     return min([total, *_cgroup("memory.max")])
 
 
-def is_amd_cpu() -> bool:
-    return "AuthenticAMD" in _cpu_description()
+def is_onednn_faster() -> bool:
+    """Whether oneDNN's float32 matmuls beat those of MKL, which PyTorch calls. MKL leaves AVX-512 unused on AMD."""
+    return {"AuthenticAMD", "avx512f"} <= _cpu_description()
 
 
 def cpu_has_fast_bfloat16() -> bool:
     """Intel's bfloat16 matmuls are faster than its float32 ones only with AMX, and AMD's from Zen 4 on."""
-    return ("avx512_bf16" if is_amd_cpu() else "amx_bf16") in _cpu_description()
+    return ("avx512_bf16" if "AuthenticAMD" in _cpu_description() else "amx_bf16") in _cpu_description()
 
 
 @functools.cache

@@ -117,8 +117,11 @@ class ModelFamily(ABC):
         """Fill in and check the family's own dimensions. Those of `Shape` are set already."""
         return config
 
-    def tuned(self, config: ModelConfig) -> ModelConfig | None:
-        """The settings with the shape of the tuned recipe, or None if `Network.initialize_tuned` cannot take them."""
+    def tuned(self, config: ModelConfig, lengthen: bool) -> ModelConfig | None:
+        """The settings with the shape of the tuned recipe, or None if `Network.initialize_tuned` cannot take them.
+
+        With `lengthen`, a context that is left out may be longer than that of the size.
+        """
         return None
 
     def can_fuse(self, config: ModelConfig) -> bool:

@@ -1,4 +1,4 @@
-"""Float32 matmuls through oneDNN. PyTorch's own go to MKL, which has half that speed on AMD and is faster on Intel.
+"""Float32 matmuls through oneDNN. It has twice the speed of PyTorch's own on AMD with AVX-512, and less elsewhere.
 
 The operator is private to PyTorch. So it is tried before its first use, and MKL takes over if it has changed.
 """
@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tokenloom.core.resources import is_amd_cpu
+from tokenloom.core.resources import is_onednn_faster
 
 _MIN_MULTIPLIES = 1 << 20  # Below this, oneDNN's overhead outweighs its speed.
 
-_preferred = is_amd_cpu()
+_preferred = is_onednn_faster()
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:

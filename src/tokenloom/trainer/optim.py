@@ -44,8 +44,9 @@ class MuonAdamW:
         self.config, self._in_bfloat16 = config, in_bfloat16
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         trained = [p for p in model.parameters() if p.requires_grad]
-        self._lr_factors = _lr_factors(model, config.multipliers)
-        for own in (_role_factors(model, config), model.lr_factors() if isinstance(model, PolicyNetwork) else {}):
+        self._lr_factors = _lr_factors(model, config)
+        if isinstance(model, PolicyNetwork):
+            own = model.lr_factors()
             self._lr_factors = {p: factor * own.get(p, 1.0) for p, factor in self._lr_factors.items()}
         self._orthogonalize = polar_express if config.recipe == "tuned" else newton_schulz
         hidden: set[Tensor] = set()
@@ -125,8 +126,9 @@ class MuonAdamW:
         )
 
 
-def _lr_factors(model: nn.Module, multipliers: dict[str, float]) -> dict[Tensor, float]:
+def _lr_factors(model: nn.Module, config: ResolvedOptimizer) -> dict[Tensor, float]:
     """The multiplier of each trained parameter. A pattern that would change nothing is refused."""
+    multipliers, by_role = config.multipliers, _role_factors(model, config)
     names = {p: name for name, p in model.named_parameters() if p.requires_grad}
     patterns = {p: next((each for each in multipliers if fnmatchcase(names[p], f"*{each}*")), "") for p in names}
     for pattern in multipliers:
@@ -135,7 +137,7 @@ def _lr_factors(model: nn.Module, multipliers: dict[str, float]) -> dict[Tensor,
             f"{pattern!r} in optimizer.lr_multipliers matches no trained parameter, or none that an earlier pattern "
             f"leaves. Their names begin: {', '.join(list(names.values())[:14])}.",
         )
-    return {p: multipliers.get(pattern, 1.0) for p, pattern in patterns.items()}
+    return {p: multipliers.get(pattern, by_role.get(p, 1.0)) for p, pattern in patterns.items()}
 
 
 def _role_factors(model: nn.Module, config: ResolvedOptimizer) -> dict[Tensor, float]:

@@ -14,7 +14,7 @@ from torch import nn
 from tokenloom.config.resolved import ResolvedConfig
 from tokenloom.config.train import TrainConfig
 from tokenloom.core.errors import require
-from tokenloom.core.resources import cpu_has_fast_bfloat16, is_amd_cpu, keeping_freed_memory
+from tokenloom.core.resources import cpu_has_fast_bfloat16, is_onednn_faster, keeping_freed_memory
 from tokenloom.models import fused, onednn
 from tokenloom.models.build import has_native_bfloat16
 from tokenloom.models.network import Network
@@ -32,7 +32,7 @@ def kernel_settings(config: TrainConfig, device: torch.device) -> Iterator[None]
         torch.set_num_threads(config.threads)
         stack.enter_context(keeping_freed_memory())
         kernels = config.train.kernels
-        stack.enter_context(onednn.preferring(kernels == "onednn" or (kernels == "fused" and is_amd_cpu())))
+        stack.enter_context(onednn.preferring(kernels == "onednn" or (kernels == "fused" and is_onednn_faster())))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(_setting(torch.backends.cudnn, "benchmark", not config.train.exact))

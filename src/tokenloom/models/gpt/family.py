@@ -37,14 +37,16 @@ class GPTFamily(ModelFamily):
         block = attention + biases + 3 * shape.width * shape.mlp_width + 2 * shape.width
         return shape.layers * block + (shape.embedding_rows + 1) * shape.width
 
-    def tuned(self, config: ModelConfig) -> ModelConfig | None:
+    def tuned(self, config: ModelConfig, lengthen: bool) -> ModelConfig | None:
         """A long context pays from the first step, given the induction circuit. That needs slow rotations in RoPE."""
         _, width, context = self.sizes[config.size or "1m"]
         if config.size == "1m" and not (config.layers or config.width):
             config = fill(config, layers=3, mlp_width=288)
-        if not config.heads and (config.width or width) % 64 == 0:
+        if not (config.heads or config.kv_heads) and (config.width or width) % 64 == 0:
             config = fill(config, head_width=64)
-        config = fill(config, tied=False, rope_base=1e6, context=max(512, context))
+        if lengthen and not config.max_context:
+            config = fill(config, context=max(512, context))
+        config = fill(config, tied=False, rope_base=1e6)
         shape = GPTShape.of(resolve_model(config))
         fits = shape.layers >= 2 and shape.width >= 64 and shape.head_width >= 16
         return config if fits and shape.qk_norm and not shape.tied else None

@@ -15,7 +15,7 @@ from tokenloom.config.resolved import resolve_batching, steps_per_epoch
 from tokenloom.config.train import OptimizerConfig, TrainConfig
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
-from tokenloom.core.resources import is_amd_cpu
+from tokenloom.core.resources import is_onednn_faster
 from tokenloom.core.settings import fill
 from tokenloom.data.order.micro_batches import MicroBatcher
 from tokenloom.models.config import ModelConfig, Size
@@ -138,7 +138,7 @@ def _choose_kernels(task: Task, config: TrainConfig, device: Device, size: int) 
     )
     # The kernels round attention scores to bfloat16, which is safe only while QK-norm keeps those small.
     pays = task.defaults.fuses and size >= _MIN_FUSED_PARAMETERS and config.model.qk_norm
-    unfused = "onednn" if is_amd_cpu() else "plain"
+    unfused = "onednn" if is_onednn_faster() else "plain"
     kernels = "plain" if device.is_gpu else "fused" if can_fuse and pays and not task.overrides.objective else unfused
     return replace(config, train=fill(config.train, kernels=kernels))
 

@@ -38,7 +38,7 @@ def fitted(texts):
 def test_text_without_spaces_is_fitted_on_a_bounded_sample_of_short_words(texts, characters_per_token, monkeypatch):
     seen, fit_bpe = [], fit.fit_bpe
     monkeypatch.setattr(fit, "_FIT_RUN_BYTES", 30_000)
-    monkeypatch.setattr(fit, "fit_bpe", lambda sample, size: seen.extend(sample) or fit_bpe(sample, size))
+    monkeypatch.setattr(fit, "fit_bpe", lambda sample, *rest: seen.extend(sample) or fit_bpe(sample, *rest))
     tokenizer, text = fitted([*texts, "the cat " * 50]), texts[0][:2000]
     words = [each for each in seen if each.strip("\n") and "the cat" not in each]
     assert max(map(len, words)) <= 48 and 25_000 < sum(len(word.encode()) for word in words) < 35_000
@@ -66,3 +66,9 @@ def test_a_run_that_writes_its_store_again_keeps_the_tokenizer_that_it_was_given
     for name in ("run", "whole"):
         train(tiny(tmp_path / name, data, changes))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_qwens_split_joins_a_mark_to_an_english_word_but_not_to_a_chinese_one():
+    tokenizer = fit.fit_bpe(["明月光，地上霜。 a_name 12"] * 50, 400, "qwen")
+    pieces = [tokenizer.decode([token]) for token in tokenizer.encode("明月光，地上霜。 a_name 12")]
+    assert pieces == ["明月光", "，", "地上霜", "。", " a", "_name", " ", "1", "2"]

@@ -83,7 +83,7 @@ def test_a_tokenizer_by_its_hub_name():
 
 def test_a_script_without_spaces_is_fitted_on_a_smaller_sample(monkeypatch):
     monkeypatch.setattr("tokenloom.text.fit._FIT_WIDE_CHARACTERS", 100)
-    monkeypatch.setattr("tokenloom.text.fit.fit_bpe", lambda texts, _: len(texts))
+    monkeypatch.setattr("tokenloom.text.fit.fit_bpe", lambda texts, *_: len(texts))
     assert [fit_tokenizer(TokenizerConfig(), [text] * 100, 1000) for text in ("春眠不觉晓", "a cat", "кошка")] == [
         20,
         100,

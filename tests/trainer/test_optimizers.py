@@ -4,7 +4,9 @@ import pytest
 import torch
 from helpers import random_model
 
+from tokenloom.config.resolved import ResolvedOptimizer
 from tokenloom.config.train import OptimizerConfig
+from tokenloom.core.resolved import narrow
 from tokenloom.trainer.optim import MuonAdamW
 
 
@@ -15,7 +17,8 @@ def test_updates_agree_with_pytorchs_own_optimizers(kind):
     hidden = [p for p in theirs.layers.parameters() if p.ndim == 2 and kind == "muon"]
     rest = [p for p in theirs.parameters() if p not in set(hidden)]
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim == 2)} for p in rest]
-    optimizers = [MuonAdamW(ours, OptimizerConfig(kind, lr=0.01), 50), torch.optim.AdamW(groups, 0.01, (0.9, 0.95))]
+    config = narrow(ResolvedOptimizer, OptimizerConfig(kind, lr=0.01).with_classic_defaults(), recipe="classic")
+    optimizers = [MuonAdamW(ours, config, 50), torch.optim.AdamW(groups, 0.01, (0.9, 0.95))]
     if hidden:
         optimizers.append(torch.optim.Muon(hidden, 0.01, momentum=0.9, adjust_lr_fn="match_rms_adamw"))
     generator = torch.Generator().manual_seed(0)

@@ -36,4 +36,6 @@ def print_script(shell: str, commands: Mapping[str, Any]) -> None:
     if shell == "zsh":  # tyro's script for zsh cannot be passed to eval, and zsh can run the one for bash.
         print("autoload -U +X bashcompinit && bashcompinit")
     function = re.findall(r"complete -F (\w+)", script.getvalue())[0]
-    print(script.getvalue() + _WRAPPER.replace("TYRO_FUNCTION", function))
+    # The script would offer each word after a line break in a flag's help as a flag of its own.
+    text = re.sub(r"(?m)^COMPLETION_SPEC = .*", lambda spec: spec[0].replace("\\n", " "), script.getvalue())
+    print(text + _WRAPPER.replace("TYRO_FUNCTION", function))

@@ -37,6 +37,10 @@ _HUGE_WORD = re.compile(r"[^\W\d]{256,}|\d{256,}|\W{256,}")
 _PIECE_CHARACTERS = 48
 _FIT_RUN_BYTES = 3_000_000
 
+# Qwen's pattern joins a punctuation mark to the word after it. In Chinese, merges across the two gave a model 7% more
+# bits per byte. So none are learned, unless the word begins with a letter of ASCII, as in "_name".
+_QWEN_FIT_PATTERN = QWEN_PATTERN.replace(r"|[^\r\n", r"|(?!\p{P}[^a-zA-Z])[^\r\n")
+
 
 def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int) -> JsonTokenizer:
     if config.kind == "byte":
@@ -75,9 +79,7 @@ def byte_tokenizer() -> ByteTokenizer:
 def fit_bpe(texts: Iterable[str], vocab_size: int, split: str | None = None) -> JsonTokenizer:
     backend = _byte_level(models.BPE())
     if split == "qwen":
-        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
-        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        backend.pre_tokenizer = _splitting_by(_QWEN_FIT_PATTERN)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
@@ -86,6 +88,8 @@ def fit_bpe(texts: Iterable[str], vocab_size: int, split: str | None = None) -> 
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
+    if split == "qwen":
+        backend.pre_tokenizer = _splitting_by(QWEN_PATTERN)
     return JsonTokenizer(backend, backend.get_vocab()[END_OF_TEXT])
 
 
@@ -122,6 +126,11 @@ def _alphabet(texts: Iterable[str]) -> list[str]:
     for text in texts:
         seen[code_points(text)] = True
     return list(map(chr, np.flatnonzero(seen)))
+
+
+def _splitting_by(pattern: str) -> pre_tokenizers.PreTokenizer:
+    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:

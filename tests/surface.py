@@ -1,8 +1,9 @@
-"""Every public name, argument, setting, flag and route, a line each.
+"""Every public name, attribute, argument, setting, flag, route, JSON key, exit code and message, a line each.
 
 After adding one, record it: python tests/surface.py
 """
 
+import ast
 import dataclasses
 import enum
 import inspect
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import tyro
 from helpers import random_model
+from surface_in_use import surface_in_use
 
 import tokenloom
 import tokenloom.actions
@@ -36,6 +38,16 @@ def arguments(name, function):
             yield f"{name}({each.name}: {kind}{f' = {each.default!r}' * plain})"
 
 
+def instance_attributes(cls):
+    """Those that a method of the class, or of a base class of ours, assigns to `self`."""
+    for base in cls.__mro__:
+        if base.__module__.startswith("tokenloom"):
+            for node in ast.walk(ast.parse(inspect.getsource(base))):
+                is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+                if is_assigned and ast.unparse(node.value) == "self":
+                    yield node.attr
+
+
 def members(name, value):
     if not inspect.isclass(value):
         yield from arguments(name, value)
@@ -44,7 +56,7 @@ def members(name, value):
     else:
         built_by_users = name.rpartition(".")[2] in CONSTRUCTED
         yield from arguments(name, value) if built_by_users else [name]
-        for key in dict.fromkeys([*vars(value), *vars(value).get("__annotations__", ())]):
+        for key in dict.fromkeys([*vars(value), *vars(value).get("__annotations__", ()), *instance_attributes(value)]):
             if not key.startswith("_"):
                 member = getattr(value, key, None)
                 yield from (
@@ -110,6 +122,7 @@ def surface():
     routes = text_routes(TextGenerator(random_model("gpt"), byte_tokenizer(), 16), "", None, ServeConfig()).routes
     yield from (f"{method} {route.path}" for route in routes for method in route.methods)
     yield from (f"GET {path}" for path in HEALTH)
+    yield from surface_in_use()
 
 
 if __name__ == "__main__":

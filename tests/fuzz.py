@@ -25,10 +25,12 @@ import pyarrow
 import pyarrow.ipc
 from chat_templates import AGENT, TOOLS
 from helpers import sentences, tiny, write_jsonl
+from looking import view
 from robots import reaching, tiny_policy
 from shown import show
+from stored import FIXTURES
 
-from tokenloom import TrainConfig, export, load, train
+from tokenloom import TrainConfig, evaluate, export, load, train
 from tokenloom.actions import ActionCodec, ActionSpace, read_episodes
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.fingerprints import file_fingerprint, fingerprint
@@ -45,12 +47,18 @@ from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.sources.text.chats import chat_kind, read_chats
 from tokenloom.sources.text.documents import read_documents
 from tokenloom.sources.text.layouts import Columns
+from tokenloom.sources.text.questions import read_questions
+from tokenloom.sources.text.token_ids import Vocabulary, holds_ids, read_ids
 from tokenloom.tasks.trained.summary import summarize
 from tokenloom.text.files import read_tokenizer
+from tokenloom.text.tool_calls import CallFormat, CallParser
+from tokenloom.trainer.setup.mirror import download
 
 VALUES = [None, True, -1, 0, 1, 3, 255, 10**5, 2**31, 10**30, 0.5, 1e300, float("nan"), "", "x", "..", "\ud800"]
 VALUES += [[], [0], [[-9, 9]], {}, {"a": 1}]
 PIECES = [*(bytes([byte]) for byte in b"\0\xff\xe9\"',;\t\r\n[]{}\\=.-"), b"\xef\xbb\xbf", b"9" * 30, b"[" * 2000]
+RECORDS = ["codec.json", "codec-report.json", "model.json", "store.json", "manifest.json"]
+RECORDS += ["frames.json", "index.json"]
 
 
 def mutate_value(value, rng):
@@ -76,9 +84,9 @@ def mutate(raw, rng):
 
 def reseal(folder):
     """Make every checksum under `folder` match again, from the inside out."""
-    for name in ("codec.json", "codec-report.json", "model.json", "store.json", "manifest.json"):
+    for name in RECORDS:
         for path in folder.rglob(name):
-            with suppress(ValueError, TypeError, AttributeError, RecursionError):
+            with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 record = json.loads(path.read_bytes())
                 record.pop("checksum", None)
                 for file in record["files"] if isinstance(record.get("files"), dict) else ():
@@ -103,6 +111,38 @@ def use_data(folder):
 
 def use_chats(folder):
     show(next(folder.iterdir()))
+
+
+def use_questions(folder):
+    read_questions(next(folder.iterdir()), None, Notes())
+
+
+def use_token_ids(folder):
+    path = next(folder.iterdir())
+    holds_ids(path, None, None)
+    list(read_ids(path, None, None, Vocabulary(300, [0], [0]), Notes()))
+
+
+def use_reply(folder):
+    """A model may write anything. Whatever is not a call must come back as content."""
+    reply = next(folder.iterdir()).read_text(errors="replace")
+    parser = CallParser(CallFormat("<tool_call>", "</tool_call>", "arguments", "", "", ("", "")), ["f"])
+    content = "".join(parser.push(reply[start : start + 5]) for start in range(0, len(reply), 5))
+    rest, calls = parser.finish()
+    assert calls or content + rest == reply
+
+
+def use_mirror(folder):
+    with tempfile.TemporaryDirectory() as out:
+        download(str(folder), Path(out))
+
+
+def use_camera_run(folder):
+    summarize(str(folder))
+    policy = load(folder, device="cpu")
+    policy.reset(command=np.zeros(2), seed=0)
+    policy.plan({"state": np.zeros(2), "images": dict.fromkeys(policy.cameras, view((0, 0)))})
+    evaluate(folder)
 
 
 def use_model(folder):
@@ -153,8 +193,19 @@ def targets(root):
         "arm.json": json.dumps({"episodes": [{"action": [[1, 2], [3, 4]], "state": [[1], [2]], "fps": 10}]}),
         "run.toml": '[data]\npath = "a.txt"\nvalidation = 0.1\n[model]\nkind = "gpt"\nlayers = 2\n',
         "space.toml": ActionSpace.preset("libero").to_toml(),
+        "choices.jsonl": json.dumps(
+            {"question": "a", "choices": {"text": ["b", "c"], "label": ["A", "B"]}, "answer": "B"}
+        ),
+        "answers.json": json.dumps([{"context": "a", "question": "b", "answers": {"text": ["c"]}}]),
+        "choices.csv": "question,A,B,answer\na,b,c,1\nd,e,f,2\n",
+        "ids.jsonl": json.dumps({"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0], "labels": [1, 2, -100]}),
+        "ids.bin": "a\0b\0\0\0c\0",
+        "reply.txt": 'Well. <tool_call>\n{"name": "f", "arguments": {"x": [1]}}\n</tool_call> <tool_',
     }
-    uses = dict.fromkeys(("agent.jsonl", "history.jsonl", "openai.jsonl"), use_chats) | {
+    uses = dict.fromkeys(("choices.jsonl", "answers.json", "choices.csv"), use_questions)
+    uses |= dict.fromkeys(("ids.jsonl", "ids.bin"), use_token_ids)
+    uses |= dict.fromkeys(("agent.jsonl", "history.jsonl", "openai.jsonl"), use_chats) | {
+        "reply.txt": use_reply,
         "run.toml": lambda folder: TrainConfig.from_toml(folder / "run.toml"),
         "space.toml": lambda folder: ActionSpace.from_toml(folder / "space.toml"),
     }
@@ -176,6 +227,13 @@ def targets(root):
     export(root / "text", root / "hub")
     ActionCodec.load(root / "policy/data").save(root / "codec")
     yield from [(root / "hub", use_model), (root / "codec", use_codec)]
+    additions = shutil.copytree(FIXTURES / "additions-1", root / "additions")
+    yield from [
+        (additions / "mirror", use_mirror),
+        (additions / "store", use_store),
+        (additions / "mistral", use_model),
+    ]
+    yield additions / "camera", use_camera_run
     for run in ("text", "chat", "lora", "policy"):
         checkpoint = max((root / run).glob("checkpoints/step-*"))
         yield from [(checkpoint, use_model), (checkpoint / "model", use_model), (root / run / "data", use_store)]

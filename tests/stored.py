@@ -83,11 +83,15 @@ def results():
     return found
 
 
+def write_results(folder, found):
+    lines = (f"  {json.dumps(name)}: {json.dumps(values)}" for name, values in found.items())
+    (folder / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 if __name__ == "__main__":
     target = (FIXTURES / sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         make()
         shutil.copytree(scratch, target)
-        lines = (f"  {json.dumps(name)}: {json.dumps(values)}" for name, values in results().items())
-        (target / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        write_results(target, results())

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import stored_additions
 from helpers import contents
 from stored import BASE, FIXTURES, results
 
@@ -12,16 +13,25 @@ from tokenloom.actions import ActionCodec
 from tokenloom.storage.records import write_record
 
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.iterdir()))
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("version-*")))
 def fixtures(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "fixtures"))
     return tmp_path / "fixtures"
 
 
-def test_fixtures_give_their_recorded_results(fixtures):
-    found = results()
-    for name, recorded in json.loads((fixtures / "results.json").read_text()).items():
+def assert_as_recorded(folder, found):
+    for name, recorded in json.loads((folder / "results.json").read_text()).items():
         assert found[name] == pytest.approx(recorded, abs=2e-4), name  # Other processors round otherwise.
+
+
+def test_fixtures_give_their_recorded_results(fixtures):
+    assert_as_recorded(fixtures, results())
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("additions-*")))
+def test_the_further_fixtures_give_their_recorded_results(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / "fixtures"))
+    assert_as_recorded(FIXTURES / name, stored_additions.results())
 
 
 @pytest.mark.parametrize(

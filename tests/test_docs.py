@@ -13,7 +13,7 @@ from robots import reaching, tiny_policy
 import tokenloom
 import tokenloom.actions
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):

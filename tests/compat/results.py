@@ -1,5 +1,6 @@
 """Use a trained run as a user would, and write down the results for comparison."""
 
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -12,15 +13,25 @@ from own_parts import Bigram
 from tokenloom import evaluate, export, load, load_artifact
 
 
+def released_matmuls():
+    """The release took oneDNN's on every x86 CPU. The present code takes the faster ones, which round otherwise."""
+    try:
+        from tokenloom.models.onednn import preferring
+    except ImportError:
+        return contextlib.nullcontext()
+    return preferring(True)
+
+
 def write_results(case, folder):
     """Write `results.json` and `exports/` beside the run in `folder`."""
     run = folder / "run"
     summary = json.loads(run_command("inspect", run, "--json"))
     # Stopping saves a checkpoint that an unbroken run does not have, so only the last one is compared.
     summary["checkpoints"] = summary["checkpoints"][-1:]
-    results = {"inspect": summary} | USES[case.use](case, run)
-    if case.use in ("text", "chat", "policy"):
-        results["evaluate"] = dataclasses.asdict(evaluate(run))
+    with released_matmuls():
+        results = {"inspect": summary} | USES[case.use](case, run)
+        if case.use in ("text", "chat", "policy"):
+            results["evaluate"] = dataclasses.asdict(evaluate(run))
     if case.use != "own":
         export(run, folder / "exports/model")
     if "lora.rank" in case.settings:

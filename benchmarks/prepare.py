@@ -52,7 +52,7 @@ def prepare(*arguments):
 def preparing(text, scratch, options):
     corpus = write_corpus(scratch / "corpus.jsonl", text, options.megabytes * 1e6, options.passage)
     sample = write_corpus(scratch / "sample.jsonl", text, PEER_BYTES, options.passage)
-    tokenizer = ["--tokenizer.path", options.tokenizer] if options.tokenizer else []
+    tokenizer = ["--tokenizer.path", options.tokenizer] if options.tokenizer else ["--tokenizer.split", options.split]
     ratios = []
     for _ in range(options.rounds):
         seconds, memory = prepare("--data.path", corpus, "--out", scratch / "store", *tokenizer)
@@ -106,6 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="the text to draw passages from (default: Tiny Shakespeare)")
     parser.add_argument("--passage", type=int, default=4000, help="the characters in a passage (default: 4000)")
     parser.add_argument("--megabytes", type=int, default=1000, help="the text to prepare (default: 1000)")
+    parser.add_argument("--split", default="qwen", help="the pre-tokenizer of a fitted BPE (default: qwen)")
     parser.add_argument("--tokenizer", help="a tokenizer to prepare with (default: a BPE is fitted)")
     parser.add_argument("--packing", default="windows", help="the data.packing to launch with (default: windows)")
     parser.add_argument("--rounds", type=int, default=3)

@@ -52,6 +52,7 @@ def test_enough_text_gets_the_tuned_recipe_with_more_weight_decay_the_less_there
     more = resolved(tmp_path / "more", write_jsonl(tmp_path / "more.jsonl", sentences(50_000)), {})
     assert more.optimizer.weight_decay == pytest.approx(config.optimizer.weight_decay / 3, abs=0.02)
     longer = resolved(tmp_path / "longer", enough_text, {"train.epochs": 20})
+    assert resolved(tmp_path / "wider", enough_text, {"model.width": 192}).model.layers == config.model.layers
     assert (longer.model, longer.optimizer) == (config.model, config.optimizer)
 
 

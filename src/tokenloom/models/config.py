@@ -83,7 +83,7 @@ class ModelConfig:
     size: Size | None = by_content(None, automatic=True)
     """A named model size, in parameters. Default: chosen from the size of the data."""
     layers: int | None = permanent(None, automatic=True)
-    """The number of transformer blocks or LSTM layers. Default: that of model.size."""
+    """The number of transformer blocks or LSTM layers. Default: that of model.size, or of the tuned recipe."""
     width: int | None = permanent(None, automatic=True)
     """The hidden size: the width of a GPT's residual stream, or of an LSTM's state. Default: that of model.size."""
     context: int | None = fixed(None, automatic=True)
@@ -92,16 +92,18 @@ class ModelConfig:
     """The context length of a GPT at inference, if that is longer than model.context. Default: a pretrained model's
     own."""
     heads: int | None = permanent(None, automatic=True)
-    """The number of attention heads of a GPT. Default: as many as make each 32 wide, or 64 in a wide model."""
+    """The number of attention heads of a GPT. Default: as many as make each 32 wide, or 64 in a wide model and
+    under the tuned recipe."""
     kv_heads: int | None = permanent(None, automatic=True)
     """The key and value heads of a GPT, for grouped-query attention. It must divide model.heads. Default: model.heads,
     or a quarter of it from 16 heads up."""
     head_width: int | None = permanent(None, automatic=True)
     """The dimension of each attention head of a GPT. Default: model.width / model.heads."""
     mlp_width: int | None = permanent(None, automatic=True)
-    """The intermediate size of a GPT's SwiGLU MLP. Default: about 8/3 of model.width."""
+    """The intermediate size of a GPT's SwiGLU MLP. Default: about 8/3 of model.width, or 9/4 in the tuned
+    recipe's three layers."""
     rope_base: float | None = permanent(None, automatic=True)
-    """The base (theta) of a GPT's rotary position embeddings. Default: 10,000."""
+    """The base (theta) of a GPT's rotary position embeddings. Default: 10,000, or 1,000,000 under the tuned recipe."""
     rope_scaling: RopeScaling | None = permanent(None, automatic=True)
     qk_norm: bool | None = permanent(None, automatic=True)
     """Apply RMSNorm to a GPT's queries and keys, as Qwen3 does. Default: true."""
@@ -115,7 +117,7 @@ class ModelConfig:
     """The model's vocabulary size. It is needed only for examples that come without a tokenizer. Default: the
     tokenizer's."""
     tied: bool | None = permanent(None, automatic=True)
-    """Tie the weights of the output layer to the token embeddings. Default: true."""
+    """Tie the weights of the output layer to the token embeddings. Default: true, but false under the tuned recipe."""
     dropout: float | None = fixed(None, automatic=True)
     """The dropout probability in training. Default: 0."""
     architecture: str | None = permanent(None, automatic=True)

@@ -40,9 +40,10 @@ class GPTFamily(ModelFamily):
     def tuned(self, config: ModelConfig, lengthen: bool) -> ModelConfig | None:
         """A long context pays from the first step, given the induction circuit. That needs slow rotations in RoPE."""
         _, width, context = self.sizes[config.size or "1m"]
-        if config.size == "1m" and not (config.layers or config.width):
-            config = fill(config, layers=3, mlp_width=288)
-        if not (config.heads or config.kv_heads) and (config.width or width) % 64 == 0:
+        width = config.width or width
+        if config.size == "1m" and not config.layers:
+            config = fill(config, layers=3, mlp_width=9 * width // 4)
+        if not (config.heads or config.kv_heads) and width % 64 == 0:
             config = fill(config, head_width=64)
         if lengthen and not config.max_context:
             config = fill(config, context=max(512, context))

@@ -43,7 +43,8 @@ def describe(state: WorkerState) -> Iterator[str]:
     schedule = f"peak learning rate {state.peak_lrs[0]:g}, {config.schedule.kind}"
     yield f"Budget:  {resolved.steps:,} steps of {batch}{epochs}; {schedule}"
     optimizer = state.context.optimizer
-    yield f"Updates: {optimizer.describe() if isinstance(optimizer, MuonAdamW) else type(optimizer).__name__}"
+    updates = optimizer.describe() if isinstance(optimizer, MuonAdamW) else type(optimizer).__name__
+    yield f"Updates: {updates}; the {config.train.recipe} recipe"
 
 
 @contextlib.contextmanager

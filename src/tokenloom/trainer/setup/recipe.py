@@ -36,7 +36,7 @@ def choose_recipe(task: Task, model: ModelConfig) -> TrainConfig:
     require(
         tuned or recipe == "classic",
         "The tuned recipe is for a new GPT on text, with an untied head, QK-norm, two layers or more, a width of 64 or "
-        "more and heads of 16 or more. Use --train.recipe classic.",
+        "more and a head width of 16 or more. Use --train.recipe classic.",
     )
     return replace(config, model=tuned if tuned and recipe == "tuned" else model, train=fill(loop, recipe=recipe))
 
@@ -52,4 +52,5 @@ def with_hyperparameters(config: TrainConfig, training_tokens: int) -> TrainConf
     assert config.model.width
     embeddings = round(6 * math.sqrt(config.model.width / 128), 1)
     optimizer = fill(optimizer, embedding_lr_factor=embeddings, head_lr_factor=0.5, norm_lr_factor=3.0)
-    return replace(config, optimizer=optimizer, schedule=fill(config.schedule, decay_share=0.8))
+    decay_share = 0.8 if config.schedule.kind == "warmup_stable_decay" else None
+    return replace(config, optimizer=optimizer, schedule=fill(config.schedule, decay_share=decay_share))

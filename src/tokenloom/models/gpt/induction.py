@@ -64,6 +64,8 @@ def _match_and_copy(attention: Attention, spare: int) -> None:
     slow = torch.arange(2 * half) % half >= half - spare // 2
     q.mul_(_NOISE)[:, slow, 1 : 1 + spare] = torch.eye(spare)
     k.mul_(_NOISE)[:, slow, -spare:] = torch.eye(spare)
+    # A key also counts against its own token. After a short training, fewer samples then repeat one token.
+    k[:, slow, 1 : 1 + spare] = -torch.eye(spare)
 
     # Each key-value head carries its own slice of the channels, and the output puts that slice back.
     values, group = attention.v_proj.weight, len(q) // len(k)

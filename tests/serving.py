@@ -1,4 +1,4 @@
-"""Clients of a text server that a test has started."""
+"""Clients of a server that a test has started."""
 
 import httpx
 import openai
@@ -12,3 +12,8 @@ def client(address, key="none"):
 
 def post(address, route="completions", **options):
     return httpx.post(f"http://{address}/v1/{route}", trust_env=False, timeout=120, **options)
+
+
+def packed(array):
+    """An array as openpi's client sends it."""
+    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}

@@ -14,6 +14,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from helpers import flip_byte
 from robots import ENV
+from serving import packed
 from stored import BASE, FIXTURES
 
 import tokenloom
@@ -85,10 +86,6 @@ def exit_codes():
     for case, error in {"Ctrl-C": KeyboardInterrupt, "a failing disk": OSError}.items():
         with mock.patch("tokenloom.cli.commands.inspect.run", side_effect=error):
             yield f"exit code of {case}: {command('inspect lstm')[0]}"
-
-
-def packed(array):
-    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
 
 
 def websocket_protocol():

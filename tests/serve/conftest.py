@@ -4,6 +4,7 @@ import threading
 import msgpack
 import numpy as np
 import pytest
+from serving import packed
 from websockets.sync.client import connect
 
 from tokenloom.serve.config import ServeConfig
@@ -35,11 +36,8 @@ def dial():
         def open_connection(address, **options):
             socket = stack.enter_context(connect(f"ws://{address}", proxy=None, open_timeout=120, **options))
 
-            def pack(a):
-                return {b"__ndarray__": True, b"data": a.tobytes(), b"dtype": a.dtype.str, b"shape": a.shape}
-
             def ask(message):
-                socket.send(msgpack.packb(message, default=pack) if isinstance(message, dict) else message)
+                socket.send(msgpack.packb(message, default=packed) if isinstance(message, dict) else message)
                 if isinstance(answer := socket.recv(), str):
                     return answer
                 actions = msgpack.unpackb(answer)["actions"]

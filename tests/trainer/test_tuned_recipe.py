@@ -125,3 +125,10 @@ def test_it_exports_as_qwen3_with_qwens_pre_tokenizer(tmp_path, tuned_run, caplo
     assert ids[0].tolist()[-len(ours.tokenizer.encode(text)) :] == list(ours.tokenizer.encode(text))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     torch.testing.assert_close(theirs(ids[:, :16]).logits, ours.model(ids[:, :16])[0], atol=1e-4, rtol=0)
+
+
+def test_another_schedule_refuses_a_decay_share_and_a_branch_does_not_inherit_one(tmp_path, corpus, tuned_run):
+    with pytest.raises(InputError, match="decay_share has no effect on cosine"):
+        TrainConfig().override({"schedule.kind": "cosine", "schedule.decay_share": 0.5})
+    changes = {"resume_from": tuned_run, "schedule.kind": "linear_with_warmup", "train.steps": 22}
+    assert train(tiny(tmp_path, corpus, TUNED | changes)).config.schedule.decay_share is None

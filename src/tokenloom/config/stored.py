@@ -62,6 +62,8 @@ def inherit(given: TrainConfig, stored: TrainConfig) -> TrainConfig:
     automatic = {key: value for key, value in flatten(to_dict(stored)).items() if is_automatic(TrainConfig, key)}
     if given.optimizer.kind not in (None, stored.optimizer.kind) and not stored.lora.rank:
         del automatic["optimizer.lr"]
+    if given.schedule.kind != stored.schedule.kind:
+        automatic.pop("schedule.decay_share", None)
     if given.tokenizer.path or given.tokenizer.kind not in (None, stored.tokenizer.kind):
         chosen = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.split", "tokenizer.path", "tokenizer.eot_token")
         automatic = {key: value for key, value in automatic.items() if key not in chosen}

@@ -45,6 +45,7 @@ _USED_BY = {
     "power": ("polynomial_with_warmup",),
     "stable_steps": ("warmup_stable_decay",),
     "decay_steps": ("warmup_stable_decay",),
+    "decay_share": ("warmup_stable_decay",),
     "decay": ("warmup_stable_decay",),
 }
 

@@ -1,11 +1,13 @@
 """Camera frames from synthetic data sets, whose frames show their own numbers."""
 
+import gc
 import json
 import os
 import pickle
 import struct
 import subprocess
 import sys
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -378,6 +380,27 @@ def test_flat_arrays_have_one_scale_however_dark_an_episode_is(tmp_path, name, p
     episodes = list(read_episodes(path))
     assert np.array_equal(np.concatenate([episode.images("img") for episode in episodes]), frames)
     assert len({episode.footage["img"].stamp() for episode in episodes}) == 3
+
+
+def test_threads_may_read_numpy_files_at_once(tmp_path):
+    """Python 3.11.7 fails to parse a header if another thread parses one while the garbage collector runs."""
+    [episode] = read_episodes(write_arrays(tmp_path / "a.npz", painted(range(4)), [4]))
+
+    def count_frames(depth):
+        return count_frames(depth - 1) if depth else len(list(episode.footage["img"].frames()))
+
+    def switch_threads(phase, info):
+        time.sleep(1e-5)
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(switch_threads)
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(count_frames, range(24))) == [4] * 24
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(switch_threads)
 
 
 def test_an_axis_of_episodes(tmp_path):

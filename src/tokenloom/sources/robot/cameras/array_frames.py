@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -29,6 +30,8 @@ from tokenloom.sources.robot.cameras.temporary_copies import map_copy
 
 _BLOCK_BYTES = 1 << 23
 _MAX_BLOCK_BYTES = 1 << 28
+# NumPy parses a header with `ast`, which is not thread-safe in some Python releases (CPython issue 106905).
+_PARSING_HEADER = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,9 @@ class StoredArray:
                 archive = stack.enter_context(zipfile.ZipFile(self.path))
                 yield _NpyStream(self, stack.enter_context(archive.open(self.key)))
             else:
-                yield np.load(self.path, mmap_mode="r")
+                with _PARSING_HEADER:
+                    array = np.load(self.path, mmap_mode="r")
+                yield array
 
 
 def _unpack(array: StoredArray, copy: IO[bytes]) -> None:
@@ -174,7 +179,8 @@ def read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[
     """Return the shape of an `.npy` file, whether it is in Fortran order, and its dtype."""
     npy = np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    return read(stream)
+    with _PARSING_HEADER:
+        return read(stream)
 
 
 def zarr_store(zarr: Any, path: Path) -> Any:

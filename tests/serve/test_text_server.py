@@ -13,7 +13,7 @@ from helpers import random_model
 from processes import running, wait_until
 from serving import client, post
 
-from tokenloom import InputError, TextModel
+from tokenloom import InputError, TextModel, load
 from tokenloom.inference.text.batcher import ContinuousBatcher
 from tokenloom.serve import server
 from tokenloom.serve.config import ServeConfig
@@ -305,3 +305,8 @@ def test_allowed_origins_pass_the_preflight_and_can_read_a_refusal(model, serve,
     wait_until(lambda: "/v1/completions 401" in caplog.text)
     with pytest.raises(InputError, match="SCHEME://HOST"):
         ServeConfig(allowed_origins=("page.example",))
+
+
+def test_flags_for_a_policy_are_named(serve, finished_run, caplog):
+    serve(load(finished_run), execute=4, stepwise=True, max_batch=2)
+    assert "have no effect: --execute, --stepwise." in caplog.text

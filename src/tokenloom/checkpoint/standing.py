@@ -29,4 +29,4 @@ def standing(found: Located) -> Standing | None:
     # A launch may have raised the budget or the patience, and not have saved yet.
     settings = flatten(state.config) | flatten(run_settings(run) if run else {})
     steps, patience = (convert(int, settings.get(key, 0), key) for key in ("train.steps", "validation.patience"))
-    return Standing(last.step, steps, last.step >= steps or 0 < patience <= state.progress.stale)
+    return Standing(last.step, steps, state.progress.is_finished(last.step, steps, patience))

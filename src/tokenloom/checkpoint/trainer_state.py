@@ -19,6 +19,10 @@ class Progress:
     stale: int = 0
     """The consecutive validations without enough improvement, which early stopping compares with its patience."""
 
+    def is_finished(self, step: int, steps: int, patience: int) -> bool:
+        """Whether a run at `step` has spent its budget of `steps`, or early stopping has ended it."""
+        return step >= steps or 0 < patience <= self.stale
+
     def add_validation(self, step: int, loss: float | None, min_delta: float) -> None:
         """Count a validation. A `loss` of None is one that was not finite."""
         best = self.best_loss

@@ -96,6 +96,8 @@ class ModelFamily(ABC):
     """The family's `Network`, as "module:class". It is given by name so that the family imports no PyTorch."""
     sizes: ClassVar[Mapping[Size, tuple[int, int, int]]]
     """The layers, the width and the context length of each named size. A family that is only ever loaded has none."""
+    own_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings of `ModelConfig` that this family reads, and not every other."""
     lr_factor: ClassVar[float] = 1
     """A factor on the default learning rate for pretraining."""
     has_position_limit: ClassVar[bool] = False

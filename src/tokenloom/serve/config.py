@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from tokenloom.core.errors import require, require_integer
 
+_TEXT_SETTINGS = ("max_prompt_tokens", "max_new_tokens", "max_batch")
+_POLICY_SETTINGS = ("execute", "answer_frames", "task", "reset_pose", "turned_images", "stepwise", "max_states")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
@@ -44,6 +47,11 @@ class ServeConfig:
     """Make a policy answer each observation with one action, as `Policy.act` does, so that it sees every frame."""
     max_states: int = 64
     """The most states that one message to a policy may have, since other robots wait while it is answered."""
+
+    def unused_flags(self, is_text: bool) -> list[str]:
+        """The flags that differ from their defaults, and are only for the other kind of model."""
+        names = _POLICY_SETTINGS if is_text else _TEXT_SETTINGS
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) != getattr(ServeConfig, name)]
 
     @property
     def origins(self) -> set[str]:

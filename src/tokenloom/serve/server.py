@@ -30,6 +30,8 @@ _PONG_SECONDS = 300  # A client answers no pings while a simulator that it loads
 
 
 def build_server(model: object, name: str, config: ServeConfig) -> uvicorn.Server:
+    if unused := config.unused_flags(isinstance(model, TextModel)):
+        log.warning("These flags are for another kind of model, and have no effect: %s.", ", ".join(unused))
     engine = Engine(generator_of(model), config) if isinstance(model, TextModel) else None
 
     @contextlib.asynccontextmanager

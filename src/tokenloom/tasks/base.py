@@ -157,6 +157,8 @@ class Task(ABC):
     """The sections of the settings that only this task reads. The other tasks refuse them."""
     data_settings: ClassVar[tuple[str, ...]] = ()
     """Likewise, the settings of the `data` section that only this task reads."""
+    own_settings: ClassVar[tuple[str, ...]] = ()
+    """Further settings or sections that only this task reads. The other tasks accept them with a warning."""
     asset: ClassVar[str | None] = None
     """The entry of model.json that `save_assets` writes. It marks a stored model as this task's."""
     load_options: ClassVar[tuple[str, ...]] = ()

@@ -17,6 +17,7 @@ _REFERENCE = "reference"
 class DPO(SFT):
     kind = "preference"
     records = "preference pairs"
+    own_settings = (*SFT.own_settings, "train.dpo_beta")
     defaults = Defaults(lr_divisor=5)
     sequences_per_example = 2
     metric_formats = {

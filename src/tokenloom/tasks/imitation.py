@@ -237,6 +237,8 @@ class Imitation(Task):
         from tokenloom.tasks.policy_vision import for_client
 
         assert found.folder
+        if unused := [name for name in ("settings", "tokenizer", "model", "base", "int8") if options.get(name)]:
+            log.warning("These options are for a text model, and have no effect on a policy: %s.", ", ".join(unused))
         processor = with_limits(current_processor(found.folder), options.get("limits") or {}, options.get("robot"))
         acting = {name: options.get(name) for name in ("temperature", "execute", "samples", "smooth")}
         processor = processor.with_settings(from_dict(PolicyConfig, acting, "policy."), {})

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 class LanguageModelTask(Task):
     sections = ("questions",)
+    own_settings: ClassVar[tuple[str, ...]] = ("samples",)
     load_options = ("dtype",)
     scores = (QUESTION_ACCURACY,)
     packing: ClassVar[str]

@@ -77,8 +77,7 @@ class TrainContext:
     @property
     def finished(self) -> bool:
         """Whether the budget is spent, or early stopping has ended the run."""
-        patience = self._resolved.validation.patience
-        return self.step >= self._resolved.steps or 0 < patience <= self._progress.stale
+        return self._progress.is_finished(self.step, self._resolved.steps, self._resolved.validation.patience)
 
     def request_stop(self) -> None:
         """Save and stop after this step. The same command resumes."""

@@ -20,6 +20,17 @@ class GPTFamily(ModelFamily):
         "350m": (26, 1024, 2048),
         "1b": (20, 2048, 2048),
     }
+    own_settings = (
+        "heads",
+        "kv_heads",
+        "head_width",
+        "mlp_width",
+        "rope_base",
+        "rope_scaling",
+        "qk_norm",
+        "qkv_bias",
+        "norm_eps",
+    )
     has_position_limit = True
     hugging_face = llama_format
     gguf = gguf_format

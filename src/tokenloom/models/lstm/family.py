@@ -23,6 +23,7 @@ class LSTMFamily(ModelFamily):
         "350m": (4, 3328, 256),
         "1b": (4, 5632, 256),
     }
+    own_settings = ("embedding_width",)
     lr_factor = 3  # The gates bound the activations, and an LSTM learns slowly at a transformer's rate.
 
     def resolve(self, config: ModelConfig) -> ModelConfig:

@@ -36,6 +36,7 @@ from tokenloom.trainer.setup.mirror import record_lineage, restored
 from tokenloom.trainer.setup.paths import with_absolute_paths
 from tokenloom.trainer.setup.rewind import keep_branch_point, move_aside
 from tokenloom.trainer.setup.shared_store import with_prepared_settings
+from tokenloom.trainer.setup.unused import warn_of_unused_settings
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +96,9 @@ def _has_steps_left(run: PreparedRun) -> bool:
     config, state = run.config, trainer_state(run.checkpoint)
     if not (run.checkpoint and run.resumes and state):
         return True
-    is_spent = any(last and run.checkpoint.step >= last for last in (config.train.steps, config.stop_at))
-    return not is_spent and not 0 < config.validation.patience <= state.progress.stale
+    assert config.train.steps
+    last_step = min(config.train.steps, config.stop_at or config.train.steps)
+    return not state.progress.is_finished(run.checkpoint.step, last_step, config.validation.patience)
 
 
 def find_start(given: TrainConfig, folder: RunFolder, overrides: Overrides) -> Start:
@@ -138,6 +140,7 @@ def resolve_run(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry
 def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: bool) -> PreparedRun:
     task, origin, own, parent, lora, initial_context = find_start(given, folder, overrides)
     task = replace(task, dry=dry)
+    has_tokenizer = task.tokenizer is not None and not task.shared
 
     def resolve_with(store_folder: Path) -> Task:
         stored = replace(task, folder=store_folder).with_store_choices()
@@ -159,5 +162,7 @@ def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: b
         is_shared = mirror and mirror == stored_config(parent).checkpoint.mirror
         require(not is_shared, f"{mirror} is the parent's mirror. Give the branch a --checkpoint.mirror of its own.")
     checkpoint = resume.rewind_point(folder, own, task.config) if own else parent
+    if checkpoint is None:
+        warn_of_unused_settings(given, task, has_tokenizer)
     check_memory(task.config, checkpoint.path if checkpoint else None, branches=bool(parent))
     return PreparedRun(task.config, folder, checkpoint, task.tokenizer, lora)

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import contents, metrics, outcome, saved_steps, sentences, tiny, write_jsonl
+from helpers import contents, flags, metrics, outcome, saved_steps, sentences, tiny, write_jsonl
 
 from tokenloom import InputError, evaluate, train
 from tokenloom.tasks.objectives import next_token
@@ -215,3 +215,19 @@ def test_a_branch_begun_in_its_decay_can_be_extended_without_its_parent(tmp_path
     assert outcome(tmp_path / "run") == outcome(tmp_path / "planned")
     assert outcome(tmp_path / "run/superseded/step-00000008") == shorter
     assert not [*tmp_path.glob("run/earlier-*"), *tmp_path.glob("planned/checkpoints/branch-point")]
+
+
+def test_milestones_outlive_a_launch_that_does_not_name_them(tmp_path, corpus):
+    run = tmp_path / "run"
+    train(tiny(run, corpus, {"checkpoint.keep_every": 2, "checkpoint.keep": 1, "stop_at": 5}))
+    train(tiny(run, corpus, {"checkpoint.every": 1, "checkpoint.keep": 1}))
+    assert {2, 4, 8} <= set(saved_steps(run)) and not {5, 7} & set(saved_steps(run))
+
+
+def test_a_command_that_leaves_out_the_retention_deletes_nothing(tmp_path, corpus, command):
+    run, every = tmp_path / "run", {"checkpoint.every": 1}
+    assert command(*flags(run, corpus, every | {"checkpoint.keep": 0, "stop_at": 5}))[0] == 0
+    assert command(*flags(run, corpus, every | {"stop_at": 7}))[0] == 0
+    assert saved_steps(run) == [1, 2, 3, 4, 5, 6, 7]
+    assert command(*flags(run, corpus, {"checkpoint.keep": 1}))[0] == 0
+    assert 1 not in saved_steps(run)

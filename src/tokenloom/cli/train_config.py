@@ -24,7 +24,15 @@ def read_config(file: str | None, changes: dict[str, Any]) -> TrainConfig:
         return TrainConfig.from_toml(file).override(changes)
     if (path := changes["data"].get("path")) is None:
         return _stored_settings(changes).override(changes)
-    return _with_moved_store(path, changes) or TrainConfig().override(changes)
+    return _with_moved_store(path, changes) or _with_retention(changes.get("out")).override(changes)
+
+
+def _with_retention(out: str | None) -> TrainConfig:
+    """The defaults, but with the retention of the run in `out`. A flag that is left out must not delete checkpoints."""
+    from tokenloom.trainer.setup.resume import settings_to_continue
+
+    stored = settings_to_continue(out, None).checkpoint
+    return TrainConfig().override({"checkpoint.keep": stored.keep, "checkpoint.keep_every": stored.keep_every})
 
 
 def _with_moved_store(path: str | list[str], changes: dict[str, Any]) -> TrainConfig | None:

@@ -13,7 +13,7 @@ from tokenloom.checkpoint.retention import prune_checkpoints
 from tokenloom.checkpoint.rules import Rule
 from tokenloom.checkpoint.save import Snapshot
 from tokenloom.checkpoint.tensors import copy_weights
-from tokenloom.checkpoint.trainer_state import TrainerState
+from tokenloom.checkpoint.trainer_state import TrainerState, trainer_state
 from tokenloom.config.stored import storable
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.settings import to_dict
@@ -128,7 +128,17 @@ class Checkpointer:
     def _rules(self) -> list[str]:
         """The rules whose checkpoints are kept."""
         config, best = self._config, ["best", *(f"best:{name}:max" for name in self._state.task.scores)]
-        return [*best, config.resume, config.test, config.deploy, *self._rewind_rules()]
+        return [*best, config.resume, config.test, config.deploy, *self._milestone_rules(), *self._rewind_rules()]
+
+    def _milestone_rules(self) -> list[str]:
+        """What `checkpoint.keep_every` has kept stays, even if a later launch has another value, or none."""
+        rules = []
+        for checkpoint in scan(self._state.run.folder.checkpoints)[0]:
+            saved = trainer_state(checkpoint)
+            every = saved.config.get("checkpoint", {}).get("keep_every") if saved else 0
+            if every and every != self._config.keep_every and checkpoint.step % every == 0:
+                rules.append(f"step:{checkpoint.step}")
+        return rules
 
     def _rewind_rules(self) -> list[str]:
         """What a longer run would need: where the decay began, and the best up to there."""

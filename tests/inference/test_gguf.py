@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gguf_models import LLAMA, LLAMA3, OWN_TEMPLATE, TOKENIZERS, VARIANTS, save_random, save_variant
-from helpers import random_model, tiny
+from helpers import ROOT, random_model, tiny
 from pretrained import save_tiny
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
@@ -233,3 +233,10 @@ def test_a_missing_library_names_the_extra(finished_run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(InputError, match=r"tokenloom\[gguf\]"):
         export(finished_run, tmp_path / "model.gguf", format="gguf")
+
+
+def test_only_a_model_that_has_learned_to_chat_is_offered_for_it(version_1, command, caplog):
+    assert command("export", "gpt", "base.gguf", "--format", "gguf")[0] == 0
+    assert "To chat" not in caplog.text and "It has not learned to chat" in caplog.text
+    assert command("export", ROOT / "tests/fixtures/additions-1/sft", "sft.gguf", "--format", "gguf")[0] == 0
+    assert "To chat in Ollama" in caplog.text

@@ -95,10 +95,15 @@ class Located:
             f"A context of {settings.positions:,} tokens is out of all proportion to {self.weights}.",
         )
 
+    @property
+    def data_kind(self) -> str | None:
+        """The `data.kind` that the weights were last trained on, if their checkpoint tells."""
+        state = trainer_state(self.checkpoint)
+        return state.config.get("data", {}).get("kind") if state else None
+
     def text_context(self, settings: ModelConfig) -> int | None:
         """The window for plain text. The context of a run on chats is only the length of its longest one."""
-        state = trainer_state(self.checkpoint)
-        if state and settings.max_context and state.config.get("data", {}).get("kind") not in (None, DEFAULT_TASK):
+        if settings.max_context and self.data_kind not in (None, DEFAULT_TASK):
             return max(settings.context or 1, min(settings.positions, USUAL_CONTEXT))
         return settings.context
 

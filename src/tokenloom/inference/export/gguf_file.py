@@ -18,6 +18,7 @@ from tokenloom.checkpoint.locate import Located
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.rules import StrPath
 from tokenloom.core.errors import InputError, import_extra, require
+from tokenloom.core.registry import DEFAULT_TASK
 from tokenloom.inference.export.gguf_chat import add_chat_settings
 from tokenloom.inference.export.gguf_vocabulary import convert_vocabulary
 from tokenloom.inference.export.ollama import make_modelfile
@@ -77,8 +78,17 @@ def export_gguf(path: StrPath, found: Located, target: Path, base: str | None, d
 
     name = re.sub(r"[^a-z0-9]+", "-", target.stem.lower()).strip("-") or "model"
     log.info(f"To continue a text in llama.cpp: llama-completion -no-cnv -m {shlex.quote(str(target))} -p TEXT")
-    log.info(f"To chat in llama.cpp: llama-cli -m {shlex.quote(str(target))}")
-    log.info(f"To chat in Ollama: ollama create {name} -f {shlex.quote(str(modelfile))} && ollama run {name}")
+    create = f"ollama create {name} -f {shlex.quote(str(modelfile))}"
+    if _is_base_model(found, tokenizer):
+        log.info(f'To load it in Ollama: {create}. It has not learned to chat, so give its API "raw": true.')
+    else:
+        log.info(f"To chat in llama.cpp: llama-cli -m {shlex.quote(str(target))}")
+        log.info(f"To chat in Ollama: {create} && ollama run {name}")
+
+
+def _is_base_model(found: Located, tokenizer: JsonTokenizer) -> bool:
+    """Whether it has no chat template of its own, and was not trained on chats in the default one."""
+    return not tokenizer.conventions.template and found.data_kind in (None, DEFAULT_TASK)
 
 
 def _describe(path: StrPath, found: Located) -> tuple[GgufFormat, ModelConfig, JsonTokenizer]:

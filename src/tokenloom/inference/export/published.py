@@ -28,9 +28,10 @@ def copy_published_settings(found: Located, base: str | None, folder: Path) -> N
         tokens = [key for key in tokenizer if key.endswith("_token") and not key.startswith(("add_", "eos_"))]
         _update(folder / "tokenizer_config.json", tokenizer, [*tokens, *_TOKENIZER_KEYS])
         _update(folder / "generation_config.json", _read(name, "generation_config.json"), list(_GENERATION_KEYS))
-        for file in _PROCESSOR_FILES if "vision_config" in _read(name, "config.json") else ():
-            if path := hub.find_file(name, file):
-                shutil.copyfile(path, folder / file)
+        if "vision_config" in _read(name, "config.json"):
+            for file in _PROCESSOR_FILES:
+                if path := hub.find_file(name, file):
+                    shutil.copyfile(path, folder / file)
     except InputError as error:
         log.warning("The export lacks the pad token, sampling defaults and image processor of its base: %s", error)
 

@@ -397,7 +397,7 @@ def test_threads_may_read_numpy_files_at_once(tmp_path):
     gc.set_threshold(5, 10**6, 10**6)
     try:
         with ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(count_frames, range(24))) == [4] * 24
+            assert list(pool.map(count_frames, list(range(20)) * 10)) == [4] * 200
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(switch_threads)

@@ -106,7 +106,7 @@ class LoopConfig:
     kernels: Literal["fused", "plain", "onednn"] | None = fixed(None, automatic=True)
     """The kernels on a CPU: fused ones for a GPT, PyTorch's plain ones, or those with oneDNN for float32 matmuls.
     Default: fused where they apply and pay, and otherwise onednn on AMD with AVX-512, and plain elsewhere."""
-    recipe: Literal["tuned", "classic"] | None = permanent(None, automatic=True)
+    recipe: Literal["tuned", "classic"] | None = fixed(None, automatic=True)
     """The initial weights, Muon's iteration, and the defaults of the network's shape and of the optimizer. Default:
     tuned for pretraining a new, untied GPT of up to 30M parameters with Muon on enough text, and otherwise classic."""
 

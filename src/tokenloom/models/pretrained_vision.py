@@ -3,13 +3,14 @@
 import inspect
 import json
 import math
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenloom.core.errors import InputError, import_extra, require
+from tokenloom.core.errors import InputError, require
+from tokenloom.models.transformers.architecture import library, quietly
 from tokenloom.models.vision import Backbone
 from tokenloom.storage.hub import fetch_file, split_revision
 
@@ -19,7 +20,7 @@ class PretrainedBackbone(Backbone):
 
     def __init__(self, architecture: str) -> None:
         super().__init__()
-        transformers = _transformers()
+        transformers = library("A pretrained image encoder")
         try:
             config = transformers.AutoConfig.for_model(**json.loads(architecture))
             self.model = transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
@@ -51,24 +52,13 @@ class PretrainedBackbone(Backbone):
 def load_pretrained(backbone: nn.Module, name: str) -> None:
     """Give a `PretrainedBackbone` the weights of the Hugging Face model or folder that it was built after."""
     assert isinstance(backbone, PretrainedBackbone)
-    logging, folder = _transformers().logging, fetch_file(name, "model.safetensors").parent
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()  # It would report the classifier or the text tower, which are left out on purpose.
-    logging.disable_progress_bar()
-    try:
+    folder = fetch_file(name, "model.safetensors").parent
+    with quietly():  # It would report the classifier or the text tower, which are left out on purpose.
         loaded, report = type(backbone.model).from_pretrained(
             folder, config=backbone.model.config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
     missing = {key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")}
     lacking = ", ".join(sorted(key for key in missing if "pooler" not in key)[:3])
     require(not lacking, f"{split_revision(name)[0]} lacks weights of its encoder, such as {lacking}.")
     # What is missing keeps its seeded values. transformers has drawn others, which would differ between workers.
     backbone.model.load_state_dict({k: v for k, v in loaded.state_dict().items() if k not in missing}, strict=False)
-
-
-def _transformers() -> Any:
-    return import_extra("transformers", "transformers", "A pretrained image encoder")

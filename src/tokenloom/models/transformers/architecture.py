@@ -100,13 +100,10 @@ def count_parameters(settings: ModelConfig) -> int:
 
 @contextlib.contextmanager
 def blaming(model_type: object, action: str = "built") -> Iterator[None]:
-    """transformers checks little of a configuration, so a wrong one may raise anything. Its notices stay quiet."""
-    logging = library().logging
-    verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    """transformers checks little of a configuration, so a wrong one may raise anything."""
     try:
-        yield
+        with quietly():
+            yield
     except Exception as error:
         if isinstance(error, TokenloomError | MemoryError) or "out of memory" in str(error):
             raise
@@ -114,6 +111,18 @@ def blaming(model_type: object, action: str = "built") -> Iterator[None]:
         raise InputError(
             f"The architecture {model_type!r} cannot be {action}: {type(error).__name__}: {cause}."
         ) from None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Turn off the notices and the progress bars of transformers for a while."""
+    logging = library().logging
+    verbosity = logging.get_verbosity()
+    shows_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if shows_bars:

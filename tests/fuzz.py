@@ -18,7 +18,9 @@ import time
 import traceback
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow
@@ -37,11 +39,14 @@ from tokenloom.core.fingerprints import file_fingerprint, fingerprint
 from tokenloom.data.blocks import write_index
 from tokenloom.data.chat.dataset import ChatDataset
 from tokenloom.data.chat.writer import ChatWriter
+from tokenloom.data.config import DataConfig
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.robot.writer import EpisodeWriter
 from tokenloom.data.store import Store, files_fingerprint
 from tokenloom.data.text.dataset import TextDataset
 from tokenloom.data.text.writer import TextWriter
+from tokenloom.data.writing.journal import Journal
+from tokenloom.data.writing.seal import prepare_store
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.sources.text.chats import chat_kind, read_chats
@@ -50,6 +55,7 @@ from tokenloom.sources.text.layouts import Columns
 from tokenloom.sources.text.questions import read_questions
 from tokenloom.sources.text.token_ids import Vocabulary, holds_ids, read_ids
 from tokenloom.tasks.trained.summary import summarize
+from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.files import read_tokenizer
 from tokenloom.text.tool_calls import CallFormat, CallParser
 from tokenloom.trainer.setup.mirror import download
@@ -58,7 +64,7 @@ VALUES = [None, True, -1, 0, 1, 3, 255, 10**5, 2**31, 10**30, 0.5, 1e300, float(
 VALUES += [[], [0], [[-9, 9]], {}, {"a": 1}]
 PIECES = [*(bytes([byte]) for byte in b"\0\xff\xe9\"',;\t\r\n[]{}\\=.-"), b"\xef\xbb\xbf", b"9" * 30, b"[" * 2000]
 RECORDS = ["codec.json", "codec-report.json", "model.json", "store.json", "manifest.json"]
-RECORDS += ["frames.json", "index.json"]
+RECORDS += ["frames.json", "index.json", "journal.json"]
 
 
 def mutate_value(value, rng):
@@ -174,6 +180,33 @@ def use_store(folder):
     return [examples[index] for index in range(len(examples.lengths))[:20]]
 
 
+def use_journal(new_writer, folder):
+    with tempfile.TemporaryDirectory() as out:
+        shutil.copytree(folder, Path(out, "data.unfinished"))
+        prepare_store(Path(out, "data"), new_writer())
+
+
+def unfinished_stores(root, texts, chats):
+    """Stores whose writers were cut off after each of their first saves."""
+    chars = TokenizerConfig("char")
+    writers = {
+        "text": partial(TextWriter, DataConfig(str(texts)), chars),
+        "chat": partial(ChatWriter, "chat", DataConfig(str(chats)), chars),
+    }
+    save = Journal.save
+
+    def save_and_stop(journal):
+        save(journal)
+        raise KeyboardInterrupt
+
+    for kind, saves in (("text", 3), ("chat", 2)):
+        for number in range(saves):
+            with mock.patch.multiple(Journal, is_due=True, save=save_and_stop), suppress(KeyboardInterrupt):
+                prepare_store(root / f"cut-{kind}", writers[kind]())
+            copy = shutil.copytree(root / f"cut-{kind}.unfinished", root / f"journal-{kind}-{number}")
+            yield copy, partial(use_journal, writers[kind])
+
+
 def targets(root):
     """Folders of sound files, each with the function that uses it."""
     turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
@@ -220,6 +253,7 @@ def targets(root):
     yield root / "arrow", use_data
     texts = write_jsonl(root / "texts.jsonl", [*sentences(40), "User: Assistant:\n"])
     chats, short = write_jsonl(root / "chats.jsonl", [turns] * 9, "messages"), {"train.steps": 3}
+    yield from unfinished_stores(root, texts, chats)
     train(tiny(root / "text", texts, short))
     train(tiny(root / "chat", chats, short | {"model.context": 64, "model.kind": "lstm", "tokenizer.kind": "byte"}))
     train(tiny(root / "lora", texts, short | {"init": root / "text", "lora.rank": 2, "tokenizer.kind": None}))

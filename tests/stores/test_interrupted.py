@@ -5,13 +5,14 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import flags, sentences, tiny, write_jsonl
+from helpers import flags, flip_byte, sentences, tiny, write_jsonl
 from processes import alive, family, running, wait_until
 
 from tokenloom import InputError, prepare_data, train
 from tokenloom.data.store import Store
 from tokenloom.data.text import spool
 from tokenloom.data.writing.journal import JOURNAL, Journal
+from tokenloom.storage.records import read_record, write_record
 
 
 @pytest.fixture(autouse=True)
@@ -82,15 +83,36 @@ def test_a_store_is_whole_or_refused_wherever_its_last_moves_are_cut_off(tmp_pat
     assert calls > 7
 
 
-@pytest.mark.parametrize("change", ["file", "setting", "lost spool"])
+@pytest.mark.parametrize("change", ["file", "setting", "lost spool", "tokenizer"])
 def test_work_that_no_longer_fits_is_begun_again(tmp_path, monkeypatch, texts, change):
     assert interrupted(monkeypatch, Journal, "save", 5, tiny(tmp_path / "store", texts))
-    changes = {"data.validation": 0.4} if change == "setting" else {}
+    changes = {"setting": {"data.validation": 0.4}, "tokenizer": {"tokenizer.kind": "byte"}}.get(change, {})
     if change == "file":
         write_jsonl(texts / "a.jsonl", sentences(30, seed=2), key="verse")
     if change == "lost spool":
         next(tmp_path.rglob("0.train.spool")).write_bytes(b"a")
     stores = [prepare_data(tiny(tmp_path / name, texts, changes)) for name in ("store", "whole")]
+    assert written(stores[0]) == written(stores[1])
+
+
+@pytest.mark.parametrize("name", ["0.train.spool", "0.train.table", "tokenizer.json"])
+def test_a_damaged_scratch_file_is_not_built_on(tmp_path, monkeypatch, texts, caplog, name):
+    assert interrupted(monkeypatch, Journal, "save", 5, tiny(tmp_path / "store", texts))
+    flip_byte(next(tmp_path.rglob(name)), 0)
+    stores = [prepare_data(tiny(tmp_path / name, texts)) for name in ("store", "whole")]
+    assert written(stores[0]) == written(stores[1]) and "begun again" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "change"),
+    [("texts", {"notes": 1}), ("texts", {"0.train.written": {}}), ("chats", {"written": []}), ("chats", {"hashes": 1})],
+)
+def test_a_journal_with_a_wrong_state_is_not_built_on(tmp_path, monkeypatch, request, data, change):
+    path = request.getfixturevalue(data)
+    assert interrupted(monkeypatch, Journal, "save", 5, tiny(tmp_path / "store", path))
+    record = read_record(journal := next(tmp_path.rglob("journal.json")), "journal", 1)
+    write_record(journal, "journal", 1, record | {"state": record["state"] | change})
+    stores = [prepare_data(tiny(tmp_path / name, path)) for name in ("store", "whole")]
     assert written(stores[0]) == written(stores[1])
 
 

@@ -5,11 +5,11 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom.core.errors import InputError
+from tokenloom.core.errors import DamagedError, InputError
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.resources import count_cores
 from tokenloom.core.settings import to_dict
@@ -17,7 +17,7 @@ from tokenloom.data.config import DataConfig
 from tokenloom.data.corpus_files import CorpusFiles, FileHash
 from tokenloom.data.splits import validation_share
 from tokenloom.data.store import Split, Store, StoreWriter
-from tokenloom.data.writing.journal import SCRATCH, Journal
+from tokenloom.data.writing.journal import SCRATCH, Count, Journal
 from tokenloom.sources.io.notes import Notes, log_notes
 from tokenloom.storage.records import parse_record
 from tokenloom.text.config import TokenizerConfig
@@ -28,6 +28,8 @@ from tokenloom.text.special_tokens import SpecialTokens
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, opening_ids
 
 log = logging.getLogger(__name__)
+
+_NotesState = tuple[list[tuple[str, bool, Count]], list[tuple[str, str, Count]], Count, list[str]]  # Of `Notes.state`.
 
 
 class _Asked(msgspec.Struct):
@@ -108,7 +110,13 @@ class CorpusWriter(StoreWriter):
             journal.changing(f"{SCRATCH}/tokenizer.json")
             self.save_progress(journal)
         record = parse_record(journal.state["tokenizer"], TokenizerRecord, journal.folder)
-        return cast(Tokenizer, read_tokenizer(journal.folder / SCRATCH, record))
+        try:
+            tokenizer = read_tokenizer(journal.folder / SCRATCH, record)
+        except InputError as error:
+            raise DamagedError(str(error)) from None
+        if tokenizer is None or tokenizer.fingerprint != record.fingerprint:
+            raise DamagedError(f"The tokenizer in {journal.folder / SCRATCH} is damaged.")
+        return tokenizer
 
     def save_progress(self, journal: Journal) -> None:
         """Save the journal with the notes, if it is time to, and if a later writer could tell that it is its own."""
@@ -118,9 +126,10 @@ class CorpusWriter(StoreWriter):
 
     def restore_notes(self, journal: Journal) -> None:
         """Count on from where an interrupted writer was."""
-        for source, state in enumerate(journal.state.get("notes", ())):
-            self.notes[source] = Notes(self.data.skip_bad_records)
-            self.notes[source].add(state)
+        if states := journal.entry("notes", list[_NotesState], []):
+            if len(states) != len(self.notes):
+                raise DamagedError(f"The journal of {journal.folder} has the notes of other sources.")
+            self._set_notes(states)
 
     def is_current(self, store: Store) -> bool:
         stored, tokenizer = parse_record(store.record, _Provenance, store.folder), self._tokenizer
@@ -139,8 +148,18 @@ class CorpusWriter(StoreWriter):
         )
 
     def write(self, folder: Path) -> dict[str, Any]:
-        journal = Journal(folder)
-        inputs = self._inputs.fingerprint(parse_record(journal.state.get("hashes", {}), dict[str, FileHash], folder))
+        journal, first_notes = Journal(folder), [notes.state() for notes in self.notes]
+        if journal.state:
+            try:
+                return self._write(journal)
+            except DamagedError as error:
+                log.warning("%s The unfinished token store is begun again.", error)
+                journal.clear()
+                self._set_notes(first_notes)
+        return self._write(journal)
+
+    def _write(self, journal: Journal) -> dict[str, Any]:
+        inputs = self._inputs.fingerprint(journal.entry("hashes", dict[str, FileHash], {}))
         if (key := self._journal_key(inputs)) and key == journal.state.get("key"):
             log.info("Going on with the token store that was interrupted.")
         else:
@@ -148,6 +167,8 @@ class CorpusWriter(StoreWriter):
             journal.state = {"key": key, "hashes": self._inputs.hashes_to_keep}
         try:
             tokenizer, record = self.write_splits(journal)
+        except DamagedError:
+            raise
         except InputError:  # What was left out so far may be the reason why nothing is left.
             log_notes([notes.summary() for notes in self.notes], self.data.source_names)
             raise
@@ -158,9 +179,14 @@ class CorpusWriter(StoreWriter):
             "hashes": self._inputs.hashes_to_keep,
             "asked": {"validation": self.data.validation, "tokenizer": fitted},
             "vocab_size": tokenizer.vocab_size,
-            "tokenizer": write_tokenizer(folder, tokenizer),
+            "tokenizer": write_tokenizer(journal.folder, tokenizer),
             "notes": to_dict([notes.summary() for notes in self.notes]),
         }
+
+    def _set_notes(self, states: Sequence[Sequence[Any]]) -> None:
+        for source, state in enumerate(states):
+            self.notes[source] = Notes(self.data.skip_bad_records)
+            self.notes[source].add(state)
 
     def _journal_key(self, inputs: str) -> str | None:
         """A hash of all that the store depends on. There is none for documents or a tokenizer from Python."""

@@ -10,19 +10,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypedDict
 
-from tokenloom.core.errors import InputError, require
+from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.data.chat import spool
-from tokenloom.data.chat.encoder import Entry, RecordEncoder
+from tokenloom.data.chat.encoder import Encoded, Entry, RecordEncoder
 from tokenloom.data.chat.spans import spans_name
 from tokenloom.data.chat.spool import Passage, SpooledFile
 from tokenloom.data.corpus import CorpusWriter, has_boundaries, tokenizing_processes
 from tokenloom.data.splits import held_out_records
 from tokenloom.data.store import SPLITS, Split, Store, split_name
-from tokenloom.data.writing.journal import SCRATCH, Journal
+from tokenloom.data.writing.journal import SCRATCH, Count, Journal
 from tokenloom.data.writing.processes import ordered_map
 from tokenloom.data.writing.progress import megabytes_bar
 from tokenloom.sources.io.walk import name_paths
@@ -50,6 +50,23 @@ class _Source:
 
     files: list[SpooledFile]
     held_out: list[bool]
+
+
+class _Counts(TypedDict):
+    tokens: Count
+    documents: Count
+
+
+class _SplitCounts(TypedDict):
+    train: _Counts
+    validation: _Counts
+
+
+class _Written(TypedDict):
+    """The journal's entry on one source."""
+
+    records: Count
+    counts: _SplitCounts
 
 
 class ChatWriter(CorpusWriter):
@@ -106,15 +123,10 @@ class ChatWriter(CorpusWriter):
 
     def _encode(self, journal: Journal, file: BinaryIO, sources: list[_Source], tokenizer: Tokenizer) -> list[Any]:
         """Write the splits. Returns the counts of each source."""
-        if "written" not in journal.state:
-            empty = {"tokens": 0, "documents": 0}
-            journal.state["written"] = [{"records": 0, "counts": {s: dict(empty) for s in SPLITS}} for _ in sources]
-            for number, split in product(range(len(sources)), SPLITS):
-                _append(journal, number, split, [b"", b"", bytes(8), b""])  # The first boundary is 0.
-        states = journal.state["written"]
+        states = self._progress(journal)
         sizes = [_sizes(source.files) for source in sources]
         done = sum(sum(own[: state["records"]]) for own, state in zip(sizes, states, strict=True))
-        total, pairs = sum(map(sum, sizes)), sequences_per_record(self.kind)
+        total = sum(map(sum, sizes))
         encoder = partial(RecordEncoder, tokenizer, bool(self.data.add_bos), self.data.skip_bad_records)
         with (
             ordered_map(encoder, tokenizing_processes(tokenizer, total - done > _PROCESSES_FROM_CHARACTERS)) as encode,
@@ -124,16 +136,7 @@ class ChatWriter(CorpusWriter):
                 records = zip(spool.read(file, source.files), source.held_out, strict=True)
                 for batch, (splits, notes) in encode(_batched(islice(records, state["records"], None))):
                     for split, encoded in zip(SPLITS, splits, strict=True):
-                        counts = state["counts"][split]
-                        ends = (counts["tokens"] + encoded.ends).astype("<i8")
-                        _append(
-                            journal,
-                            number,
-                            split,
-                            [encoded.tokens.data, encoded.scored.data, ends.data, encoded.spans.data],
-                        )
-                        counts["tokens"] += len(encoded.tokens)
-                        counts["documents"] += len(ends) // pairs
+                        self._append(journal, number, split, encoded, state["counts"][split])
                     self.notes[number].add(notes.state())
                     advance(sum(sizes[number][state["records"] : state["records"] + len(batch)]))
                     state["records"] += len(batch)
@@ -141,11 +144,30 @@ class ChatWriter(CorpusWriter):
                 require(state["counts"]["train"]["documents"], "No conversation has an assistant's turn to score.")
         return [state["counts"] for state in states]
 
+    def _progress(self, journal: Journal) -> list[_Written]:
+        """How far each source is encoded. At the start, each split gets its first boundary, which is 0."""
+        is_new, empty = "written" not in journal.state, _Counts(tokens=0, documents=0)
+        first = _Written(records=0, counts=_SplitCounts(train=empty, validation=empty))
+        states = journal.entry("written", list[_Written], [first] * len(self.files))
+        if len(states) != len(self.files):
+            raise DamagedError(f"The journal of {journal.folder} has the counts of other sources.")
+        for source, state in enumerate(states):
+            for split in SPLITS:
+                boundaries = split_name(source, split, "boundaries")
+                if is_new:
+                    journal.append(boundaries, bytes(8))
+                sequences = state["counts"][split]["documents"] * sequences_per_record(self.kind)
+                journal.check_size(boundaries, 8 * (sequences + 1))
+        return states
 
-def _append(journal: Journal, source: int, split: Split, data: Sequence[bytes | memoryview]) -> None:
-    names = [split_name(source, split, suffix) for suffix in ("tokens", "scored", "boundaries")]
-    for name, each in zip([*names, spans_name(source, split)], data, strict=True):
-        journal.append(name, each)
+    def _append(self, journal: Journal, source: int, split: Split, encoded: Encoded, counts: _Counts) -> None:
+        ends = (counts["tokens"] + encoded.ends).astype("<i8")
+        journal.append(split_name(source, split, "tokens"), encoded.tokens.data)
+        journal.append(split_name(source, split, "scored"), encoded.scored.data)
+        journal.append(split_name(source, split, "boundaries"), ends.data)
+        journal.append(spans_name(source, split), encoded.spans.data)
+        counts["tokens"] += len(encoded.tokens)
+        counts["documents"] += len(ends) // sequences_per_record(self.kind)
 
 
 def _batched(records: Iterator[Entry]) -> Iterator[list[Entry]]:

@@ -13,13 +13,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.core.errors import DamagedError
 from tokenloom.core.seeds import permute
 from tokenloom.data.splits import held_out_documents
 
 Spans = NDArray[np.int64]
 
 CHUNK_BYTES = 1 << 16
-ID_BYTES = 4
+_ID_BYTES = 4
 _REPORT_BYTES = 1 << 22
 _BLOCK_SPANS = 1 << 16
 _ENTRY = np.dtype([("stop", "<i8"), ("hash", ">u8")])
@@ -61,7 +62,24 @@ class Spool(NamedTuple):
                         report(position - reported)
                         reported = position
                 if position > start:
-                    table.write(position.to_bytes(8, "little") + digest.digest()[:8])
+                    table.write(_table_entry(position, digest.digest()))
+
+    def verify(self) -> None:
+        """Check each document against its hash. This is for a spool that an interrupted writer left."""
+        damaged = DamagedError(f"{self.data} is damaged: it does not match its checksums.")
+        if not (self.data.is_file() and self.table.is_file()):
+            raise damaged
+        with self.data.open("rb") as data, self.table.open("rb") as table:
+            position = 0
+            while entry := table.read(_ENTRY.itemsize):
+                stop, digest = int.from_bytes(entry[:8], "little"), hashlib.sha256()
+                while position < stop and (piece := data.read(min(CHUNK_BYTES, stop - position))):
+                    digest.update(piece)
+                    position += len(piece)
+                if entry != _table_entry(position, digest.digest()):
+                    raise damaged
+            if data.read(1):
+                raise damaged
 
     def split(self, share: float) -> tuple[Spans, Spans]:
         """Training and validation spans, with about `share` of the bytes held out.
@@ -75,7 +93,7 @@ class Spool(NamedTuple):
             return _shuffled(starts, stops, order[~held]), _shuffled(starts, stops, order[held])
         cuts = starts + ((stops - starts) * (1 - share)).astype(np.int64)
         if self.holds_ids:
-            cuts -= cuts % ID_BYTES
+            cuts -= cuts % _ID_BYTES
         else:
             with self.data.open("rb") as file:
                 cuts = np.array([_character_start(file, cut) for cut in cuts])
@@ -103,6 +121,10 @@ class Spool(NamedTuple):
 
 def size(spans: Spans) -> int:
     return int(spans[:, 1].sum() - spans[:, 0].sum())
+
+
+def _table_entry(stop: int, digest: bytes) -> bytes:
+    return stop.to_bytes(8, "little") + digest[:8]
 
 
 def _character_start(file: BinaryIO, offset: int) -> int:

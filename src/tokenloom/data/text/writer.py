@@ -9,11 +9,11 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from tokenloom.core.errors import require
+from tokenloom.core.errors import DamagedError, require
 from tokenloom.data.config import DataConfig
 from tokenloom.data.corpus import CorpusWriter, DocumentEncoder, has_boundaries, tokenizing_processes
 from tokenloom.data.store import SPLITS, Split, Store, split_name, token_dtype
@@ -21,7 +21,7 @@ from tokenloom.data.text import spool
 from tokenloom.data.text.encoder import Batch, ChunkEncoder, Encoded
 from tokenloom.data.text.spool import Chunk, Spans, Spool
 from tokenloom.data.text.tokenized import read_id_documents
-from tokenloom.data.writing.journal import SCRATCH, Journal
+from tokenloom.data.writing.journal import SCRATCH, Count, Journal
 from tokenloom.data.writing.processes import ordered_map
 from tokenloom.data.writing.progress import megabytes_bar, part_of
 from tokenloom.sources.io.readers import TOKEN_SUFFIX, format_suffix
@@ -47,6 +47,31 @@ class _Part(NamedTuple):
     split: Split
     spool: Spool
     spans: Spans
+
+    def name(self, suffix: str) -> str:
+        return split_name(self.source, self.split, suffix)
+
+
+class _Read(TypedDict):
+    """The journal's entry on the reading of one split of one source."""
+
+    files: Count
+    columns: list[str]  # The text columns that were detected in those files.
+
+
+class _Counts(TypedDict):
+    tokens: Count
+    documents: Count
+    unknown: Count
+    bytes: Count
+
+
+class _Written(TypedDict):
+    """The journal's entry on the tokenizing of one `_Part`."""
+
+    counts: _Counts
+    read: Count  # The bytes of the spool that are tokenized.
+    noted: int  # The last document whose notes are counted.
 
 
 class TextWriter(CorpusWriter):
@@ -95,8 +120,10 @@ class TextWriter(CorpusWriter):
     ) -> Spool:
         """An interrupted writer goes on with the first file that it had not finished."""
         settings = self.data.sources[source]
-        state = journal.state.setdefault(split_name(source, split, "read"), {"files": 0, "columns": []})
+        state = journal.entry(split_name(source, split, "read"), _Read, _Read(files=0, columns=[]))
         as_ids = holds_ids(paths[0], settings.column, settings.encoding)
+        if state["files"]:
+            _open_spool(journal, source, split, as_ids).verify()
         for number, path in enumerate(paths):
             own = _open_spool(journal, source, split, as_ids)
             with part_of(advance, path.stat().st_size) as report:
@@ -131,7 +158,7 @@ class TextWriter(CorpusWriter):
         total = sum(spool.size(part.spans) for part in parts)
         log.info("Tokenizing %s bytes.", f"{total:,}")
         counts: list[dict[Split, Any]] = [{} for _ in self.notes]
-        done = sum(journal.state.get(split_name(p.source, p.split, "written"), {}).get("read", 0) for p in parts)
+        done = sum(_progress(journal, part, tokenizer)["read"] for part in parts)
         encoder = partial(ChunkEncoder, tokenizer, bool(self.data.add_bos))
         with (
             ordered_map(encoder, tokenizing_processes(tokenizer, total - done > _PROCESSES_FROM_BYTES)) as encode,
@@ -148,16 +175,9 @@ class TextWriter(CorpusWriter):
         tokenizer: Tokenizer,
         encode: Callable[[Iterable[Batch]], Iterable[tuple[Batch, Encoded]]],
         advance: Callable[[int], None],
-    ) -> dict[str, int]:
-        tokens, boundaries, written = (
-            split_name(part.source, part.split, s) for s in ("tokens", "boundaries", "written")
-        )
-        if written not in journal.state:
-            counts = {"tokens": 0, "documents": 0, "unknown": 0, "bytes": 0}  # The first token is not counted.
-            journal.state[written] = {"counts": counts, "read": 0, "noted": -1}
-            journal.append(tokens, np.array(tokenizer.eot_id, token_dtype(tokenizer.vocab_size)).tobytes())
-            journal.append(boundaries, bytes(8))
-        state = journal.state[written]
+    ) -> _Counts:
+        tokens, boundaries = part.name("tokens"), part.name("boundaries")
+        state = _progress(journal, part, tokenizer)
         counts = state["counts"]
         offset = state["read"] - spool.size(part.spans[: counts["documents"]])
         chunks = part.spool.read(part.spans, counts["documents"], offset)
@@ -176,6 +196,22 @@ class TextWriter(CorpusWriter):
             self.save_progress(journal)
             advance(size)
         return counts
+
+
+def _progress(journal: Journal, part: _Part, tokenizer: Tokenizer) -> _Written:
+    """How far a part is tokenized. The files of one that is not begun get their first token and boundary."""
+    dtype = np.dtype(token_dtype(tokenizer.vocab_size))
+    if part.name("written") not in journal.state:
+        journal.append(part.name("tokens"), np.array(tokenizer.eot_id, dtype).tobytes())
+        journal.append(part.name("boundaries"), bytes(8))
+    empty = _Counts(tokens=0, documents=0, unknown=0, bytes=0)  # The first token is not counted.
+    state = journal.entry(part.name("written"), _Written, _Written(counts=empty, read=0, noted=-1))
+    documents = state["counts"]["documents"]
+    journal.check_size(part.name("tokens"), dtype.itemsize * (state["counts"]["tokens"] + 1))
+    journal.check_size(part.name("boundaries"), 8 * (documents + 1))
+    if not spool.size(part.spans[:documents]) <= state["read"] <= spool.size(part.spans[: documents + 1]):
+        raise DamagedError(f"The journal of {journal.folder} disagrees with its spool.")
+    return state
 
 
 def _open_spool(journal: Journal, source: int, split: Split, holds_ids: bool) -> Spool:

@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -16,6 +16,9 @@ from tokenloom.core.errors import DamagedError
 from tokenloom.storage.atomic import sync
 from tokenloom.storage.integrity import confine
 from tokenloom.storage.records import parse_record, read_record, write_record
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 
 VERSION = 1
 SCRATCH = "scratch"
@@ -49,6 +52,14 @@ class Journal:
         (self.folder / SCRATCH).mkdir(parents=True)
         self.state, self._sizes = {}, {}
 
+    def entry(self, name: str, schema: type[T], initial: T) -> T:
+        """A validated copy of a part of `state`, which takes its place, for the caller to change.
+
+        It is a copy of `initial` if no save had that part.
+        """
+        self.state[name] = value = parse_record(self.state.get(name, initial), schema, self.folder / JOURNAL)
+        return value
+
     def append(self, name: str, data: bytes | memoryview) -> None:
         with self.changing(name).open("ab") as file:
             file.write(data)
@@ -58,6 +69,11 @@ class Journal:
         self._changed.add(name)
         (self.folder / name).parent.mkdir(exist_ok=True)
         return self.folder / name
+
+    def check_size(self, name: str, size: int) -> None:
+        """Refuse a file that does not have the size which `state` calls for."""
+        if not (path := self.folder / name).is_file() or path.stat().st_size != size:
+            raise DamagedError(f"{path} disagrees with its journal.")
 
     @property
     def is_due(self) -> bool:

@@ -76,6 +76,12 @@ def test_columns_of_ids(tmp_path, named, name):
     assert holds_the_documents(show(save(tmp_path / "a.jsonl", ROWS[name]), named))
 
 
+def test_rows_without_ids_are_counted(tmp_path, named):
+    empty = [{"input_ids": ids} for ids in ([], [EOT], [PAD, PAD])]
+    shown = show(save(tmp_path / "a.jsonl", ROWS["ended"] + empty), named)
+    assert holds_the_documents(shown) and shown.count("no token ids") == 3
+
+
 def test_a_full_row_among_padded_ones_is_a_document_of_its_own(tmp_path, named):
     full = [token for token in STREAM if token != EOT][:LONGEST]
     rows = [padded(ids, EOT) for ids in (full, DOCUMENTS[0], DOCUMENTS[1])]

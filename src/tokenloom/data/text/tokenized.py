@@ -15,7 +15,7 @@ from tokenloom.sources.text.token_ids import Ids, Vocabulary, read_ids
 from tokenloom.text.config import TokenizerConfig
 from tokenloom.text.tokenizer import JsonTokenizer, Tokenizer, opening_ids
 
-_TRIED_IDS = 4096
+_CHECKED_IDS = 4096
 _MIN_AGREEMENT = 0.95
 
 
@@ -32,7 +32,7 @@ def read_id_documents(
     separators = [tokenizer.eot_id, *(opening_ids(tokenizer) if add_bos else ())]
     vocabulary = Vocabulary(tokenizer.vocab_size, separators, _padding_ids(tokenizer))
     stretches = read_ids(path, source.column, source.encoding, vocabulary, notes)
-    for _, pieces in groupby(_numbered(_tried(stretches, tokenizer, notes), separators, notes), itemgetter(0)):
+    for _, pieces in groupby(_numbered(_spot_checked(stretches, tokenizer, notes), separators, notes), itemgetter(0)):
         yield map(itemgetter(1), pieces)
 
 
@@ -44,20 +44,25 @@ def _numbered(
     for ids, ends_document in stretches:
         start, repeats = 0, (ids[1:] == separators[0]) & (ids[:-1] == separators[0])
         notes.remark("end-of-text token(s) only repeat another, as padding does, and are left out.", int(repeats.sum()))
-        for stop in np.flatnonzero(np.isin(ids, separators)).tolist():
+        is_separator = np.isin(ids, separators)
+        if ends_document and is_separator.all():
+            notes.remark("record(s) have no token ids of text, and are skipped.")
+        for stop in np.flatnonzero(is_separator).tolist():
             yield document, ids[start:stop].tobytes()
             document, start = document + 1, stop + 1
         yield document, ids[start:].tobytes()
         document += ends_document
 
 
-def _tried(stretches: Iterator[tuple[Ids, bool]], tokenizer: Tokenizer, notes: Notes) -> Iterator[tuple[Ids, bool]]:
+def _spot_checked(
+    stretches: Iterator[tuple[Ids, bool]], tokenizer: Tokenizer, notes: Notes
+) -> Iterator[tuple[Ids, bool]]:
     """Warn if the first ids are not what the tokenizer makes of their own text. Another tokenizer's ids seldom are."""
     first, sample = [], list[int]()
     for ids, ends_document in stretches:
         first.append((ids, ends_document))
-        sample += [*ids[: _TRIED_IDS - len(sample)].tolist(), tokenizer.eot_id]
-        if len(sample) >= _TRIED_IDS:
+        sample += [*ids[: _CHECKED_IDS - len(sample)].tolist(), tokenizer.eot_id]
+        if len(sample) >= _CHECKED_IDS:
             break
     markers = {tokenizer.eot_id, *opening_ids(tokenizer)}
     texts = [list(ids) for is_marker, ids in groupby(sample, markers.__contains__) if not is_marker]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import outcome, sentences, tiny, write_jsonl
 from processes import family, kill, running, steps_logged, wait_until
+from shown import save
 
 from tokenloom import InputError, TrainConfig, train
 from tokenloom.core.toml import to_toml
@@ -75,6 +76,21 @@ def test_changes_yet_to_come_may_be_added_or_altered(mixed, tmp_path, more):
         [line["loss"] for line in outcome(tmp_path / out)[2] if "loss" in line] for out in ("run", "later")
     )
     assert planned[:4] == later[:4] and planned[4:] != later[4:]
+
+
+def test_what_a_mixture_never_reaches_is_named(mixed, caplog):
+    train(mixed("late", {2: 1, 8: 0}, {"stop_at": 1}))
+    assert "after step 8 have no effect" in caplog.text and "not trained on" not in caplog.text
+    train(mixed("never", {}, {"stop_at": 1, "data.packing": "documents", "train.remainder": "drop"}))
+    assert "source long of data.mix is not trained on" in caplog.text
+    assert "examples of short are dropped" in caplog.text
+
+
+def test_a_source_that_the_context_empties_is_named(tmp_path):
+    prompts = {"short": "a", "long": "a" * 99}
+    paths = [save(tmp_path / f"{name}.jsonl", [{"prompt": text, "output": "b"}] * 9) for name, text in prompts.items()]
+    with pytest.raises(InputError, match=r"Source 2 of data\.mix .* model\.context"):
+        train(tiny(tmp_path / "run", None, {"data.mix": [{"path": path} for path in paths], "model.context": 40}))
 
 
 @pytest.mark.parametrize(

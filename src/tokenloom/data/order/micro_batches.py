@@ -4,17 +4,21 @@ The cut follows from the settings alone, never from the number of workers, so ea
 examples whoever computes it.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tokenloom.core.arithmetic import ceil_div
+from tokenloom.core.errors import require
 from tokenloom.core.seeds import derive_seed, permute
 from tokenloom.data.examples import Datasets, lengths_of
 from tokenloom.data.order.buckets import Buckets
 from tokenloom.data.order.plan import Indices, Mixture, Phase, Plan, Remainder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class MicroBatcher:
         if not batching.phases:
             return self._plan(len(self.datasets.train) if lengths is None else lengths, batching.seed)
         counts = self.datasets.train.counts
+        for number, count in enumerate(counts, 1):
+            require(count, f"Source {number} of data.mix has nothing to score within model.context. Raise that.")
         sources: Sequence[Indices | int] = counts if lengths is None else np.split(lengths, np.cumsum(counts)[:-1])
         plans = [self._plan(each, derive_seed(batching.seed, "mix", i)) for i, each in enumerate(sources)]
         return Mixture(plans, batching.phases, batching.batch_size if lengths is None else None)
@@ -58,9 +64,23 @@ class MicroBatcher:
         """The steps that it takes to see as many examples as there are."""
         return len(self.plan) if isinstance(self.plan, Plan) else sum(map(len, self.plan.plans))
 
-    @property
-    def dropped_per_epoch(self) -> int:
-        return self.plan.dropped if isinstance(self.plan, Plan) else 0
+    def describe_unused(self, steps: int, source_names: Sequence[str]) -> Iterator[str]:
+        """The lines on the examples that a run of `steps` leaves out. Weights without effect are logged as warnings."""
+        if isinstance(self.plan, Plan):
+            if self.plan.dropped:
+                yield f"         {self.plan.dropped:,} examples are dropped from each epoch"
+            return
+        if late := [f"{start:,}" for start, _ in self.batching.phases if start >= steps]:
+            log.warning(
+                f"The weight change(s) of data.mix after step {' and '.join(late)} have no effect, as the run ends "
+                f"with step {steps:,}."
+            )
+        reached = [weights for start, weights in self.batching.phases if start < steps]
+        for source, (name, plan) in enumerate(zip(source_names, self.plan.plans, strict=True)):
+            if not any(weights[source] for weights in reached):
+                log.warning(f"The source {name} of data.mix is not trained on, as its weight is 0 in every step.")
+            elif plan.dropped and self._lengths is not None:  # Windows are drawn one by one, so none is left over.
+                yield f"         {plan.dropped:,} examples of {name} are dropped from each of its epochs"
 
     @cached_property
     def tokens_per_step(self) -> float:
@@ -82,9 +102,9 @@ class MicroBatcher:
     def for_validation(self, tokens: int, source: int | None = None) -> list[Indices]:
         """A fixed subset of about this many tokens, spread over the split or one source. No seed changes it."""
         examples = self.datasets.validation
-        first, total = (
-            (0, len(examples)) if source is None else (sum(examples.counts[:source]), examples.counts[source])
-        )
+        first, total = 0, len(examples)
+        if source is not None:
+            first, total = sum(examples.counts[:source]), examples.counts[source]
         lengths = lengths_of(examples)
         typical = self.batching.context if lengths is None or not total else np.mean(lengths[first : first + total])
         count = min(total, max(1, int(tokens / max(1.0, float(typical)))))

@@ -31,8 +31,7 @@ def describe(state: WorkerState) -> Iterator[str]:
     """The lines on the data, the model and the budget."""
     config, resolved, batching = state.context.config, state.resolved, state.resolved.batching
     yield from map(printable, state.task.describe(state.training.datasets))
-    if dropped := state.batcher.dropped_per_epoch:
-        yield f"         {dropped:,} examples are dropped from each epoch"
+    yield from map(printable, state.batcher.describe_unused(resolved.steps, config.data.source_names))
     parameters = list(state.context.model.parameters())
     size = f"{sum(p.numel() for p in parameters):,} parameters"
     if state.run.lora:

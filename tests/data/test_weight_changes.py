@@ -101,6 +101,7 @@ def test_a_source_that_the_context_empties_is_named(tmp_path):
         ({"weight_changes": [{"step": 5, "weight": -1}]}, "is negative"),
         ({"weight_changes": [{"step": 5, "weight": 1}, {"step": 5, "weight": 2}]}, "must increase"),
         ({"weight_changes": [{"step": 0, "weight": 1}]}, "from 1"),
+        ({"column": "a", "answer_column": "b"}, "is for plain text"),
         ({"weight_changes": [{"step": 5}]}, "weight_changes.weight is missing"),
     ],
 )

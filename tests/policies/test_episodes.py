@@ -248,3 +248,8 @@ def test_a_released_run_keeps_its_store_if_its_files_were_misread(is_corrected, 
             train(config)
     assert Store.open(version_1 / "policy/data").record == before.record
     assert sorted(row.split for row in episode_rows(before, 0)) == ["train"] * 3 + ["validation"]
+
+
+def test_a_share_beside_validation_episodes_is_named_as_unused(tmp_path, caplog):
+    store_of(tmp_path, numbered(tmp_path / "a.jsonl"), {"data.validation": 0.5, "data.validation_episodes": [1]})
+    assert "data.validation is not used" in caplog.text

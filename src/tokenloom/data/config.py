@@ -170,8 +170,13 @@ class DataConfig:
         require(0 <= share < 1, f"data.validation is a share of the data, in [0, 1), not {share}.")
         twice = self.validation_path and any(source.validation_path for source in self.mix)
         require(not twice, "Give data.validation_path, or one for each source of data.mix, not both.")
-        named = self.prompt_column or self.answer_column or self.rejected_column
-        require(not (self.column and named), "data.column is for plain text, and prompt and answer columns for chats.")
+        for own in (self, *self.mix):
+            named = own.prompt_column or own.answer_column or own.rejected_column
+            require(
+                not (named and (own.column or self.column)),
+                "data.column is for plain text, and prompt and answer columns for chats. To mix both, give each source "
+                "of data.mix its own.",
+            )
 
     def with_defaults(self) -> "DataConfig":
         """Fill in the settings whose automatic choice is the same for every new run."""

@@ -102,6 +102,9 @@ class EpisodeWriter(StoreWriter):
         reader = SourceReader(self._data, self._robot, self._known, bool(self._cameras))
         recorded = [copy_frames(folder / f"{n}.frames", episodes) for n, (_, episodes) in enumerate(reader)]
         sources, inputs = reader.sources, list(map(digest, recorded))
+        are_marked = all(any(episode.split == "validation" for episode in own) for own in recorded)
+        if self._data.validation and (are_marked or not self._share):
+            log.warning("data.validation is not used, since the data has validation episodes of its own.")
         recorded = [with_splits(source, own, self._share) for source, own in zip(sources, recorded, strict=True)]
         names = _robot_names([source.robot for source in sources], recorded)
         outlines = [list(map(Outline.of, own)) for own in recorded]

@@ -164,3 +164,19 @@ def test_each_seed_step_and_micro_batch_has_its_own_randomness(tmp_path):
         config = tiny(tmp_path / str(seed), changes=IDS_ONLY | {"train.steps": 3, "train.seed": seed})
         train(config, examples=[[1, 2]] * 18, model=Bigram(), objective=objective, optimizer=sgd)
     assert [len(set(draws[generator::3])) for generator in range(3)] == [2 * 3 * 3] * 3
+
+
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        ({"documents": "one text"}, "Put a single text in a list"),
+        ({"documents": ["a", {"text": "b"}]}, "Document 1 must be a string"),
+        ({"documents": ["a\ud800"]}, "Document 0 is not valid Unicode"),
+        ({"examples": [{"input_ids": [1, 2]}] * 6}, "Example 0 must hold rows of numbers"),
+        ({"examples": [Example([1, 2]), Example([1, 2], features={"shift": [1.0]})]}, "Give all the same ones"),
+        ({"examples": [Example([1, 2], features={"shift": 1.0})] * 6}, "Put a single number in a list"),
+    ],
+)
+def test_data_of_the_wrong_form_is_named(tmp_path, data, problem):
+    with pytest.raises(InputError, match=problem):
+        train(tiny(tmp_path, changes=IDS_ONLY if "examples" in data else {}), **data)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tokenloom.core.errors import InputError
-from tokenloom.data.examples import ExampleGroup, Examples, as_example
+from tokenloom.data.examples import Example, ExampleGroup, Examples, as_example
 from tokenloom.data.store import StoreDataset
 from tokenloom.models.losses import IGNORE_INDEX
 
@@ -57,8 +57,21 @@ def collate(examples: Examples, indices: Sequence[int], vocab_size: int | None =
             raise InputError(f"Example {index} has an id outside the vocabulary of {vocab_size}.")
         inputs[row, : len(ids) - 1] = ids[:-1]
         np.copyto(targets[row, : len(ids) - 1], ids[1:], where=scored[1:], casting="unsafe")
-    features = {
-        name: pad_sequence([torch.as_tensor(example.features[name]) for example in chosen], batch_first=True)
-        for name in chosen[0].features
-    }
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), features, owners)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), _stack_features(chosen, owners), owners)
+
+
+def _stack_features(examples: Sequence[Example], indices: Sequence[int]) -> dict[str, Tensor]:
+    names = examples[0].features.keys()
+    for index, example in zip(indices, examples, strict=True):
+        if example.features.keys() != names:
+            raise InputError(
+                f"Example {index} has the features {list(example.features)}, and example {indices[0]} has "
+                f"{list(names)}. Give all the same ones."
+            )
+    features = {}
+    for name in names:
+        rows = [torch.as_tensor(example.features[name]) for example in examples]
+        if any(row.ndim == 0 for row in rows):
+            raise InputError(f"The feature {name!r} must be an array. Put a single number in a list.")
+        features[name] = pad_sequence(rows, batch_first=True)
+    return features

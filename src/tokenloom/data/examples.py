@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokenloom.core.errors import require
+from tokenloom.core.errors import InputError, require
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,21 @@ def lengths_of(examples: Examples) -> NDArray[np.int64] | None:
 
 
 def as_example(item: Any) -> Example:
-    return item[0] if isinstance(item, ExampleGroup) else item if isinstance(item, Example) else Example(item)
+    """An item of a data set as an `Example`. Of a group, it is the first."""
+    if isinstance(item, ExampleGroup):
+        return item[0]
+    return item if isinstance(item, Example) else Example(item)
 
 
 def examples_fingerprint(examples: Examples) -> str:
     """Examples in memory are hashed. Others are never read for this, as that might take hours."""
     digest = hashlib.sha256(f"{len(examples)} {getattr(examples, 'fingerprint', '')}".encode())
     if isinstance(examples, list | tuple | np.ndarray):
-        for example in map(as_example, examples):
+        for index, example in enumerate(map(as_example, examples)):
             scored = () if example.scored is None else example.scored
             for values in (example.ids, scored, *example.features.values()):
-                digest.update(np.asarray(values, dtype="<f8").tobytes() + b"|")
+                try:
+                    digest.update(np.asarray(values, dtype="<f8").tobytes() + b"|")
+                except (TypeError, ValueError):
+                    raise InputError(f"Example {index} must hold rows of numbers, and has {values!r:.60}.") from None
     return digest.hexdigest()

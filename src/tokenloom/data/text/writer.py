@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from tokenloom.core.errors import DamagedError, require
+from tokenloom.core.errors import DamagedError, InputError, require
 from tokenloom.data.config import DataConfig
 from tokenloom.data.corpus import CorpusWriter, DocumentEncoder, has_boundaries, tokenizing_processes
 from tokenloom.data.store import SPLITS, Split, Store, split_name, token_dtype
@@ -24,11 +24,12 @@ from tokenloom.data.text.tokenized import read_id_documents
 from tokenloom.data.writing.journal import SCRATCH, Count, Journal
 from tokenloom.data.writing.processes import ordered_map
 from tokenloom.data.writing.progress import megabytes_bar, part_of
+from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import TOKEN_SUFFIX, format_suffix
 from tokenloom.sources.text.documents import Document, read_file_documents
 from tokenloom.sources.text.token_ids import holds_ids
 from tokenloom.text.config import TokenizerConfig
-from tokenloom.text.tokenizer import Tokenizer
+from tokenloom.text.tokenizer import Tokenizer, is_unicode
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class TextWriter(CorpusWriter):
         log.info("Reading the text.")
         if self._documents is not None:
             given = _open_spool(journal, 0, "train", False)
-            given.append(map(_utf8, self._documents), lambda _: None)
+            given.append(map(_utf8, _checked(self._documents, self.notes[0])), lambda _: None)
             require(given.size, "There is no text to read.")
             return [{"train": given}]
         spools: list[dict[Split, Spool]] = [{} for _ in self.files]
@@ -217,6 +218,19 @@ def _progress(journal: Journal, part: _Part, tokenizer: Tokenizer) -> _Written:
 def _open_spool(journal: Journal, source: int, split: Split, holds_ids: bool) -> Spool:
     data, table = (journal.changing(f"{SCRATCH}/{split_name(source, split, suffix)}") for suffix in ("spool", "table"))
     return Spool(data, table, holds_ids)
+
+
+def _checked(documents: Documents, notes: Notes) -> Iterator[Document | str]:
+    """The documents that a user passed from Python."""
+    require(not isinstance(documents, str), "documents is an iterable of texts. Put a single text in a list.")
+    for number, document in enumerate(documents):
+        if not isinstance(document, Document | str):
+            raise InputError(f"Document {number} must be a string, not {document!r:.60}.")
+        if isinstance(document, str) and not (document.isascii() or is_unicode(document)):
+            raise InputError(f"Document {number} is not valid Unicode text: it has a lone surrogate.")
+        if not document:
+            notes.remark("empty text(s) are skipped.")
+        yield document
 
 
 def _utf8(document: Document | str) -> Iterable[bytes]:

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import contents, flags, metrics, outcome, saved_steps, sentences, tiny, write_jsonl
+from helpers import contents, flags, flip_byte, metrics, outcome, saved_steps, sentences, tiny, write_jsonl
 from looking import seeing, write_views
 from pretrained import from_base, save_tiny
 from robots import reaching, tiny_policy
 
 from tokenloom import InputError, TrainConfig, evaluate, load, prepare_data, train, write_report
 from tokenloom.cli.main import run
+from tokenloom.data import store as store_module
 from tokenloom.data.store import Store
 from tokenloom.trainer.dry_run import dry_run
 from tokenloom.trainer.show_data import show_files, show_stored
@@ -229,3 +230,14 @@ def test_a_lent_mixture_is_not_trained_on_without_its_weights(tmp_path, corpus):
         train(on_store(tmp_path / "run", tmp_path / "lender/data"))
     train(lender)
     assert train(on_store(tmp_path / "run", tmp_path / "lender/data", BRIEF)).config.data.mix[1].weight == 3
+
+
+def test_a_launch_verifies_a_store_once_and_the_next_notices_a_change(tmp_path, store, monkeypatch):
+    copy, verified, verify = shutil.copytree(store, tmp_path / "store"), [], store_module.verify_checksums
+    monkeypatch.setattr(store_module, "verify_checksums", lambda *given: verified.append(verify(*given)))
+    train(on_store(tmp_path / "run", copy, BRIEF))
+    assert len(verified) == 1
+    flip_byte(copy / "0.train.tokens")
+    with pytest.raises(InputError, match="is damaged"):
+        train(on_store(tmp_path / "other", copy, BRIEF))
+    assert not (tmp_path / "other/config.toml").exists()

@@ -8,7 +8,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -78,12 +78,25 @@ class Store:
     def verify(self, writer: "type[StoreWriter]", thorough: bool = False) -> None:
         """Check the checksums and, since anyone can compute those, that the files agree with the counts.
 
-        Unless this is `thorough`, the indexed files of a large store are left to be checked as they are read.
+        Unless this is `thorough`, the indexed files of a large store are left to be checked as they are read, and
+        a store that this process has verified is not read again while no file of it has changed.
         """
+        paths = sorted([*self.folder.iterdir(), *self.folder.glob("*/*")])
+        confine(self.folder, paths)
+        if thorough:
+            self._verify_files(writer, thorough=True)
+        else:
+            stats = {path: path.stat() for path in paths if path.is_file()}
+            self._verify_once(writer, tuple((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in stats.items()))
+
+    @lru_cache(maxsize=64)  # noqa: B019 (It must outlive the object: a launch opens its store several times.)
+    def _verify_once(self, writer: "type[StoreWriter]", file_stamps: object) -> None:
+        self._verify_files(writer, thorough=False)
+
+    def _verify_files(self, writer: "type[StoreWriter]", thorough: bool) -> None:
         suspect = self.folder / INDEX / SUSPECT
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.indexed):
             raise DamagedError(f"{self.folder} is damaged: its record names a file outside it.")
-        confine(self.folder, [*self.folder.iterdir(), *self.folder.glob("*/*")])
         large = [self.checked(name, mapped(self.folder / name, "u1", 1)) for name in self.indexed]
         verify_checksums(self.folder, {name: value for name, value in self.files.items() if name not in self.indexed})
         splits = [(source, split) for source in range(len(self.sources)) for split in SPLITS]

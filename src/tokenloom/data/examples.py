@@ -55,6 +55,11 @@ def lengths_of(examples: Examples) -> NDArray[np.int64] | None:
     return None if lengths is None else np.asarray(lengths)
 
 
+def positions_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For sequences that are cut into `counts` examples, the number of each in its own: [2, 3] gives 0 1 0 1 2."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
 def as_example(item: Any) -> Example:
     """An item of a data set as an `Example`. Of a group, it is the first."""
     if isinstance(item, ExampleGroup):

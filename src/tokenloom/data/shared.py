@@ -16,7 +16,7 @@ from tokenloom.storage.run_folder import STORE_RECORD, RunFolder, is_run, is_sto
 
 
 @dataclass(frozen=True)
-class MixedStore(Store):
+class _MixedStore(Store):
     """Sources of several stores as if they were one. It has the fingerprint that one store of them would have."""
 
     places: tuple[tuple[Store, int], ...] = field(default=(), kw_only=True)
@@ -123,7 +123,7 @@ def _require_alike(first: Store, other: Store) -> None:
     )
 
 
-def _mixed(places: Sequence[tuple[Store, int]]) -> MixedStore:
+def _mixed(places: Sequence[tuple[Store, int]]) -> _MixedStore:
     first = places[0][0]
     require(
         first.tokenizer,
@@ -141,4 +141,4 @@ def _mixed(places: Sequence[tuple[Store, int]]) -> MixedStore:
         "sources": [store.sources[number] for store, number in places],
         "notes": [store.notes[number] if store.notes else [] for store, number in places],
     }
-    return MixedStore(**{each.name: getattr(first, each.name) for each in fields(Store)} | own, places=tuple(places))
+    return _MixedStore(**{each.name: getattr(first, each.name) for each in fields(Store)} | own, places=tuple(places))

@@ -21,7 +21,7 @@ from tokenloom.text.words import QWEN_PATTERN
 
 log = logging.getLogger(__name__)
 
-UNKNOWN = "<|unk|>"
+_UNKNOWN = "<|unk|>"
 
 _FIT_BYTES = 32_000_000  # A BPE is fitted on an even sample of this size, which bounds its memory.
 # In a script like Chinese, hardly a run between two punctuation marks comes twice, and each character costs 200 bytes.
@@ -50,23 +50,23 @@ def fit_tokenizer(config: TokenizerConfig, texts: Iterable[str], text_bytes: int
     sample = list(_sample(texts, _FIT_BYTES / max(1, text_bytes)))
     wide = sum(np.count_nonzero(code_points(text) >= 0x800) for text in sample if not text.isascii())
     sample = list(_sample(sample, _FIT_WIDE_CHARACTERS / max(1, int(wide))))
-    vocab_size = config.vocab_size or default_vocab_size(text_bytes, sample)
+    vocab_size = config.vocab_size or _default_vocab_size(text_bytes, sample)
     log.info("Fitting a BPE tokenizer of up to %s tokens.", f"{vocab_size:,}")
     return fit_bpe(_with_runs_cut(sample), vocab_size, config.split)
 
 
-def default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
+def _default_vocab_size(text_bytes: int, sample: Iterable[str]) -> int:
     """The vocabulary grows with the corpus. A script like Chinese gets more, so that its characters are tokens."""
     wide = sum(ord(character) >= 0x800 for character in _alphabet(sample))
     return next(size for limit, size in _VOCAB_SIZES if text_bytes < limit) + round(1.25 * wide / 256) * 256
 
 
 def fit_chars(texts: Iterable[str]) -> CharTokenizer:
-    tokens = [*_alphabet(texts), END_OF_TEXT, UNKNOWN]
+    tokens = [*_alphabet(texts), END_OF_TEXT, _UNKNOWN]
     vocab = {token: index for index, token in enumerate(tokens)}
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges=[], unk_token=UNKNOWN))
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges=[], unk_token=_UNKNOWN))
     backend.decoder = decoders.Fuse()
-    backend.add_special_tokens([END_OF_TEXT, UNKNOWN])
+    backend.add_special_tokens([END_OF_TEXT, _UNKNOWN])
     return CharTokenizer(backend, vocab[END_OF_TEXT])
 
 

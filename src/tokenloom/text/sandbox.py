@@ -9,9 +9,9 @@ from jinja2 import nodes, visitor
 
 from tokenloom.core.errors import InputError, require
 
-MAX_WORK = 256_000_000  # Characters that a template may handle for one conversation.
+_MAX_WORK = 256_000_000  # Characters that a template may handle for one conversation.
 _STEP = 32  # The cost of a loop iteration in characters, and the least cost of any other operation.
-_TOO_MUCH = f"it takes over {MAX_WORK:,} characters, or their worth in steps"
+_TOO_MUCH = f"it takes over {_MAX_WORK:,} characters, or their worth in steps"
 
 
 def compile_template(source: str, helpers: Mapping[str, Any]) -> Callable[[dict[str, Any]], str]:
@@ -71,7 +71,7 @@ class _Metered(visitor.NodeTransformer):
 def _spend(context: Any, value: Any, weight: int) -> Any:
     spent = context.parent[" spent"]  # No template can spell this name.
     spent[0] += _STEP + abs(weight) * (len(value) if hasattr(value, "__len__") else 0)
-    require(spent[0] <= MAX_WORK, _TOO_MUCH)
+    require(spent[0] <= _MAX_WORK, _TOO_MUCH)
     return value
 
 

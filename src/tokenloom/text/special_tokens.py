@@ -44,10 +44,8 @@ class SpecialTokens:
             return False
         advice = "--tokenizer.parse-special-tokens parses them."
         if not self.pattern.fullmatch(spelled):
-            spelled, advice = (
-                re.sub("(?<=^<[|｜]).*(?=..$)", "...", spelled),
-                f"Add them with --tokenizer.special-tokens, and {advice}",
-            )
+            spelled = re.sub("(?<=^<[|｜]).*(?=..$)", "...", spelled)  # As <|...|>, all such markers share one note.
+            advice = f"Add them with --tokenizer.special-tokens, and {advice}"
         notes.warn(f"{what}(s) spell special tokens such as {spelled!r}, and have them as plain characters. {advice}")
         return True
 
@@ -84,7 +82,8 @@ class SpecialTokens:
         pieces = re.split(f"({self.pattern.pattern})", segment) if MARK in segment else ["", segment]
         for number, piece in enumerate(pieces):
             encoder = self._parser if number % 2 else self._plain  # Only the odd pieces hold the template's tokens.
-            ids += encoder.encode(piece.replace(MARK, ""), add_special_tokens=False).ids if piece else ()
+            if piece:
+                ids += encoder.encode(piece.replace(MARK, ""), add_special_tokens=False).ids
         self._cached_characters += len(segment)
         if self._cached_characters > _CACHED_CHARACTERS:
             self._cache, self._cached_characters = {}, len(segment)

@@ -12,7 +12,7 @@ from tokenloom.core.arithmetic import ceil_div
 from tokenloom.data.blocks import Checked
 from tokenloom.data.chat.spans import loss_mask, scored_spans
 from tokenloom.data.chat.writer import sequences_per_record
-from tokenloom.data.examples import Example, ExampleGroup
+from tokenloom.data.examples import Example, ExampleGroup, positions_within
 from tokenloom.data.preview import Preview, in_turns
 from tokenloom.data.store import Split, Store, StoreDataset
 from tokenloom.models.config import MAX_POSITIONS
@@ -71,9 +71,10 @@ class ChatDataset(StoreDataset):
         """(examples, sequences, 3): each sequence's source, its start, and the end of its last scored token."""
         spans = self.kept_spans
         _, start, stop, _, is_text = spans[:, 0].T
-        repeats = np.where(is_text, ceil_div(stop - start - 1, self.context), 1)
-        table, is_text = np.repeat(spans[..., :3], repeats, axis=0), np.repeat(is_text, repeats) > 0
-        table[:, 0, 1] += self.context * (np.arange(len(table)) - np.repeat(np.cumsum(repeats) - repeats, repeats))
+        # A chat is one example. Plain text has a row for each window, which starts a context after the one before.
+        windows = np.where(is_text, ceil_div(stop - start - 1, self.context), 1)
+        table, is_text = np.repeat(spans[..., :3], windows, axis=0), np.repeat(is_text, windows) > 0
+        table[:, 0, 1] += self.context * positions_within(windows)
         table[is_text, 0, 2] = np.minimum(table[is_text, 0, 2], table[is_text, 0, 1] + self.context + 1)
         return table
 

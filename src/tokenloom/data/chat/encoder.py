@@ -37,7 +37,8 @@ class RecordEncoder:
 
     def __call__(self, batch: Sequence[Entry]) -> tuple[list[Encoded], Notes]:
         """The training and the validation sequences of the batch, and what they leave out."""
-        notes, splits = Notes(self._skip_bad_records), list[list[ChatSequence]]([[], []])
+        notes = Notes(self._skip_bad_records)
+        splits: list[list[ChatSequence]] = [[], []]
         for (place, record), is_held in batch:
             try:
                 splits[is_held] += self._encode(record, notes)

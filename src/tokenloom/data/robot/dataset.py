@@ -188,14 +188,17 @@ class RobotDataset(StoreDataset):
             frames = mapped(folder / f"{number}.frames", "<f8", robot.space.width + robot.state_width)
             chunks = mapped(folder / f"{stem}.chunks", "<i8", 6)
             starts = mapped(folder / f"{stem}.starts", "<f8", len(robot.geometry.origin) + len(robot.geometry.grid))
-            tasks, tokens = read_json(folder / f"{number}.tasks", list[str]), self.store.tokens(number, self.split)
+            tasks, tokens = (
+                read_typed_json(folder / f"{number}.tasks", list[str]),
+                self.store.tokens(number, self.split),
+            )
             sources.append(SourceFiles(index, tasks, frames, tokens, chunks, starts))
         if self.store.vocab_size != processor.vocab_size or not all(s.is_in_bounds() for s in sources):
             raise damaged
         return sources
 
 
-def read_json(path: Path, schema: type[T]) -> T:
+def read_typed_json(path: Path, schema: type[T]) -> T:
     try:
         return parse_record(json.loads(path.read_bytes()), schema, path)
     except (FileNotFoundError, json.JSONDecodeError, UnicodeError, RecursionError):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenloom.data.robot.dataset import RobotDataset, read_json
+from tokenloom.data.robot.dataset import RobotDataset, read_typed_json
 from tokenloom.data.store import SPLITS, Split, Store
 
 
@@ -37,7 +37,7 @@ def write_episode_rows(folder: Path, source: int, rows: Sequence[EpisodeRow]) ->
 def episode_rows(store: Store, source: int) -> list[EpisodeRow]:
     """The episodes of a source in the order of its frames file, and then those that are left out."""
     if f"{source}.episodes.json" in store.files:
-        return read_json(store.folder / f"{source}.episodes.json", list[EpisodeRow])
+        return read_typed_json(store.folder / f"{source}.episodes.json", list[EpisodeRow])
     found = []  # An older store has no such table, but its chunks say where each episode lies.
     for split in SPLITS:
         files = RobotDataset(store, split).sources[source]

@@ -82,9 +82,9 @@ class EpisodeWriter(StoreWriter):
         )
         if not same_settings or self._cleaning != store.record.get("cleaning", []):
             return False
-        reader = SourceReader(self._data, self._robot, self._known, bool(self._cameras))
         if bool(self._cameras) != ("pixels" in store.record):
             return False
+        reader = SourceReader(self._data, self._robot, self._known, bool(self._cameras))
         recorded: list[list[Outline]] = [[] for _ in reader.sources]
         inputs = [digest(_outlined(episodes, own)) for (_, episodes), own in zip(reader, recorded, strict=True)]
         if store.record.get("inputs") == inputs:
@@ -142,7 +142,7 @@ class EpisodeWriter(StoreWriter):
     @staticmethod
     def is_sound(store: Store, source: int, split: Split) -> bool:
         """The data set checks what the rows hold, since that takes the processor."""
-        whole = store.file_size(source, split, "chunks") == 48 * store.counts(source, split).frames
+        whole = store.file_size(source, split, "chunks") == 6 * 8 * store.counts(source, split).frames  # 6 int64 each.
         return whole and store.file_size(source, split, "starts") >= 0
 
     def _known_robot(self, name: str) -> Robot | None:
@@ -188,7 +188,8 @@ class EpisodeWriter(StoreWriter):
 
 def was_written_for(store: Store, processor: Processor, with_limits: bool) -> bool:
     """Whether the store has this processor, or has widened it. A new run takes its limits from the store too."""
-    own, parts = Processor.read(store.folder, store.record.get("policy")), slice(None if with_limits else 2)
+    own = Processor.read(store.folder, store.record.get("policy"))
+    parts = slice(None) if with_limits else slice(2)  # The limits are the last part of an identity.
     base = parse_record(store.record.get("base") or [], list[str], store.folder)
     return _identity(processor)[parts] in (_identity(own)[parts], base[parts])
 

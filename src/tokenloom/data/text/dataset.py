@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.data.blocks import Checked
-from tokenloom.data.examples import Example
+from tokenloom.data.examples import Example, positions_within
 from tokenloom.data.preview import Preview, in_turns
 from tokenloom.data.store import Split, Store, StoreDataset
 
@@ -39,8 +39,10 @@ class TextDataset(StoreDataset):
 
     def __getitem__(self, index: int) -> Example:
         source, index = self.locate(index)
-        window = index * self.context, (index + 1) * self.context
-        start, stop = self._cuts[source][index : index + 2] if self.packing == "documents" else window
+        if self.packing == "documents":
+            start, stop = self._cuts[source][index : index + 2]
+        else:
+            start, stop = index * self.context, (index + 1) * self.context
         ids, opening = self._tokens[source][start : stop + 1], self.store.opening
         if not opening:
             return Example(ids)
@@ -59,8 +61,7 @@ class TextDataset(StoreDataset):
         for source in range(len(self.store.sources)):
             ends = self.store.boundaries(source, self.split)
             pieces = ceil_div(np.diff(ends), self.context)
-            within = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
-            cuts.append(np.append(np.repeat(ends[:-1], pieces) + self.context * within, ends[-1]))
+            cuts.append(np.append(np.repeat(ends[:-1], pieces) + self.context * positions_within(pieces), ends[-1]))
         return cuts
 
 

@@ -13,7 +13,7 @@ from tokenloom.sources.io.notes import Notes
 from tokenloom.text.tokenizer import Tokenizer, encode_batch, text_bytes, unknown_id
 
 
-class Batch(NamedTuple):
+class ChunkBatch(NamedTuple):
     chunks: Sequence[Chunk]
     holds_ids: bool
 
@@ -33,7 +33,7 @@ class ChunkEncoder:
     def __init__(self, tokenizer: Tokenizer, add_bos: bool) -> None:
         self._tokenizer, self._documents = tokenizer, DocumentEncoder(tokenizer, add_bos)
 
-    def __call__(self, batch: Batch) -> Encoded:
+    def __call__(self, batch: ChunkBatch) -> Encoded:
         tokenizer, chunks = self._tokenizer, batch.chunks
         notes: dict[int, Notes] = {}
         if batch.holds_ids:

@@ -18,7 +18,7 @@ from tokenloom.data.config import DataConfig
 from tokenloom.data.corpus import CorpusWriter, DocumentEncoder, has_boundaries, tokenizing_processes
 from tokenloom.data.store import SPLITS, Split, Store, split_name, token_dtype
 from tokenloom.data.text import spool
-from tokenloom.data.text.encoder import Batch, ChunkEncoder, Encoded
+from tokenloom.data.text.encoder import ChunkBatch, ChunkEncoder, Encoded
 from tokenloom.data.text.spool import Chunk, Spans, Spool
 from tokenloom.data.text.tokenized import read_id_documents
 from tokenloom.data.writing.journal import SCRATCH, Count, Journal
@@ -174,7 +174,7 @@ class TextWriter(CorpusWriter):
         journal: Journal,
         part: _Part,
         tokenizer: Tokenizer,
-        encode: Callable[[Iterable[Batch]], Iterable[tuple[Batch, Encoded]]],
+        encode: Callable[[Iterable[ChunkBatch]], Iterable[tuple[ChunkBatch, Encoded]]],
         advance: Callable[[int], None],
     ) -> _Counts:
         tokens, boundaries = part.name("tokens"), part.name("boundaries")
@@ -237,13 +237,13 @@ def _utf8(document: Document | str) -> Iterable[bytes]:
     return map(str.encode, (document,) if isinstance(document, str) else document.pieces)
 
 
-def _batched(chunks: Iterable[Chunk], holds_ids: bool) -> Iterator[Batch]:
+def _batched(chunks: Iterable[Chunk], holds_ids: bool) -> Iterator[ChunkBatch]:
     batch, size = [], 0
     for chunk in chunks:
         batch.append(chunk)
         size += len(chunk.data)
         if size >= _BATCH_BYTES or len(batch) >= _BATCH_CHUNKS:
-            yield Batch(batch, holds_ids)
+            yield ChunkBatch(batch, holds_ids)
             batch, size = [], 0
     if batch:
-        yield Batch(batch, holds_ids)
+        yield ChunkBatch(batch, holds_ids)

@@ -52,7 +52,9 @@ def probe_cameras(
 
     With `may_drop`, a camera that has no pictures in any episode is left out with a warning, instead of refused.
     """
-    sizes, clips, results, dropped = {}, list[Clip](), list[Probe | InputError](), []
+    sizes, dropped = {}, []
+    clips: list[Clip] = []
+    results: list[Probe | InputError] = []
     for key in keys:
         own = clips_of(episodes, key)
         with on_all_cores(lambda clip: clip.footage.probe(), own) as outcomes:

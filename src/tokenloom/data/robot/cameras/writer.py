@@ -24,7 +24,7 @@ from tokenloom.robot.vision.record import SAME_ASPECT, Camera, Vision
 from tokenloom.sources.io.walk import name_paths
 from tokenloom.storage.run_folder import FRAMES
 
-Recorded = Sequence[Sequence[Outline]]  # The episodes of each source.
+_Recorded = Sequence[Sequence[Outline]]  # The episodes of each source.
 
 _NAMED_EPISODES = 5
 
@@ -38,7 +38,7 @@ class CameraWriter:
     def __init__(self, config: VisionConfig, known: Vision | None, dry: bool, resumes: bool) -> None:
         self._config, self._known, self._dry, self._resumes = config, known, dry, resumes
 
-    def is_current(self, store: Store, sources: Sequence[Source], recorded: Recorded) -> bool:
+    def is_current(self, store: Store, sources: Sequence[Source], recorded: _Recorded) -> bool:
         """This opens no video, unless the cache lacks some of its frames."""
         if self._known:
             vision = with_camera_settings(self._known, self._config)
@@ -54,7 +54,7 @@ class CameraWriter:
         stored = [(store.folder / f"{number}.images").read_text(encoding="utf-8") for number in range(len(lines))]
         return self._dry or stored == list(map(_checksums, lines))
 
-    def choose(self, sources: Sequence[Source], recorded: Recorded) -> tuple[Vision, list[list[Track]]]:
+    def choose(self, sources: Sequence[Source], recorded: _Recorded) -> tuple[Vision, list[list[Track]]]:
         """Choose and check the cameras of each source. The first source gives a new policy's cameras their names."""
         vision, keys = None, []
         for source, episodes in zip(sources, recorded, strict=True):
@@ -95,7 +95,7 @@ def _keys(source: Source, episodes: Sequence[Outline], names: Sequence[str]) -> 
     return choose_keys(where, available_keys(episodes), source.config.cameras, names)
 
 
-def _tracks(vision: Vision, recorded: Recorded, keys: list[list[str]]) -> list[list[Track]]:
+def _tracks(vision: Vision, recorded: _Recorded, keys: list[list[str]]) -> list[list[Track]]:
     return [
         [Track(camera, clips_of(episodes, key)) for camera, key in zip(vision.cameras, own, strict=True)]
         for episodes, own in zip(recorded, keys, strict=True)

@@ -170,7 +170,8 @@ class DataConfig:
         require(0 <= share < 1, f"data.validation is a share of the data, in [0, 1), not {share}.")
         twice = self.validation_path and any(source.validation_path for source in self.mix)
         require(not twice, "Give data.validation_path, or one for each source of data.mix, not both.")
-        for own in (self, *self.mix):
+        sections: list[DataConfig | SourceConfig] = [self, *self.mix]
+        for own in sections:
             named = own.prompt_column or own.answer_column or own.rejected_column
             require(
                 not (named and (own.column or self.column)),

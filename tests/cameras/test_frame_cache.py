@@ -159,6 +159,18 @@ def test_leaving_an_episode_out_does_not_decode_the_others_again(videos, tmp_pat
     assert outcome(run) == outcome(tmp_path / "whole")
 
 
+def test_damaged_frames_of_an_earlier_choice_of_episodes_are_not_copied(videos, tmp_path, decoded):
+    (run := tmp_path / "run").mkdir()
+    with pytest.raises(InputError, match="context must be at least"):
+        train(seeing(run, videos, QUICK | {"model.context": 2}))
+    damaged = next(run.glob("frames/*.pixels"))
+    flip_byte(damaged, -1)
+    decoded.clear()
+    with pytest.raises(InputError, match="context must be at least"):
+        train(seeing(run, videos, QUICK | {"model.context": 2, "data.exclude_episodes": [0]}))
+    assert len(decoded) == 1
+
+
 def test_broken_videos_are_all_named_with_their_episodes(videos, tmp_path):
     video_of(videos, 0).unlink()
     video_of(videos, 2, WRIST).write_bytes(video_of(videos, 2, WRIST).read_bytes()[:900])

@@ -81,7 +81,8 @@ def test_changes_yet_to_come_may_be_added_or_altered(mixed, tmp_path, more):
 def test_what_a_mixture_never_reaches_is_named(mixed, caplog):
     train(mixed("late", {2: 1, 8: 0}, {"stop_at": 1}))
     assert "after step 8 have no effect" in caplog.text and "not trained on" not in caplog.text
-    train(mixed("never", {}, {"stop_at": 1, "data.packing": "documents", "train.remainder": "drop"}))
+    dropping = {"data.packing": "documents", "train.remainder": "drop", "train.batch_size": 4}
+    train(mixed("never", {}, dropping | {"stop_at": 1}))
     assert "source long of data.mix is not trained on" in caplog.text
     assert "examples of short are dropped" in caplog.text
 

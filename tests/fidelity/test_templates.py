@@ -93,6 +93,21 @@ def test_a_template_that_rewrites_the_past_gives_an_example_for_each_turn(under)
     assert len(shown.ids) == 2 and shown.count("several examples") == 1
 
 
+def test_under_such_a_template_a_pair_is_compared_by_its_last_turns(tmp_path):
+    (tmp_path / "t.jinja").write_text(template(THOUGHTS + "{{ m.content }}"))
+    pair = {side: [assistant(f"{side} 1"), user("And?"), assistant(f"{side} 2")] for side in ("chosen", "rejected")}
+    settings = {"tokenizer.chat_template": tmp_path / "t.jinja", "tokenizer.special_tokens": ["<|im_end|>"]}
+    shown = show(save(tmp_path / "a.jsonl", [{"prompt": [user("Well?")]} | pair]), settings)
+    assert shown.scored == [f"<think>\n\n</think>\n\n{side} 2<|im_end|>" for side in pair]
+    assert shown.count("last turns alone") == 1
+
+
+def test_think_tags_are_tokens_in_the_assistants_turns_alone(under):
+    tags = ["<think>", "</think>"]
+    shown = under(template(), user("<think>a</think>"), assistant("<think>b</think>c"), special_tokens=tags)
+    assert [shown.ids[0].count(token) for token in (257, 258)] == [1, 1]  # They follow 256 bytes and the end of text.
+
+
 def test_each_kind_that_a_template_drops_is_counted(under):
     source = template(only=" if m.role in ('user', 'assistant')").replace("{{ tools | tojson }}", "")
     system, result = {"role": "system", "content": "42"}, {"role": "tool", "content": "42"}

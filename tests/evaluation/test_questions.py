@@ -165,3 +165,10 @@ def test_what_cannot_be_scored_is_refused_and_a_leak_is_named(tmp_path, corpus, 
     quiz = save(data / "quiz.jsonl", [{"question": "the", "answer": "a", "text": "the a"}])
     train(tiny(tmp_path / "leak", data, {"questions.path": quiz, "train.steps": 2}))
     assert "quiz.jsonl lies in the training data" in caplog.text
+
+
+def test_a_column_that_only_looks_like_a_choice_is_named(tmp_path):
+    notes = Notes()
+    read(save(tmp_path / "a.jsonl", [{"n": 1, "question": "Q", "A": "red", "B": "blue", "answer": "B"}]), notes)
+    (note,) = notes.summary()
+    assert note.warning and "the column 'n', which is read as a choice" in note.text

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any, NamedTuple
@@ -91,18 +92,19 @@ def _to_record(location: str, value: Any, notes: Notes) -> _Record:
     prompt = "\n".join(filter(None, (to_text(fields.take(*names)) for names in (_PASSAGE, _QUESTION))))
     names = ", ".join(_QUESTION)
     require(prompt.strip(), f"there is no question. Name its field, or in a header row its column, one of: {names}.")
-    choices, answer = _take_choices(fields), fields.take(*_ANSWER)
+    choices, answer = _take_choices(fields, notes), fields.take(*_ANSWER)
     require(not _is_blank(answer), f"there is no answer. Name its field one of: {', '.join(_ANSWER)}.")
     fields.report_unused(notes)
     if not choices:
         return _Record(location, prompt, {}, _written_answers(answer))
     require(len(choices) > 1, "it has only one choice. Give a list of choices, or a column for each: A, B, C.")
     require(not any(map(_is_blank, choices.values())), "one of its choices is empty.")
-    list(map(to_text, choices.values()))  # This refuses a choice that is no text, while its place is known.
+    for choice in choices.values():
+        to_text(choice)  # This refuses a choice that is no text, while its place is known.
     return _Record(location, prompt, choices, answer)
 
 
-def _take_choices(fields: Fields) -> dict[str, Any]:
+def _take_choices(fields: Fields, notes: Notes) -> dict[str, Any]:
     choices = _parse_cell(fields.take(*_CHOICES))
     if isinstance(choices, list) and all(
         isinstance(each, dict) and {"label", "text"} <= each.keys() for each in choices
@@ -117,11 +119,23 @@ def _take_choices(fields: Fields) -> dict[str, Any]:
     if isinstance(choices, list):
         return {ascii_lowercase[n] if n < 26 else f"choice {n}": text for n, text in enumerate(choices)}
     require(_is_blank(choices), 'its choices must be a list, as in ["red", "blue"], or a column for each: A, B, C.')
-    for prefix in _CHOICE_PREFIXES:
-        for labels in (ascii_lowercase, "0123456789", "123456789"):
-            if f"{prefix}{labels[0]}" in fields and f"{prefix}{labels[1]}" in fields:
-                columns = {label: fields.take(f"{prefix}{label}") for label in labels}
-                return {label: text for label, text in columns.items() if not _is_blank(text)}
+    return _take_choice_columns(fields, notes)
+
+
+def _take_choice_columns(fields: Fields, notes: Notes) -> dict[str, Any]:
+    """The choices that have a column each, such as A, B and C, or option1 and option2."""
+    for prefix, labels in product(_CHOICE_PREFIXES, (ascii_lowercase, "0123456789", "123456789")):
+        present = [label for label in labels if prefix + label in fields]
+        if present[:2] != list(labels[:2]):
+            continue
+        for label, expected in zip(present, labels, strict=False):
+            if label != expected:
+                notes.warn(
+                    f"question(s) have the column {prefix + label!r}, which is read as a choice although the choices "
+                    "before it have a gap. Rename it if it is none."
+                )
+        columns = {label: fields.take(prefix + label) for label in present}
+        return {label: text for label, text in columns.items() if not _is_blank(text)}
     return {}
 
 

@@ -55,3 +55,22 @@ def test_a_file_is_no_work_dir(tmp_path):
 def test_a_misspelt_option_of_the_processor_is_refused_at_once(codec):
     with pytest.raises(InputError, match="Did you mean max_tokens"):
         codec.logits_processor(offset=1, prompt_length=1, eos_token_id=0, max_token=9)
+
+
+def test_an_end_token_outside_the_model_is_refused(codec):
+    processor = codec.logits_processor(offset=0, prompt_length=1, eos_token_id=300)
+    with pytest.raises(InputError, match="eos_token_id"):
+        processor(np.zeros((1, 1), int), np.zeros((1, 300)))
+
+
+def test_a_budget_that_a_refit_cannot_use_is_named(codec, caplog):
+    assert codec.refit(ACTIONS, vocab_size=512).vocab_size == 256
+    assert "vocab_size is not used" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"levels": (0, 100)}, {"arm": "hand"}])
+def test_a_change_that_a_preset_cannot_use_is_named(change, caplog):
+    ActionSpace.preset("libero", gripper={"levels": (0, 1)})
+    assert not caplog.text
+    ActionSpace.preset("so101", gripper=change)
+    assert f"The {next(iter(change))} of 'gripper'" in caplog.text

@@ -104,6 +104,7 @@ class LogitsProcessor:
         ids = self._offset + self._direction * np.arange(mask.shape[1])
         stop = ids.max() + 1
         require(stop <= scores.shape[1], f"The codec's ids end at {stop}, but the model has only {scores.shape[1]}.")
+        require(self._eos_token_id < scores.shape[1], f"eos_token_id is not among the model's {scores.shape[1]} ids.")
         allowed[:, ids] = mask & ~ended[:, None]
         allowed[ended, self._eos_token_id] = True
         if isinstance(scores, np.ndarray):

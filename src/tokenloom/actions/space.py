@@ -1,6 +1,7 @@
 """Action spaces: what each column of an action means, and how much reconstruction error it tolerates."""
 
 import itertools
+import logging
 import math
 import numbers
 import os
@@ -16,6 +17,8 @@ from tokenloom.actions.presets import PRESETS
 from tokenloom.core.errors import InputError, require, require_integer, suggest
 from tokenloom.core.settings import from_dict, to_dict
 from tokenloom.core.toml import read_toml, to_toml
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["linear", "angle", "rotation", "level"]
 Mode = Literal["absolute", "delta", "velocity"]
@@ -171,6 +174,11 @@ class ActionSpace:
             require(changed in names, f"The preset {name} has no component {changed!r}. {suggest(changed, names)}")
             for key in table:
                 require(key in keys, f"A preset's component has no setting {key!r}. {suggest(key, keys)}")
+            if "arm" in table:
+                log.warning("The arm of %r is not used, as the preset %s names its arms itself.", changed, name)
+            kind = table.get("kind", parts[names.index(changed)].get("kind"))
+            if "levels" in table and kind != "level":
+                log.warning("The levels of %r are not used, as its kind is not 'level'.", changed)
         components, column = [], 0  # The components take their columns in order, arm after arm.
         for arm, part in itertools.product(arms, parts):
             part = part | changes.get(part["name"], {})

@@ -1,6 +1,7 @@
 """Fitting a codec to episodes, and measuring a codec on them."""
 
 import contextlib
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from tokenloom.actions.fit.profiles import fit_profile, measure_profile
 from tokenloom.actions.report import ProfileReport, Report
 from tokenloom.actions.vocabulary import levels_by_dimension
 from tokenloom.core.errors import InputError, require, require_integer, suggest
+
+log = logging.getLogger(__name__)
 
 Budgets = int | Mapping[str, int]
 WorkDir = str | os.PathLike[str] | None
@@ -78,6 +81,8 @@ def _report(cache: EpisodeCache, spec: CodecSpec, profiles: Sequence[ProfileRepo
 def _budgets(budgets: Budgets, names: Sequence[str]) -> dict[str, int]:
     """The vocabulary size of each new profile: an even share of a total, or the size that it is given by name."""
     if not isinstance(budgets, Mapping):
+        if not names:
+            log.warning("vocab_size is not used: this data has no new profile, and the others keep their budgets.")
         return {name: (int(budgets) + number) // len(names) for number, name in enumerate(names)}
     for name, size in budgets.items():
         if name not in names:

@@ -42,8 +42,8 @@ def test_globs_and_home(folder, monkeypatch, pattern, names):
 def test_robot_data_is_found_by_the_same_walk(folder, pattern):
     (folder / "诗" / "stats.json").touch()
     (folder / "诗" / "link.jsonl.gz").symlink_to("c.jsonl.gz")
-    assert find_sources(folder / pattern) == [folder / "诗/c.jsonl.gz"]
-    assert find_sources(folder / "诗/stats.json") == [folder / "诗/stats.json"]
+    assert find_sources(folder / pattern, Notes()) == [folder / "诗/c.jsonl.gz"]
+    assert find_sources(folder / "诗/stats.json", Notes()) == [folder / "诗/stats.json"]
 
 
 def test_nothing_to_read(tmp_path):

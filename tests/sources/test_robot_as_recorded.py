@@ -15,7 +15,7 @@ from tokenloom.core.errors import InputError
 from tokenloom.robot.observation import read_observation
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.align import align_episode
-from tokenloom.sources.robot.episodes import is_robot_data, read_joined_episodes
+from tokenloom.sources.robot.episodes import is_robot_data, read_episodes, read_joined_episodes
 
 VALUES = np.arange(12.0).reshape(4, 3)
 
@@ -334,3 +334,50 @@ def test_libero_actions_get_the_observation_before_them(tmp_path):
 def test_replays_of_libero_and_its_simulator_states_are_not_shifted(attributes, lag, states, tmp_path):
     (episode,), *_ = read(libero(tmp_path, attributes, lag), states=states)
     assert (episode.states[:, 0].tolist(), episode.is_corrected) == ([0, 1, 2, 3], False)
+
+
+@pytest.mark.parametrize("pattern", ["", "**"])
+def test_files_without_a_reader_are_counted(tmp_path, pattern):
+    save(tmp_path / "a.npz", {"action": VALUES})
+    lerobot(tmp_path / "set")
+    for name in ("b.pkl", "c.pkl", "README.md", "stats.json", "a.mp4", "set/own.bin"):
+        save(tmp_path / name, "x")
+    episodes, warnings, remarks = read(tmp_path / pattern)
+    assert (len(episodes), warnings) == (2, "2 file(s) are skipped for their type: .pkl.")
+    assert "2 file(s) describe the data set" in remarks and "1 image or video file(s)" in remarks
+
+
+def test_what_lies_beside_a_folders_arrays_is_counted(tmp_path):
+    for name in ("states.csv", "more/states.csv", "force.pkl"):
+        save(tmp_path / name, "1,2")
+    np.save(tmp_path / "actions.npy", VALUES)
+    warnings = read(tmp_path)[1]
+    assert "2 file(s) or folder(s) beside actions.npy" in warnings and "for their type: .pkl" in warnings
+
+
+def test_lists_beside_the_wrapped_frames_are_counted(tmp_path):
+    content = {"frames": [{"action": [1, 2]}] * 3, "forces": [[1, 2]] * 3, "tags": []}
+    assert read(save(tmp_path / "a.json", content))[1] == "1 JSON object(s) have the key 'forces', which is not used."
+
+
+def test_hdf5_links_are_counted(tmp_path):
+    with h5py.File(save(tmp_path / "a.hdf5", {"action": VALUES}), "a") as file:
+        file["state"], file["qpos"] = file["action"], h5py.SoftLink("/action")
+        file["force"] = h5py.ExternalLink("absent.h5", "/force")
+    assert "3 key(s) are HDF5 links, which are not followed: 'force', 'qpos', 'state'." in read(tmp_path)[1]
+
+
+def test_state_tables_that_differ_only_by_a_number_are_counted(tmp_path):
+    for name in ("action", "arm1_state", "arm2_state"):
+        save(tmp_path / f"{name}.csv", "x,y\n1,2\n3,4\n")
+    assert "1 table(s) of states are not used" in read(tmp_path)[1]
+    (tmp_path / "arm2_state.csv").rename(tmp_path / "right_state.csv")  # As the warning advises.
+    (episode,), warnings, _ = read(tmp_path)
+    assert episode.states.shape == (2, 4) and not warnings
+
+
+def test_the_paths_may_come_from_a_glob_that_matches_none(tmp_path):
+    save(tmp_path / "a.npz", {"action": VALUES})
+    assert len(list(read_episodes(tmp_path.glob("*.npz")))) == 1
+    with pytest.raises(InputError, match="is empty"):
+        next(read_episodes(sorted(tmp_path.glob("*.hdf5"))))

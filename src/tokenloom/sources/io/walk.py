@@ -55,7 +55,7 @@ def find_paths(
         elif is_source(entry, named):
             sources.setdefault(entry, target)  # A glob with ** matches a folder and also what is in it.
         elif not entry.is_dir():
-            skipped[entry] = entry.suffix.lower() or "without a suffix"
+            skipped[entry] = skipped_type(entry)
         elif entry.resolve() not in visited:  # Symbolic links can form a cycle.
             visited.add(entry.resolve())
             for child in sorted(entry.iterdir(), key=sort_key):
@@ -74,6 +74,11 @@ def find_paths(
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check --data.path.") from None
     found = _once_each(sources) if is_several else list(sources)
     return found, {entry: reason for entry, reason in skipped.items() if entry not in sources}
+
+
+def skipped_type(file: Path) -> str:
+    """The reason that `find_paths` gives for a file that is no source: its suffix."""
+    return file.suffix.lower() or "without a suffix"
 
 
 def _never_data(entry: Path) -> str | None:

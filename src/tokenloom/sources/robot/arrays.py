@@ -19,6 +19,7 @@ from tokenloom.sources.io.fields import walk_fields
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.split_names import SplitName
 from tokenloom.sources.io.streams import UNCHECKED_BYTES, blame_file, check_decompressed_size
+from tokenloom.sources.io.walk import name_paths
 from tokenloom.sources.robot.cameras.array_frames import (
     ArrayFrames,
     StoredArray,
@@ -46,7 +47,12 @@ def read_hdf5(path: Path, notes: Notes) -> Recordings:
 
     def datasets(group: Any) -> dict[str, Any]:
         keys: list[str] = []
-        group.visit(keys.append)
+        links: list[str] = []
+        group.visit(keys.append)  # This gives each object under one name, and follows no soft or external link.
+        group.visit_links(links.append)
+        if skipped := sorted(set(links) - set(keys)):
+            names = name_paths(list(map(repr, skipped)))
+            notes.warn(f"key(s) are HDF5 links, which are not followed: {names}. Save copies instead.", len(skipped))
         return {key: group[key] for key in keys if isinstance(group[key], h5py.Dataset)}
 
     def locate(dataset: Any) -> StoredArray:

@@ -35,7 +35,7 @@ def list_sources(path: Paths, encoding: str | None, notes: Notes, exclude: Seque
     def has_actions(file: Path) -> bool:
         return bool(probe(Source(file), has_action_key, 1, encoding))
 
-    files = without_excluded(find_sources(path), path, exclude, notes)
+    files = without_excluded(find_sources(path, notes), path, exclude, notes)
     parquet = [file for file in files if format_of(file) == ".parquet"]
     # Beside episodes in another format, Parquet files without actions are indexes or statistics.
     if 0 < len(parquet) < len(files) and not any(map(has_actions, parquet)):

@@ -12,7 +12,7 @@ from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.notes import Notes, log_notes
 from tokenloom.sources.io.split_names import SplitName, splits_by_name
 from tokenloom.sources.io.streams import blame_file
-from tokenloom.sources.io.walk import Paths, name_paths
+from tokenloom.sources.io.walk import Paths, as_paths, name_paths
 from tokenloom.sources.robot import keys
 from tokenloom.sources.robot.align import Pool, align_keys
 from tokenloom.sources.robot.detect import has_action_key, is_robot_data, list_sources, probe
@@ -43,10 +43,10 @@ def read_episodes(
     """
     actions = [actions] if isinstance(actions, str) else actions
     states = [states] if isinstance(states, str) else states
-    notes = Notes()
-    for _, episode in _read_sources(list_sources(path, encoding, notes), actions, states, encoding, notes):
+    paths, notes = as_paths(path), Notes()  # `Path.glob` gives an iterator, which can be read only once.
+    for _, episode in _read_sources(list_sources(paths, encoding, notes), actions, states, encoding, notes):
         yield episode
-    log_notes([notes.summary()], [name_paths(path)])
+    log_notes([notes.summary()], [name_paths(paths)])
 
 
 def read_joined_episodes(

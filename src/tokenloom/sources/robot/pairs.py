@@ -86,6 +86,11 @@ def read_source(
         metadata, frames = dict(own.metadata), dict(own.frames)
         for file, table in zip(source.state_tables, others, strict=True):
             key = "state" if len(others) == 1 else f"state.{_state_name(file)}"
+            if key in series:
+                notes.warn(
+                    f"table(s) of states are not used, as another has the same key, {key!r}. Numbers in the names of "
+                    "files count episodes, so tell the tables apart by words, as in left_state.csv and right_state.csv."
+                )
             series = _as_one_key(table, key) | series
             metadata = {**table.metadata, **metadata}
             frames = {**table.frames, **frames}

@@ -113,6 +113,9 @@ def _read_object(name: str, value: Any, metadata: Frame, actions: Sequence[str],
     record = _flatten(value)
     metadata = metadata | {key: item for key, item in record.items() if not isinstance(item, list)}
     if items := _wrapped_objects(value):
+        for key, item in record.items():
+            if isinstance(item, list) and item and item is not items:
+                notes.unused_key(key, "JSON object")
         yield from _read_list(name, iter(items), metadata, actions, notes)
     else:
         series = {key: to_series(item) for key, item in record.items() if isinstance(item, list)}

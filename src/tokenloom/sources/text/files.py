@@ -15,7 +15,7 @@ from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.patterns import excluded_files, without_excluded
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TOKEN_SUFFIX, format_suffix
 from tokenloom.sources.io.split_names import SplitName, common_folder, named_split, splits_by_name
-from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths
+from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths, skipped_type
 from tokenloom.sources.text.source_trees import included, is_mostly_text, note_skipped, readable_in_tree
 from tokenloom.storage.run_folder import is_store
 
@@ -150,8 +150,7 @@ def _search(paths: Paths, notes: Notes, choice: FileChoice) -> _Found:
         skipped = [file for file in skipped if format_suffix(file) != TOKEN_SUFFIX]
     for file in files:
         require(file.is_file(), f"{file} is a broken link or not a file. Restore it or remove it.")
-    kinds = (file.suffix.lower() or "without a suffix" for file in every)
-    reasons = ", ".join(dict.fromkeys([*never_data.values(), *kinds]))
+    reasons = ", ".join(dict.fromkeys([*never_data.values(), *map(skipped_type, every)]))
     require(
         files,
         f"{name_paths(path)} holds no readable file{f' (skipped: {reasons})' if reasons else ''}. "

@@ -80,7 +80,8 @@ class ActionCodec:
         if not isinstance(vocab_size, Mapping):
             require_integer("vocab_size", vocab_size)
         require(rate is None or 0 < rate < np.inf, f"rate must be above 0, not {rate}.")
-        rate, horizon = rate and float(rate), horizon and int(horizon)
+        rate = None if rate is None else float(rate)  # NumPy's numbers cannot be stored as JSON.
+        horizon = None if horizon is None else int(horizon)
         episodes = checked_episodes(data, space, shared, bootstrap_context)
         return cls(*fit_codec(episodes, horizon, vocab_size, rate, work_dir))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.actions.geometry.paths import CodecState, Geometry, chunk_of
-from tokenloom.actions.inputs import as_array, as_boundary
+from tokenloom.actions.inputs import as_boundary, as_max_step
 from tokenloom.actions.kernels import motion, parse, segment
 from tokenloom.actions.kernels.motion import Floats, Integers
 from tokenloom.actions.smoothing import smoothed_chunks
@@ -166,10 +166,8 @@ class Coder:
 
     def _in_grid_units(self, max_step: Any, frames: int) -> Floats:
         """`max_step`, from physical units per frame of the data to grid units per frame of the codec."""
-        steps = as_array(np.inf if max_step is None else max_step, "max_step")
-        valid = steps.shape in ((), (self.space.width,)) and (steps >= 0).all()
-        require(valid, f"max_step must be 0 or more: one number, or one for each of the {self.space.width} columns.")
-        steps, sizes = np.broadcast_to(steps, self.space.width), np.empty(len(self.geometry.grid))
+        steps = as_max_step(np.inf if max_step is None else max_step, self.space.width)
+        sizes = np.empty(len(self.geometry.grid))
         for c in self.space.components:
             own = steps[list(c.columns)]
             sizes[self.geometry.cells[c.name]] = own.min() / math.sqrt(3) if c.kind == "rotation" else own

@@ -20,7 +20,7 @@ from tokenloom.actions.fit.api import fit_codec
 from tokenloom.actions.fit.episodes import checked_episodes
 from tokenloom.actions.geometry.paths import Geometry, offsets_of
 from tokenloom.actions.grammar import LogitsProcessor, MappedLogitsProcessor, RangeGrammar
-from tokenloom.actions.inputs import as_array, as_held_chunks, as_ids, depth, lengths_of_mask, require_bool
+from tokenloom.actions.inputs import as_array, as_held_chunks, as_ids, as_max_step, depth, lengths_of_mask, require_bool
 from tokenloom.actions.kernels import ranges
 from tokenloom.actions.kernels.motion import MAX_STEP, Floats, Integers
 from tokenloom.actions.space import MAX_COLUMNS, ActionSpace
@@ -202,7 +202,7 @@ class ChunkTokenizer:
         require_bool("bounded", bounded)
         require(int(eos_token_id) not in self.token_ids, "eos_token_id is an action token. Move them: with_offset.")
         limits = self._limits(self._frames(time_horizon), max_step, bounded)
-        grammar = functools.partial(self._grammar, limits, max_tokens)
+        grammar = functools.partial(self._grammar, limits, max_tokens)  # Unlike a closure, this can be pickled.
         grammar(1)  # A budget that is too small is refused here, and not in the middle of `generate`.
         return MappedLogitsProcessor(grammar, self._layout.offset, prompt_length, eos_token_id, self._direction)
 
@@ -234,10 +234,7 @@ class ChunkTokenizer:
             limits[1:, :, ranges.HIGHEST] = np.rint((self._high - self._origin) / grid)
             limits[1:, :, ranges.LARGEST_STEP] = [c.step for c in columns]
         if max_step is not None:
-            steps = as_array(max_step, "max_step")
-            valid = steps.shape in ((), grid.shape) and (steps >= 0).all()
-            require(valid, f"max_step must be 0 or more: one number, or one for each of {len(grid)} dimensions.")
-            limits[1:, :, ranges.LARGEST_STEP] = np.floor(steps / grid + 1e-9)
+            limits[1:, :, ranges.LARGEST_STEP] = np.floor(as_max_step(max_step, len(grid)) / grid + 1e-9)
         return limits.clip(-MAX_STEP, MAX_STEP).astype(np.int64)
 
     def _grammar(self, limits: Integers, max_tokens: int | None, count: int) -> RangeGrammar:

@@ -98,6 +98,14 @@ def as_ids(tokens: Any) -> Integers:
     return ids.astype(np.int64)
 
 
+def as_max_step(max_step: Any, width: int) -> np.ndarray:
+    """The largest step of each of `width` columns, from one number or from one for each."""
+    steps = as_array(max_step, "max_step")
+    valid = steps.shape in ((), (width,)) and (steps >= 0).all()
+    require(valid, f"max_step must be 0 or more: one number, or one for each of the {width} columns.")
+    return np.broadcast_to(steps, width)
+
+
 def as_boundary(space: ActionSpace, count: int, current_state: Any, previous_first_order: Any) -> Boundary:
     """Require the arguments that the space needs, and refuse the others. One row may serve all `count` chunks."""
     boundary, width = {}, space.width

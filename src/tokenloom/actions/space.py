@@ -24,7 +24,7 @@ Kind = Literal["linear", "angle", "rotation", "level"]
 Mode = Literal["absolute", "delta", "velocity"]
 Format = Literal["rotvec", "quat_xyzw", "quat_wxyz", "euler", "6d", "6d_rows"]
 
-FORMAT_WIDTHS = {"rotvec": 3, "quat_xyzw": 4, "quat_wxyz": 4, "euler": 3, "6d": 6, "6d_rows": 6}
+_FORMAT_WIDTHS = {"rotvec": 3, "quat_xyzw": 4, "quat_wxyz": 4, "euler": 3, "6d": 6, "6d_rows": 6}
 MAX_COLUMNS = 4096
 
 
@@ -98,8 +98,8 @@ class Component:
             self._check_rotation()
 
     def _check_rotation(self) -> None:
-        width = FORMAT_WIDTHS.get(self.format or "")
-        require(width, f"format cannot be {self.format!r}. {suggest(str(self.format), FORMAT_WIDTHS)}")
+        width = _FORMAT_WIDTHS.get(self.format or "")
+        require(width, f"format cannot be {self.format!r}. {suggest(str(self.format), _FORMAT_WIDTHS)}")
         require(width == len(self.columns), f"{self.format} takes {width} columns, not {len(self.columns)}.")
         require(not isinstance(self.tolerance, tuple), "a rotation has one tolerance, an angle in radians.")
         require(width == 3 or self.scale == 1, f"{self.format} has no unit, and so no scale.")
@@ -182,7 +182,7 @@ class ActionSpace:
         components, column = [], 0  # The components take their columns in order, arm after arm.
         for arm, part in itertools.product(arms, parts):
             part = part | changes.get(part["name"], {})
-            width = part.pop("width", None) or FORMAT_WIDTHS.get(part["format"], 3)
+            width = part.pop("width", None) or _FORMAT_WIDTHS.get(part["format"], 3)
             if part.get("kind") != "level":
                 part.pop("levels", None)  # A gripper that was made continuous has none.
                 part.setdefault("order", order)

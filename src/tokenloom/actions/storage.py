@@ -24,7 +24,7 @@ from tokenloom.storage.records import parse_record, read_record, write_record
 log = logging.getLogger(__name__)
 
 VERSION = 1
-RECORD, TOKENS, REPORT = "codec.json", "codec.safetensors", "codec-report.json"
+RECORD, _TOKENS, _REPORT = "codec.json", "codec.safetensors", "codec-report.json"
 
 
 class _CodecRecord(msgspec.Struct, forbid_unknown_fields=True):
@@ -45,12 +45,12 @@ def write_codec(folder: Path, spec: CodecSpec, report: Report | None = None) -> 
         del record["profiles"][number]["learned"]
         offsets, values = as_arrays(profile.learned)
         arrays |= {f"{number}.offsets": offsets.astype(np.int32), f"{number}.values": values.astype(np.int32)}
-    with atomic_write(folder / TOKENS) as partial:
+    with atomic_write(folder / _TOKENS) as partial:
         partial.write_bytes(safetensors.numpy.save(arrays))
-    (folder / REPORT).unlink(missing_ok=True)
+    (folder / _REPORT).unlink(missing_ok=True)
     if report:
-        write_record(folder / REPORT, "codec-report", VERSION, to_dict(report))
-    record |= {"fingerprint": spec.fingerprint, "files": {TOKENS: file_fingerprint(folder / TOKENS)}}
+        write_record(folder / _REPORT, "codec-report", VERSION, to_dict(report))
+    record |= {"fingerprint": spec.fingerprint, "files": {_TOKENS: file_fingerprint(folder / _TOKENS)}}
     write_record(folder / RECORD, "codec", VERSION, record)
 
 
@@ -59,25 +59,25 @@ def read_codec(name: str | Path) -> tuple[CodecSpec, Report | None]:
     folder = Path(name).expanduser()
     if not folder.exists():
         folder = hub.fetch_file(str(name), RECORD).parent
-        hub.fetch_file(str(name), TOKENS)
+        hub.fetch_file(str(name), _TOKENS)
         try:
-            hub.find_file(str(name), REPORT)
+            hub.find_file(str(name), _REPORT)
         except InputError as error:  # Offline, the cache may hold just the two files that a codec needs.
-            log.warning("Without %s, the default max_step is estimated from the vocabulary. %s", REPORT, error)
+            log.warning("Without %s, the default max_step is estimated from the vocabulary. %s", _REPORT, error)
     require((folder / RECORD).is_file(), f"{folder} holds no codec: it has no {RECORD}.")
     record = parse_record(read_record(folder / RECORD, "codec", VERSION), _CodecRecord, folder / RECORD)
-    verify_checksums(folder, {TOKENS: record.files.get(TOKENS, "")})
+    verify_checksums(folder, {_TOKENS: record.files.get(_TOKENS, "")})
     try:
-        arrays = safetensors.numpy.load((folder / TOKENS).read_bytes())
+        arrays = safetensors.numpy.load((folder / _TOKENS).read_bytes())
     except (safetensors.SafetensorError, KeyError, ValueError) as error:  # Or a dtype or shape that numpy lacks.
-        raise DamagedError(f"{folder / TOKENS} is damaged: {error}") from None
+        raise DamagedError(f"{folder / _TOKENS} is damaged: {error}") from None
     try:
         profiles = tuple(_with_tokens(profile, number, arrays) for number, profile in enumerate(record.profiles))
         spec = CodecSpec(record.horizon, record.spaces, profiles, record.rate)
         require(spec.fingerprint == record.fingerprint, "it does not match its fingerprint")
     except InputError as error:
         raise DamagedError(f"The codec in {folder} is damaged: {error}") from None
-    return spec, _read_report(folder / REPORT, spec) if (folder / REPORT).is_file() else None
+    return spec, _read_report(folder / _REPORT, spec) if (folder / _REPORT).is_file() else None
 
 
 def _read_report(path: Path, spec: CodecSpec) -> Report:

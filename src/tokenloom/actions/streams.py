@@ -45,7 +45,8 @@ class StreamDecoder:
 
     def push(self, token: int) -> Floats:
         """The frames (count, D) that this token completes: often none. A token that does not fit raises."""
-        coder, geometry, (token,) = self._coder, self._coder.geometry, as_ids([token])
+        coder, geometry = self._coder, self._coder.geometry
+        (token,) = as_ids([token])
         if not parse.take(coder.rules, coder.arms, self._cursor, token, self._cells):
             raise coder.invalid_token(0, self._tokens_in, token, self.done)
         self._tokens_in += 1

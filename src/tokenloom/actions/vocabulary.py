@@ -15,7 +15,7 @@ from tokenloom.core.errors import require, suggest
 
 Token = tuple[int, ...]  # The cells that a token stands for.
 
-MAX_BUDGET = 1 << 20
+_MAX_BUDGET = 1 << 20
 MAX_CHUNK_CELLS = 1 << 16
 _MAX_PROFILES = 256
 _FEATURE_FRAMES = 4
@@ -48,8 +48,8 @@ class Profile:
         valid = valid and self.dims <= MAX_COLUMNS and all(0 <= count <= MAX_VALUE for count in self.levels)
         require(valid and 0 <= self.radius <= MAX_VALUE, f"The profile {self.name!r} is malformed.")
         require(
-            self.size <= self.budget <= MAX_BUDGET,
-            f"The profile {self.name!r} needs a budget between {self.size} and {MAX_BUDGET:,} tokens, "
+            self.size <= self.budget <= _MAX_BUDGET,
+            f"The profile {self.name!r} needs a budget between {self.size} and {_MAX_BUDGET:,} tokens, "
             f"not {self.budget}. Change vocab_size.",
         )
 
@@ -91,7 +91,7 @@ class Vocabulary:
     profiles: tuple[Profile, ...]
 
     def __post_init__(self) -> None:
-        require(0 < self.size <= MAX_BUDGET, f"A codec may have at most {MAX_BUDGET:,} ids in all.")
+        require(0 < self.size <= _MAX_BUDGET, f"A codec may have at most {_MAX_BUDGET:,} ids in all.")
         require(len(self.profiles) <= _MAX_PROFILES, f"A codec may have at most {_MAX_PROFILES} profiles.")
         require(len(self.ranges) == len(self.profiles), "Each profile of a codec needs a name of its own.")
 

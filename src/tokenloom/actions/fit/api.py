@@ -73,9 +73,17 @@ def _cached(episodes: Iterable[CheckedEpisode], rate: float | None, work_dir: Wo
 
 def _report(cache: EpisodeCache, spec: CodecSpec, profiles: Sequence[ProfileReport]) -> Report:
     kept = tuple(profile.name for profile in spec.profiles if profile.name not in cache.files)
-    anomalies = tuple(cache.constant_columns()), cache.jump_count, tuple(cache.jumps)
-    frames = cache.frames - cache.bootstrap_frames
-    return Report(cache.episodes, frames, tuple(profiles), kept, *anomalies, cache.bootstrapped, cache.bootstrap_frames)
+    return Report(
+        episodes=cache.episodes,
+        frames=cache.frames - cache.bootstrap_frames,
+        profiles=tuple(profiles),
+        kept=kept,
+        constant=tuple(cache.constant_columns()),
+        jump_count=cache.jump_count,
+        jumps=tuple(cache.jumps),
+        bootstrap_context=cache.bootstrapped,
+        bootstrap_frames=cache.bootstrap_frames,
+    )
 
 
 def _budgets(budgets: Budgets, names: Sequence[str]) -> dict[str, int]:

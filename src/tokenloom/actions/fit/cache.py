@@ -112,7 +112,8 @@ class EpisodeCache:
                 yield ConstantColumns(space.name, columns)
 
     def _buffer(self, episode: CheckedEpisode, profiles: tuple[str, ...], rate: float | None) -> _Buffer:
-        space, fps, _ = key = episode.space, episode.fps, profiles
+        space, fps = episode.space, episode.fps
+        key = space, fps, profiles
         if key not in self._buffers:
             if len(self._buffers) >= _MAX_BUFFERS:
                 self._flush_all()

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
+_COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -24,7 +24,7 @@ def compression_of(file: io.BufferedReader) -> str | None:
 
 
 def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in COMPRESSION_SUFFIXES
+    return path.suffix.lower() in _COMPRESSION_SUFFIXES
 
 
 def uncompressed_name(path: Path) -> str:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, list[str]]]  # Each row is the number of its first line, and its cells.
 
-SAMPLE_LINES = 200
+_SAMPLE_LINES = 200
 # A number, a sentence or a long cell is data, not the name of a column.
 _DATA_CELL = re.compile(r".{80,}|[-+]?[\d.,]+|.* .*[.!]|.*[。！]", re.DOTALL)
 
@@ -50,7 +50,7 @@ def read_csv_rows(path: Path, encoding: str | None, names: Collection[str], deli
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = read_lines(path, encoding)
     sample: list[str] = []
-    for text in islice(lines, SAMPLE_LINES):
+    for text in islice(lines, _SAMPLE_LINES):
         sample.append(text)
         if sum(map(len, sample)) > MAX_RECORD_CHARS:
             break

@@ -14,7 +14,7 @@ from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TO
 
 Splits = dict[str, list[str]]
 
-SPLIT_WORDS = {
+_SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "dev", "val"),
     "test": ("test", "testing", "eval", "evaluation"),
@@ -78,7 +78,7 @@ def choose_split(splits: Splits, name: HubName) -> str:
 
 def validation_split(splits: Splits, training: str) -> str | None:
     """The split that goes with a training split, as validation does with train, and val_sft with train_sft."""
-    names = (training.replace("train", word) for word in SPLIT_WORDS["validation"])
+    names = (training.replace("train", word) for word in _SPLIT_WORDS["validation"])
     return next((name for name in names if name != training and name in splits), None)
 
 
@@ -126,7 +126,7 @@ def _by_layout(files: Sequence[str]) -> Splits:
     data = [file for file, suffix in suffixes.items() if suffix == main]
     for part in (0, 2):  # The folders, and then the name.
         words = {file: set(_SEPARATOR.split(file.rpartition("/")[part])) for file in data}
-        splits = {split: [file for file in data if words[file] & set(own)] for split, own in SPLIT_WORDS.items()}
+        splits = {split: [file for file in data if words[file] & set(own)] for split, own in _SPLIT_WORDS.items()}
         if any(splits.values()):
             return {split: own for split, own in splits.items() if own}
     return {"train": data} if data else {}

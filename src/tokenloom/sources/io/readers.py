@@ -43,6 +43,7 @@ def record_location(path: Path, number: int) -> str:
 
 
 def suffix_in_name(path: Path) -> str:
+    """Like `format_suffix`, but it never opens the file."""
     stem, dot, suffix = uncompressed_name(path).rpartition(".")
     return dot + suffix if stem else ""
 

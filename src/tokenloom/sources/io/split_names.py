@@ -11,6 +11,8 @@ from tokenloom.sources.io.walk import Paths, absolute_path, as_paths
 
 SplitName = Literal["train", "validation", "test"]
 
+TRAIN_ON_ALL = "--data.split-files false trains on them."
+
 _SPLIT_WORDS: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),

@@ -23,7 +23,7 @@ MAX_RECORD_CHARS = 64_000_000
 TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters. Split it, or save it as a .txt file."
 # Any file may decompress to UNCHECKED_BYTES. Beyond that size, its compression ratio is limited.
 UNCHECKED_BYTES = 1 << 27
-MAX_COMPRESSION_RATIO = 200
+_MAX_COMPRESSION_RATIO = 200
 
 _BINARY_MAGIC = (b"%PDF-", b"PK\x03\x04", b"\xff\xd8\xff", b"\x89PNG")  # PDF, zip (and Office), JPEG and PNG.
 _CONTROL = re.compile("[\0-\x06]")  # Text may ring a bell or hold an escape, but has none of these.
@@ -59,8 +59,8 @@ def blame_file(path: object, problem: str = "damaged or laid out unusually") -> 
 def check_decompressed_size(name: object, decompressed: int, stored: int) -> None:
     """Refuse a decompression bomb. Real data has a compression ratio between 3 and 30."""
     require(
-        decompressed <= max(UNCHECKED_BYTES, MAX_COMPRESSION_RATIO * stored),
-        f"{name} unpacks to {decompressed:,} bytes or more, over {MAX_COMPRESSION_RATIO} times its size. "
+        decompressed <= max(UNCHECKED_BYTES, _MAX_COMPRESSION_RATIO * stored),
+        f"{name} unpacks to {decompressed:,} bytes or more, over {_MAX_COMPRESSION_RATIO} times its size. "
         "If that is right, save it without compression.",
     )
 

@@ -21,10 +21,12 @@ from tokenloom.sources.io.split_names import SplitName
 from tokenloom.sources.io.streams import UNCHECKED_BYTES, blame_file, check_decompressed_size
 from tokenloom.sources.io.walk import name_paths
 from tokenloom.sources.robot.cameras.array_frames import (
+    PICKLED,
     ArrayFrames,
     StoredArray,
     has_pickle_codec,
     read_npy_header,
+    stored_bytes,
     zarr_store,
 )
 from tokenloom.sources.robot.cameras.pixels import is_encoded
@@ -33,7 +35,6 @@ from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Recording
 from tokenloom.sources.robot.time_axis import libero_late_keys
 
 UNNAMED_KEY = "array"  # The key of an array that is stored without a name.
-_PICKLED = "holds pickled objects. Save plain numbers instead."
 _SMALLEST_IMAGE_BYTES = 64
 _MASKS: dict[str, SplitName] = {"train": "train", "valid": "validation"}
 _ROLE_IN_NAME = re.compile(r"(?<![a-z])(actions?|states?|obs|observations?)(?![a-z])")
@@ -124,7 +125,7 @@ def read_npy(path: Path, notes: Notes) -> Recordings:
     files = {file.stem: file for file in sorted(path.glob("[!.]*.npy"))} if path.is_dir() else {key: path}
     for file in files.values():
         with file.open("rb") as stream:
-            require(not read_npy_header(stream)[2].hasobject, f"{file} {_PICKLED}")
+            require(not read_npy_header(stream)[2].hasobject, f"{file} {PICKLED}")
     arrays = {key: np.load(file, mmap_mode="r") for key, file in files.items()}
     yield from _split_episodes(str(path), arrays, lambda array: StoredArray("npy", Path(array.filename), ""), {}, notes)
 
@@ -161,7 +162,7 @@ class _NpzArray:
         return min(self.archive.getinfo(self.name).compress_size, Path(str(self.archive.filename)).stat().st_size)
 
     def _load(self) -> Any:
-        require(not self.dtype.hasobject, f"{self.archive.filename}: {self.name} {_PICKLED}")
+        require(not self.dtype.hasobject, f"{self.archive.filename}: {self.name} {PICKLED}")
         with self.archive.open(self.name) as stream:
             return np.lib.format.read_array(stream)
 
@@ -258,13 +259,12 @@ def _load_series(name: str, array: Any, part: Any) -> Any:
 
 def _load_checked(name: str, array: Any, part: Any) -> Any:
     """Load `array[part]`. A header can declare any shape, and zarr's any codec, so both are checked first."""
-    require(not has_pickle_codec(array), f"{name} {_PICKLED}")
+    require(not has_pickle_codec(array), f"{name} {PICKLED}")
     # An npz array is decompressed whole, and a chunked array at least one chunk at a time.
     shape = np.broadcast_to(0, array.shape or ())[... if isinstance(array, _NpzArray) else part].shape
     count = max(math.prod(shape), math.prod(getattr(array, "chunks", None) or ()))
     if (size := count * max(8, array.dtype.itemsize)) > UNCHECKED_BYTES and not isinstance(array, np.ndarray):
-        stored = array.id.get_storage_size() if hasattr(array, "id") else array.nbytes_stored()  # HDF5 has an id.
-        check_decompressed_size(name, size, stored)
+        check_decompressed_size(name, size, stored_bytes(array))
     return array[part]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.sources.io.notes import Notes, log_notes
-from tokenloom.sources.io.split_names import SplitName, splits_by_name
+from tokenloom.sources.io.split_names import TRAIN_ON_ALL, SplitName, splits_by_name
 from tokenloom.sources.io.streams import blame_file
 from tokenloom.sources.io.walk import Paths, as_paths, name_paths
 from tokenloom.sources.robot import keys
@@ -87,8 +87,7 @@ def _named_splits(sources: Sequence[Source], paths: Paths, notes: Notes) -> dict
     splits = splits_by_name([source.path for source in sources], holds_records=lambda _: True, paths=paths)
     for split, count in (("validation", notes.remark), ("test", notes.warn)):
         if files := sorted(file for file in splits if splits[file] == split):
-            switch = "--data.split-files false trains on them."
-            count(f"file(s), such as {files[0]}, are named as {split} data. {switch}", len(files))
+            count(f"file(s), such as {files[0]}, are named as {split} data. {TRAIN_ON_ALL}", len(files))
     return splits
 
 
@@ -126,8 +125,10 @@ def _read_sources(
     first: tuple[str, Selection] | None = None
     width: int | None = None  # The stored width of the first episode's action array.
     pool = Pool(notes)
-    if leader and (led := probe(leader, lambda each: _default_episode(each, actions, states), None, encoding, actions)):
-        pool.lead_with(led)
+    if leader:
+        leading = probe(leader, lambda each: _default_episode(each, actions, states), None, encoding, actions)
+        if leading:
+            pool.lead_with(leading)
     skipped: dict[Path, InputError] = {}
     for source in sources:
         with blame_file(source.path):
@@ -146,7 +147,7 @@ def _read_sources(
                 if recording is not stored:
                     chosen = keys.choose_columns(recording, actions, states, assume_actions)
                 if first is None:
-                    first, width = (recording.name, chosen), recording.series[chosen[0][0][0]].width
+                    first, width = (recording.name, chosen), recording.series[keys.action_key(chosen)].width
                     _log_selection(recording, *chosen, named=bool(actions))
                 action_columns, state_columns = align_keys(recording.name, chosen, *first)
                 episode = pool.add(load_episode(recording, action_columns, state_columns, notes))

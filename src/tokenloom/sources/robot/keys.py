@@ -18,7 +18,7 @@ ACTIONS = (
     ("action.cartesian_position", "action.gripper_position"),  # DROID stores the same motion in three ways.
     ("action*",),
 )
-OPENPI_DROID_STATES = (
+_OPENPI_DROID_STATES = (
     ("joint_position", "gripper_position"),  # Its LeRobot data sets have these keys, and its client sends the next.
     ("observation.joint_position", "observation.gripper_position"),
 )
@@ -30,7 +30,7 @@ _USUAL_STATES = (
     *((key,) for key in ("state", "states", "observations.qpos", "qpos", "obs", "observation", "observations")),
     *((pattern,) for pattern in ("obs*.state", "obs*.qpos", "observation.state*", "state*", "qpos*", "obs.*")),
 )
-STATES = (*_USUAL_STATES, *OPENPI_DROID_STATES)
+STATES = (*_USUAL_STATES, *_OPENPI_DROID_STATES)
 # The patterns below match keys in the form that `normalize_key` gives them.
 EPISODE_KEY = re.compile(r"(episode|ep|demo|traj|trajectory)(index|idx|id|number|no)?")
 SECONDS_KEY = re.compile(r"(t|time|timestamps?|elapsed|seconds)(\(?s(ecs?|econds)?\)?|\[s\])?")
@@ -127,7 +127,7 @@ def choose_columns(
         choices = _choices(recording, "--data.actions")
         raise NoActionsError(f"{recording.name}: no key is clearly the actions. {choices}")
     if not state_keys:  # Without an action key, a log of joint positions holds the actions.
-        state_keys = first_layout([key for key in signals(recording) if key not in dict(columns)], OPENPI_DROID_STATES)
+        state_keys = first_layout([key for key in signals(recording) if key not in dict(columns)], _OPENPI_DROID_STATES)
     if states:
         return columns, _select(recording, states, state_keys, "--data.states")
     return columns, [] if states is None else _columns(recording, state_keys)
@@ -141,6 +141,13 @@ def has_corrected_defaults(
     has_assumed_actions = not actions and not match_layout(recording, ACTIONS)
     flags = [key for key in signals(recording) if leaf_name(key) in SUCCESS_KEYS and key not in dict(chosen[1])]
     return gained_states or (has_assumed_actions and bool(flags))
+
+
+def action_key(chosen: Selection) -> str:
+    """The key of the first action column, whose length is that of the episode."""
+    action_columns, _ = chosen
+    key, _ = action_columns[0]
+    return key
 
 
 def describe(columns: list[Column]) -> str:

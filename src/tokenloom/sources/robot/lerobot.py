@@ -20,7 +20,7 @@ from tokenloom.sources.robot.cameras.lerobot_cameras import LeRobotCameras, Rows
 from tokenloom.sources.robot.keys import camera_keys, natural_key
 from tokenloom.sources.robot.recording import SUCCESS_KEYS, Recording, Recordings, Series, leaf_name, recording_name
 
-VERSIONS = ("v2.0", "v2.1", "v3.0")
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 
 def read_lerobot(root: Path, notes: Notes) -> Recordings:
@@ -28,8 +28,8 @@ def read_lerobot(root: Path, notes: Notes) -> Recordings:
     info: dict[str, Any] = next((value for _, value in read_json_values(root / "meta/info.json")), {})
     version = info.get("codebase_version")
     require(
-        version in VERSIONS,
-        f"{root} has the LeRobot version {version!r}. Convert it to one that is read: {', '.join(VERSIONS)}.",
+        version in _VERSIONS,
+        f"{root} has the LeRobot version {version!r}. Convert it to one that is read: {', '.join(_VERSIONS)}.",
     )
     cameras = tuple(key for key, feature in info["features"].items() if feature["dtype"] in ("image", "video"))
     columns = ("episodeindex", "tasks", "length", *SUCCESS_KEYS, *map(normalize_name, video_columns(cameras)))

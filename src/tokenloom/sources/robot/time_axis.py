@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.robot.keys import Selection
+from tokenloom.sources.robot.keys import Selection, action_key
 from tokenloom.sources.robot.recording import Recording, Series, read_numbers
 
 _MANY_COLUMNS = 32  # Few robots have more action columns than this, and few episodes have fewer frames.
@@ -24,7 +24,7 @@ def put_time_first(recording: Recording, chosen: Selection, width: int | None, n
     """
     if recording.is_table:
         return recording
-    shape = recording.series[chosen[0][0][0]].shape
+    shape = recording.series[action_key(chosen)].shape
     is_time_last = len(shape) == 2 and _is_time_last(recording, chosen, width, notes)
     frames = shape[1] if is_time_last else shape[0]
     lengths = (frames, frames + 1)
@@ -43,7 +43,7 @@ def put_time_first(recording: Recording, chosen: Selection, width: int | None, n
 
 def _is_time_last(recording: Recording, chosen: Selection, width: int | None, notes: Notes) -> bool:
     """Judge the actions by the other arrays, then by earlier episodes, and then by their own shape and smoothness."""
-    key, state_keys = chosen[0][0][0], dict(chosen[1])
+    key, state_keys = action_key(chosen), dict(chosen[1])
     rows, columns = recording.series[key].shape
     if rows >= columns or recording.series[key].names or columns == width:
         return False

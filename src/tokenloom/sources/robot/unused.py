@@ -21,7 +21,7 @@ def note_unused(
 
     If `states` is None the caller wants no states, so only what looks like an action earns a warning.
     """
-    frames = recording.series[chosen[0][0][0]].shape[0]
+    frames = recording.series[keys.action_key(chosen)].shape[0]
     read, signals = {*chosen[0], *chosen[1]}, keys.signals(recording)
     bookkeeping = [key.partition(".")[0] for key in recording.metadata if not is_description(key)]
     left: dict[str, list[int]] = {}  # The unread columns of each signal.

@@ -18,8 +18,8 @@ from tokenloom.sources.text.columns import TEXT_COLUMNS, as_text, choose_column,
 log = logging.getLogger(__name__)
 
 # The text column is detected from the first records of each file, up to these limits.
-SAMPLE_RECORDS = 1000
-SAMPLE_CHARS = 4_000_000
+_SAMPLE_RECORDS = 1000
+_SAMPLE_CHARS = 4_000_000
 _BLANK = "empty or null text(s) are skipped."
 
 
@@ -82,7 +82,7 @@ def take_sample(records: Records) -> list[tuple[int, Any]]:
     for record in records:
         sample.append(record)
         size += len(repr(record))
-        if len(sample) == SAMPLE_RECORDS or size > SAMPLE_CHARS:
+        if len(sample) == _SAMPLE_RECORDS or size > _SAMPLE_CHARS:
             break
     return sample
 

@@ -14,7 +14,7 @@ from tokenloom.sources.io.hub_sets import fetch_splits
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.patterns import excluded_files, without_excluded
 from tokenloom.sources.io.readers import PLAIN_TEXT_SUFFIXES, RECORD_READERS, TOKEN_SUFFIX, format_suffix
-from tokenloom.sources.io.split_names import SplitName, common_folder, named_split, splits_by_name
+from tokenloom.sources.io.split_names import TRAIN_ON_ALL, SplitName, common_folder, named_split, splits_by_name
 from tokenloom.sources.io.walk import Paths, as_paths, find_paths, name_paths, skipped_type
 from tokenloom.sources.text.source_trees import included, is_mostly_text, note_skipped, readable_in_tree
 from tokenloom.storage.run_folder import is_store
@@ -25,7 +25,6 @@ _USUAL = FileChoice()
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e|notes)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _ARROW_BOOKKEEPING = re.compile(r"state\.json|cache-\w+\.arrow")  # `datasets` leaves these beside a saved set.
 _TOKENIZER = re.compile(r"(tokenizer(_config)?|special_tokens_map|vocab|meta)\.json|merges\.txt")
-_SWITCH = "--data.split-files false trains on them."
 
 
 @dataclass(frozen=True)
@@ -82,8 +81,10 @@ def select_files(
             count(f"file(s), such as {os.path.relpath(some[0], common_folder(found))!r}, {text}", len(some))
 
     left_out = [file for file in files if splits.get(file, "train") != "train"]
-    note(left_out, f"are named as held-out data, and are left out. `tokenloom eval` scores one. {_SWITCH}", notes.warn)
-    note([] if validation_path else validation, f"are the validation split, by their names. {_SWITCH}", notes.remark)
+    advice = f"`tokenloom eval` scores one. {TRAIN_ON_ALL}"
+    note(left_out, f"are named as held-out data, and are left out. {advice}", notes.warn)
+    if not validation_path:
+        note(validation, f"are the validation split, by their names. {TRAIN_ON_ALL}", notes.remark)
     undecided = [file for file in train if file not in from_hub and (not is_code or _holds_records(file))]
     doubtful = [file for file in undecided if len(train) > 1 and named_split([file.name]) in ("validation", "test")]
     note(doubtful, "have names like those of held-out data, but are read with the other files.", notes.warn)

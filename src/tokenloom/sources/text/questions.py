@@ -16,7 +16,7 @@ from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import COLUMNAR_SUFFIXES, RECORD_READERS, format_suffix, record_location
 from tokenloom.sources.text.messages import to_text
 
-MAX_QUESTIONS = 100_000
+_MAX_QUESTIONS = 100_000
 
 _PASSAGE = ("context", "passage", "ctx", "instruction")
 _QUESTION = ("question", "prompt", "query", "goal", "problem", "input", "题目", "问题")
@@ -52,7 +52,7 @@ def read_questions(path: Path, encoding: str | None, notes: Notes) -> list[Quest
     names = () if suffix in COLUMNAR_SUFFIXES else {*_PASSAGE, *_QUESTION, *_CHOICES, *_ANSWER}
     records: list[_Record] = []
     for number, value in RECORD_READERS[suffix](path, encoding, names, notes):
-        require(len(records) < MAX_QUESTIONS, f"{path} has more than the limit of {MAX_QUESTIONS:,} questions.")
+        require(len(records) < _MAX_QUESTIONS, f"{path} has more than the limit of {_MAX_QUESTIONS:,} questions.")
         try:
             records.append(_to_record(record_location(path, number), value, notes))
         except InputError as error:

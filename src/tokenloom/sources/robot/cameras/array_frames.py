@@ -28,6 +28,8 @@ from tokenloom.sources.robot.cameras.footage import (
 from tokenloom.sources.robot.cameras.pixels import decode_image, float_scale, raw_size, raw_to_rgb
 from tokenloom.sources.robot.cameras.temporary_copies import map_copy
 
+PICKLED = "holds pickled objects. Save plain numbers instead."
+
 _BLOCK_BYTES = 1 << 23
 _MAX_BLOCK_BYTES = 1 << 28
 # NumPy parses a header with `ast`, which is not thread-safe in some Python releases (CPython issue 106905).
@@ -60,8 +62,8 @@ class StoredArray:
             return float_scale(self, (array[tuple(map(int, np.unravel_index(number, leading)))] for number in numbers))
 
     @contextmanager
-    def open(self, is_far: bool = False) -> Iterator[Any]:
-        """Yield the array, which loads what it is indexed with. `is_far` tells that reading starts past its start."""
+    def open(self, random_access: bool = False) -> Iterator[Any]:
+        """Yield the array, which loads what it is indexed with. For `random_access`, an npz array is unpacked."""
         if not self.path.exists():
             raise NoFootage(f"{self.path} is absent. Put it back, or read the episodes again.")
         with blame_file(self), ExitStack() as stack:
@@ -72,9 +74,9 @@ class StoredArray:
                 zarr = import_extra("zarr", "robot", f"Reading {self.path}")
                 store = stack.enter_context(closing(zarr_store(zarr, self.path)))
                 array = zarr.open_array(store, path=self.key, mode="r")
-                require(not has_pickle_codec(array), f"{self} holds pickled objects. Save plain numbers instead.")
+                require(not has_pickle_codec(array), f"{self} {PICKLED}")
                 yield array
-            elif self.kind == "npz" and is_far:
+            elif self.kind == "npz" and random_access:
                 yield _NpyStream(self, stack.enter_context(map_copy(self.path, _unpack, self)))
             elif self.kind == "npz":
                 archive = stack.enter_context(zipfile.ZipFile(self.path))
@@ -114,7 +116,7 @@ class ArrayFrames(StoredFrames):
         return pair_by_number(self.array, self.count, rows)
 
     def read(self, indices: Indices) -> Pictures:
-        with self.array.open(is_far=any((*self.outer, self.start))) as array:
+        with self.array.open(random_access=any((*self.outer, self.start))) as array:
             is_encoded = self._is_encoded(array)
             scale = 1 if is_encoded else self._layout(array)[1]
             step = self._block_rows(array)
@@ -140,8 +142,7 @@ class ArrayFrames(StoredFrames):
         axis = len(self.outer)
         chunks = getattr(array, "chunks", None) or (1,) * len(array.shape)
         if (chunk_bytes := math.prod(chunks) * array.dtype.itemsize) > _MAX_BLOCK_BYTES:
-            stored = array.id.get_storage_size() if self.array.kind == "hdf5" else array.nbytes_stored()
-            check_decompressed_size(self.array, chunk_bytes, stored)
+            check_decompressed_size(self.array, chunk_bytes, stored_bytes(array))
         # Cells of variable length declare no size, so they count as large JPEG files.
         row_bytes = 1 << 18 if array.dtype.hasobject else math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize
         require(0 < row_bytes <= 4 * _MAX_BLOCK_BYTES, f"{self.array} has frames of {row_bytes:,} bytes. Shrink them.")
@@ -160,7 +161,7 @@ class _NpyStream:
 
     def __init__(self, name: object, stream: Any) -> None:
         self.shape, is_fortran, self.dtype = read_npy_header(stream)
-        require(not self.dtype.hasobject, f"{name} holds pickled objects. Save plain numbers instead.")
+        require(not self.dtype.hasobject, f"{name} {PICKLED}")
         require(not is_fortran, f"{name} is in Fortran order. Save numpy.ascontiguousarray of it instead.")
         self._stream, self._origin = stream, stream.tell()
 
@@ -181,6 +182,11 @@ def read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     with _PARSING_HEADER:
         return read(stream)
+
+
+def stored_bytes(array: Any) -> int:
+    """The compressed size of an array. Only an HDF5 data set has an `id`."""
+    return int(array.id.get_storage_size() if hasattr(array, "id") else array.nbytes_stored())
 
 
 def zarr_store(zarr: Any, path: Path) -> Any:

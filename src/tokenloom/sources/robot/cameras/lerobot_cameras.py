@@ -44,7 +44,7 @@ def picture_columns(schema: Any) -> frozenset[str]:
     return frozenset(field.name for field in schema if field.type != "null" and "timestamp:" not in str(field.type))
 
 
-class VideoFolder:
+class _VideoFolder:
     """The videos of a data set. They are searched for, because published data sets have wrong path templates."""
 
     def __init__(self, root: Path) -> None:
@@ -75,7 +75,7 @@ class LeRobotCameras:
     """Tells where the frames of each recording are, without opening any file."""
 
     def __init__(self, root: Path, fps: object, cameras: tuple[str, ...], listed: Mapping[int, Any]) -> None:
-        self._videos, self._listed = VideoFolder(root.absolute()), listed
+        self._videos, self._listed = _VideoFolder(root.absolute()), listed
         self._fps = float(fps) if isinstance(fps, int | float) and 0 < fps < math.inf else None
         self._columns: dict[tuple[Path, str], ParquetColumn] = {}
         self._first_files: dict[int, Path] = {}

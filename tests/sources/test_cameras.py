@@ -185,6 +185,12 @@ def test_rows_that_were_sorted_deleted_or_split_keep_their_frames(tmp_path):
         first_footage(tmp_path / "video").probe()
 
 
+def test_recordings_under_one_index_keep_their_place_in_a_shared_video(tmp_path):
+    write_lerobot(tmp_path, [7, 12])
+    change_rows(tmp_path / V3_DATA, lambda rows: [row | {"frame_index": row["frame_index"] % 7} for row in rows])
+    assert shown(tmp_path) == [list(range(7)), list(range(7, 14)), list(range(14, 19))]
+
+
 def test_wall_clock_timestamps_count_only_when_the_numbers_differ(tmp_path):
     write_lerobot(tmp_path, [10], "v2.1")
     change_rows(tmp_path / V2_DATA, lambda rows: [row | {"timestamp": 7 + 0.2 * n} for n, row in enumerate(rows)])

@@ -381,3 +381,10 @@ def test_the_paths_may_come_from_a_glob_that_matches_none(tmp_path):
     assert len(list(read_episodes(tmp_path.glob("*.npz")))) == 1
     with pytest.raises(InputError, match="is empty"):
         next(read_episodes(sorted(tmp_path.glob("*.hdf5"))))
+
+
+def test_an_unused_signal_with_one_more_row_is_offered_as_a_state(tmp_path):
+    path = save(tmp_path / "a.npz", {"action": VALUES, "force": np.ones((5, 2))})
+    (episode,), warnings, _ = read(path)
+    assert episode.unused == ("force",) and warnings.endswith("--data.states force")
+    assert read(path, states=["force"])[0][0].states.shape == (4, 2)

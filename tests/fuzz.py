@@ -26,6 +26,7 @@ import numpy as np
 import pyarrow
 import pyarrow.ipc
 from chat_templates import AGENT, TOOLS
+from documents import read_documents
 from helpers import sentences, tiny, write_jsonl
 from looking import view
 from robots import reaching, tiny_policy
@@ -50,7 +51,6 @@ from tokenloom.data.writing.seal import prepare_store
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.episodes import is_robot_data
 from tokenloom.sources.text.chats import chat_kind, read_chats
-from tokenloom.sources.text.documents import read_documents
 from tokenloom.sources.text.layouts import Columns
 from tokenloom.sources.text.questions import read_questions
 from tokenloom.sources.text.token_ids import Vocabulary, holds_ids, read_ids

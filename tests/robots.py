@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 from helpers import tiny
 
+from tokenloom.actions import Episode
+
 ENV = "robots:Reach-v0"
 POLICY = {
     "tokenizer.kind": None,
@@ -115,3 +117,7 @@ def drive(policy, arm, frames, chunk=None):
         commands.append(queue.pop(0))
         poses.append(arm.move(commands[-1]))
     return np.array(poses), np.array(commands)
+
+
+def as_episode(actions, states=None, name="episode"):
+    return Episode(name, actions, states, fps=None, task="", action_names=None, state_names=None, cameras=())

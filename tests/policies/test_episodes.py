@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from robots import LEARNING, Arm, drive, lagging, ramps, tiny_policy, write_episodes
+from robots import LEARNING, Arm, as_episode, drive, lagging, ramps, tiny_policy, write_episodes
 
 from tokenloom import InputError, TrainConfig, load, train
+from tokenloom.data.config import DataConfig
 from tokenloom.data.robot import sources
 from tokenloom.data.robot.dataset import RobotDataset
+from tokenloom.data.robot.selection import Selection
 from tokenloom.data.robot.table import episode_rows
 from tokenloom.data.store import Store
 
@@ -253,3 +255,18 @@ def test_a_released_run_keeps_its_store_if_its_files_were_misread(is_corrected, 
 def test_a_share_beside_validation_episodes_is_named_as_unused(tmp_path, caplog):
     store_of(tmp_path, numbered(tmp_path / "a.jsonl"), {"data.validation": 0.5, "data.validation_episodes": [1]})
     assert "data.validation is not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kept"),
+    [
+        ("run_a", ["rerun_a", "run_ab"]),
+        ("run_a*", ["rerun_a"]),
+        ("*run_a", ["run_ab"]),
+        ("/run_a", ["rerun_a", "run_ab"]),
+    ],
+)
+def test_a_part_of_a_name_is_whole_words(pattern, kept):
+    episodes = [as_episode(np.zeros((2, 1)), name=f"data/{name}") for name in ("run_a", "rerun_a", "run_ab")]
+    used = Selection(DataConfig(exclude_episodes=(pattern,))).apply(episodes, [])
+    assert [episode.name.removeprefix("data/") for episode in used] == kept

@@ -8,7 +8,7 @@ import pytest
 from helpers import flags, public_data
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from robots import ENV, LEARNING, Arm, drive, lagging, ramps, tiny_policy, write_episodes
+from robots import ENV, LEARNING, Arm, as_episode, drive, lagging, ramps, tiny_policy, write_episodes
 from scipy.spatial.transform import Rotation
 
 from tokenloom import InputError, export, load, train
@@ -103,6 +103,38 @@ def test_a_blocked_arm_winds_nothing_up(slow, chunk):
     leads = drive(policy, arm, 200, chunk)[1][:, 0] - 0.1
     assert np.ptp(leads[16:]) < 1e-9 and leads[-1] == pytest.approx(SLACK, rel=0.01)  # It presses, and does not hammer.
     assert STEP <= leads.max() <= 1.05 * STEP * (chunk or 1) + 2 * TOLERANCE and policy.interventions["lead"] > 20
+
+
+def test_the_chunk_after_a_blocked_one_starts_near_the_pose(slow):
+    policy = started(slow)
+    assert policy.plan([0.1, 0])[7, 0] > 0.1 + 4 * STEP
+    policy.observe([0.1, 0])
+    [episode] = policy._episodes
+    episode.report_executed(8, smooth=True)
+    _, commands = episode.next_start(0)
+    assert [command[0] for command in commands] == pytest.approx([0.1 + SLACK] * 2, abs=1e-3)
+
+
+def limits_of(component, states, actions, **settings):
+    robot = Robot(RobotConfig(name="arm", **settings), RobotConfig(), ActionSpace((component,)), 1, (0,))
+    episodes = [as_episode(actions, states)]
+    return Limits(robot, fit_envelope(robot, episodes, 4))
+
+
+@pytest.mark.parametrize(("state", "outward"), [(9.0, 0.1), (-9.0, -0.1)])
+def test_deltas_cannot_drive_a_state_further_out_on_either_side(state, outward):
+    steps = np.random.default_rng(0).normal(0, 0.1, (200, 1))
+    limits = limits_of(Component("move", (0,), mode="delta", tolerance=0.002), steps.cumsum(axis=0) - steps, steps)
+    assert limits.outward_columns(np.array([outward]), np.array([state])) == [0]
+    assert limits.outward_columns(np.array([-outward]), np.array([state])) == []
+    assert limits.outward_columns(np.array([outward]), np.array([0.0])) == []
+
+
+def test_a_given_step_and_lead_are_in_stored_units():
+    degrees = np.linspace(0, 90, 50)[:, None]
+    joint = Component("joint", (0,), scale=np.pi / 180, tolerance=0.002)
+    limits = limits_of(joint, degrees, degrees, max_step=(2.0,), max_lead=(5.0,))
+    assert (limits.steps[0], limits.leads[0, 0]) == pytest.approx(np.radians([2, 5]))
 
 
 @settings(max_examples=25)

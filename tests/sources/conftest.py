@@ -1,6 +1,5 @@
 import pytest
-
-from tokenloom.sources.text.documents import read_documents
+from documents import read_documents
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+from documents import read_documents
 from helpers import outcome, sentences, tiny, write_jsonl
 
 from tokenloom import InputError, TrainConfig, train
@@ -22,7 +23,6 @@ from tokenloom.sources.io import streams
 from tokenloom.sources.io.file_choice import NEWER_FORMATS
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot.episodes import read_episodes
-from tokenloom.sources.text.documents import read_documents
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import zarr
+from documents import read_documents
 
 from tokenloom import InputError
 from tokenloom.sources.io import streams
@@ -17,7 +18,6 @@ from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.robot import arrays
 from tokenloom.sources.robot.episodes import is_robot_data, read_episodes
 from tokenloom.sources.text.chats import chat_kind, read_chats
-from tokenloom.sources.text.documents import read_documents
 from tokenloom.sources.text.files import find_files, without_descriptions
 from tokenloom.sources.text.layouts import Columns
 

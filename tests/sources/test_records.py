@@ -9,11 +9,11 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from documents import read_documents
 
 from tokenloom.core.errors import InputError
 from tokenloom.sources.io import jsonfiles, streams
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.text.documents import read_documents
 
 TEXTS = ["one, two", 'a "b"\nc']
 RECORDS = [{"id": 1234.5e-30, "text": text} for text in TEXTS]
@@ -63,7 +63,6 @@ BROKEN = {
     "quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is unclosed"),
     "headerless.csv": ("1,hello\n2,world\n", "line 1: .*not a header"),
     "twice.csv": ("text,text\na,b\n", "two columns are named 'text'"),
-    "header.csv": ("id,text\n", "no text"),
     "cut.parquet": (parquet(RECORDS)[:-20], "damaged"),
     "number.parquet": (parquet([{"text": None}, {"text": 5}]), "row 2: expected text"),
 }

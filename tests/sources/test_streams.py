@@ -131,8 +131,6 @@ def test_setting_that_contradicts_the_file_warns(read, caplog):
         (b"%PDF-1.4\n", "binary"),
         (gzip.compress(FRENCH.encode(), mtime=0)[:-9], "truncated"),
         (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, "damaged gzip"),
-        (b"", "no text"),
-        (b"\xef\xbb\xbf \n", "no text"),
     ],
 )
 def test_refusals(read, content, message):

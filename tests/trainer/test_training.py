@@ -105,3 +105,10 @@ def test_bfloat16_changes_the_bits_but_hardly_the_loss(tmp_path, corpus, finishe
 def test_real_poems_need_no_setting_for_their_column(tmp_path):
     context = train(tiny(tmp_path / "run", public_data("text/poems-zh.csv"), {"model.kind": "lstm"}))
     assert context.tokenizer.unknown_id not in context.tokenizer.encode("车遥遥兮马洋洋，追思君兮不可忘。")
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.txt", b""), ("a.txt", b"\xef\xbb\xbf \n"), ("a.csv", b"id,text\n")])
+def test_a_file_without_text_is_refused(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"no text in .*{name}"):
+        train(tiny(tmp_path / "run", tmp_path / name))

@@ -8,8 +8,8 @@ from tokenloom.core.errors import require, require_integer
 from tokenloom.core.resume_rules import OnResume, by_content, fixed, free, on_resume, permanent
 
 Column = int | str  # A state column: its number, counted from 0, or its name.
-MAX_HISTORY = 4096
-MAX_SAMPLES = 1024
+_MAX_HISTORY = 4096
+_MAX_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class PolicyConfig:
         for name in ("horizon", "history", "vocab_size", "execute", "samples"):
             if getattr(self, name) is not None:
                 require_integer(f"policy.{name}", getattr(self, name))
-        require((self.history or 1) <= MAX_HISTORY, f"policy.history may be at most {MAX_HISTORY:,}.")
-        require((self.samples or 1) <= MAX_SAMPLES, f"policy.samples may be at most {MAX_SAMPLES:,}.")
+        require((self.history or 1) <= _MAX_HISTORY, f"policy.history may be at most {_MAX_HISTORY:,}.")
+        require((self.samples or 1) <= _MAX_SAMPLES, f"policy.samples may be at most {_MAX_SAMPLES:,}.")
         require(min(self.noise or 0, self.temperature or 0) >= 0, "policy.noise and temperature cannot be negative.")
         require(
             not self.horizon or (self.execute or 0) <= self.horizon,

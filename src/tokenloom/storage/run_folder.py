@@ -26,8 +26,8 @@ from tokenloom.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
-RUN_VERSION = 1
-RUN_RECORD = "run.json"
+_RUN_VERSION = 1
+_RUN_RECORD = "run.json"
 CONFIG = "config.toml"
 CHECKPOINTS = "checkpoints"
 SUPERSEDED = "superseded"
@@ -40,7 +40,7 @@ LAUNCH = re.compile(r"launch-(\d{6})-[0-9a-f]{8}/")
 
 _FIRST_TOKENS = "0.train.tokens"
 _SMALL_STORE_BYTES = 10_000_000
-_CLUTTER = {LOCK, f".{RUN_RECORD}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_CLUTTER = {LOCK, f".{_RUN_RECORD}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 class RunFolder:
@@ -48,7 +48,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record = path / RUN_RECORD
+        self.record = path / _RUN_RECORD
         self.config = path / CONFIG
         self.metrics = path / "metrics.jsonl"
         self.launches = path / "launches.jsonl"
@@ -88,7 +88,7 @@ class RunFolder:
             finally:
                 # A new run that was refused leaves nothing, except a store or frames that took long to write.
                 stored = sum(file.stat().st_size for file in (*self.store.glob("*"), *self.frames.glob("*")))
-                if created and _names(path) <= {LOCK, RUN_RECORD, STORE, FRAMES} and stored < _SMALL_STORE_BYTES:
+                if created and _names(path) <= {LOCK, _RUN_RECORD, STORE, FRAMES} and stored < _SMALL_STORE_BYTES:
                     shutil.rmtree(path, ignore_errors=True)
 
     def record_damage(self) -> DamagedError | None:
@@ -97,7 +97,7 @@ class RunFolder:
         Damage without such a checkpoint is refused, and so is a newer version.
         """
         try:
-            read_record(self.record, "run", RUN_VERSION)
+            read_record(self.record, "run", _RUN_VERSION)
         except DamagedError as error:
             if not _has_trained(self):
                 raise
@@ -111,7 +111,7 @@ class RunFolder:
             log.warning("%s The checkpoints show that this is a run, so the file is written again.", damage)
             if self.record.exists():
                 log.warning("The damaged file is kept as %s.", rename_aside(self.record, "damaged").name)
-        write_record(self.record, "run", RUN_VERSION, {})
+        write_record(self.record, "run", _RUN_VERSION, {})
 
     def open_metrics(self, step: int) -> BinaryIO:
         """The metrics file, open for appending, without the lines after `step` or a torn last one.
@@ -145,7 +145,7 @@ def run_around(model: Path) -> "RunFolder | None":
 
 def is_run(folder: Path) -> bool:
     """Whether run.json marks `folder` as a run, or else its checkpoints do."""
-    record = folder / RUN_RECORD
+    record = folder / _RUN_RECORD
     return (record.is_file() and b"tokenloom" in record.read_bytes()) or _has_trained(RunFolder(folder))
 
 

@@ -1,9 +1,9 @@
 """Which episodes a run trains on, validates on, and leaves out."""
 
+import fnmatch
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from tokenloom.core.errors import InputError, require
 from tokenloom.data.config import DataConfig
@@ -65,5 +65,7 @@ def _matches(pattern: str, name: str) -> bool:
     if numbers := _NUMBERS.fullmatch(pattern):
         number = _LAST_NUMBER.search(_SUFFIX.sub("", name))
         return bool(number and int(numbers[1]) <= int(number[1]) <= int(numbers[2] or numbers[1]))
-    # Whole words only, so that "demo_1" does not name demo_10.
-    return fnmatchcase(name, f"*{pattern}") or bool(re.search(rf"(?<![^\W_]){re.escape(pattern)}(?![^\W_])", name))
+    # Whole words only, so that "demo_1" does not name demo_10, nor "run_a" rerun_a.
+    word_start = r"(?<![^\W_])" if pattern[:1].isalnum() else ""
+    as_glob, as_words = fnmatch.translate(pattern), rf"{re.escape(pattern)}(?![^\W_])"
+    return bool(re.search(f"{word_start}(?:{as_glob}|{as_words})", name))

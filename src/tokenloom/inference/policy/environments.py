@@ -70,14 +70,14 @@ def _register(env: str, registry: Mapping[str, Any]) -> str:
 def as_batch(observations: Sequence[Any], sees: bool) -> Any:
     """Environments' observations as one batch: their states (N, S), or for a policy that `sees`, a dict."""
     if not sees:
-        return np.stack([state_vector(observation) for observation in observations])
+        return np.stack([_state_vector(observation) for observation in observations])
     rows = [read_observation(observation, sees) for observation in observations]
     require(rows[0].images, "The policy needs cameras, and the environment gives no images. Choose --options that do.")
     images = {key: np.stack([row.images[key] for row in rows]) for key in rows[0].images}
     return {"state": np.stack([row.states.ravel() for row in rows]), **images}
 
 
-def state_vector(observation: Any) -> np.ndarray:
+def _state_vector(observation: Any) -> np.ndarray:
     """An environment's observation as one flat state, (S,)."""
     parts = [observation[key] for key in state_keys(observation)] if isinstance(observation, Mapping) else [observation]
     try:

@@ -17,8 +17,8 @@ from tokenloom.inference.policy.environments import as_batch, env_action, make_e
 from tokenloom.inference.policy.policy import Policy
 from tokenloom.inference.policy.video import record_video
 
-GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
-RECORDED = 4  # The episodes in a video.
+_GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
+_RECORDED = 4  # The episodes in a video.
 
 
 class Actor(Protocol):
@@ -93,7 +93,7 @@ def groups(seed: int, episodes: int) -> list[range]:
     require_integer("seed", seed, 0)
     require_integer("episodes", episodes)
     seeds = range(seed, seed + episodes)
-    return [seeds[start : start + GROUP] for start in range(0, episodes, GROUP)]
+    return [seeds[start : start + _GROUP] for start in range(0, episodes, _GROUP)]
 
 
 def run_group(
@@ -107,7 +107,7 @@ def run_group(
 ) -> list[Outcome]:
     """Run an episode for each seed, in lockstep as one batch. A finished row repeats its last observation."""
     with ExitStack() as stack:
-        recorded = 0 if video is None else RECORDED
+        recorded = 0 if video is None else _RECORDED
         envs = [
             stack.enter_context(make_env(env, seed, options, max_steps, render=row < recorded))
             for row, seed in enumerate(seeds)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _NAMES = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -62,11 +62,11 @@ class _Config(msgspec.Struct):
 
 def read_config(config: dict[str, Any]) -> ModelConfig:
     """Absent keys take the defaults that transformers gives them. Nothing is approximated."""
-    _support(config.get("model_type") in list(ARCHITECTURES), "it is of another architecture")
+    _support(config.get("model_type") in list(_ARCHITECTURES), "it is of another architecture")
     typed = parse_record(config, _Config, "its config.json")
     model_type, rope = typed.model_type, typed.rope_scaling or typed.rope_parameters or {}
     for name in typed.architectures or ():
-        require(name == ARCHITECTURES[model_type], f"the architecture {name} is not supported")
+        require(name == _ARCHITECTURES[model_type], f"the architecture {name} is not supported")
     for key, value in _ONLY.items():
         found = rope.get(key, config.get(key))
         _support(found in (None, value), f"{key} = {found!r:.60} is not supported")
@@ -118,7 +118,7 @@ def write_config(settings: ModelConfig) -> dict[str, Any]:
     """A config.json, in the keys that transformers 4 and 5 both read."""
     require(not (settings.qk_norm and settings.qkv_bias), "No Hugging Face family has both qk_norm and qkv_bias.")
     model_type = "qwen3" if settings.qk_norm else "qwen2" if settings.qkv_bias else "llama"
-    config = {"architectures": [ARCHITECTURES[model_type]], "model_type": model_type, "hidden_act": "silu"}
+    config = {"architectures": [_ARCHITECTURES[model_type]], "model_type": model_type, "hidden_act": "silu"}
     config |= {theirs: getattr(settings, ours) for ours, theirs in _NAMES.items()}
     more = {"max_position_embeddings": settings.positions, "rope_theta": settings.rope_base}
     return config | more | ({"rope_scaling": _write_scaling(settings.rope_scaling)} if settings.rope_scaling else {})

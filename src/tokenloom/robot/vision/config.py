@@ -6,8 +6,8 @@ from tokenloom.core.errors import require, require_integer
 from tokenloom.core.resume_rules import by_content, fixed, permanent
 
 SMALL_ENCODER = "small"
-MAX_FRAME_HISTORY = 1024
-MAX_KEYPOINTS = 1024
+_MAX_FRAME_HISTORY = 1024
+_MAX_KEYPOINTS = 1024
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class VisionConfig:
     0.1."""
 
     def __post_init__(self) -> None:
-        for name, most in (("history", MAX_FRAME_HISTORY), ("keypoints", MAX_KEYPOINTS)):
+        for name, most in (("history", _MAX_FRAME_HISTORY), ("keypoints", _MAX_KEYPOINTS)):
             if (value := getattr(self, name)) is not None:
                 require_integer(f"vision.{name}", value)
                 require(value <= most, f"vision.{name} may be at most {most:,}.")

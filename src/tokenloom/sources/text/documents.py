@@ -1,7 +1,7 @@
 """Read pretraining documents: a plain text file is one document, and so is each record of any other format."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -28,24 +28,6 @@ class Document:
     """A text that is streamed in arbitrary pieces. Consume them once, before asking for the next document."""
 
     pieces: Iterable[str]
-
-
-def read_documents(
-    files: Sequence[Path], *, column: str | None = None, encoding: str | None = None, notes: Notes | None = None
-) -> Iterator[Document]:
-    """Stream the documents of `files` in order, with `\\n` line ends. Blank ones are skipped, and counted in `notes`.
-
-    `column` and `encoding` are detected unless given. Raises `InputError` on reaching a broken file or
-    record, and at the end if there was no text at all.
-    """
-    chosen: list[str] = []
-    found = False
-    for path in files:
-        for document in read_file_documents(path, column, encoding, chosen, notes or Notes()):
-            found = True
-            yield document
-    where = files[0] if len(files) == 1 else f"any of the {len(files)} files"
-    require(found, f"There is no text in {where}: it is empty. Check --data.path and --data.column.")
 
 
 def read_file_documents(

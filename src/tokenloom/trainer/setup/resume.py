@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 def settings_to_continue(out: str | None, resume_from: str | None) -> TrainConfig:
     """The settings of the run in `out`, or else of the one to branch from, or else the defaults."""
     folder = RunFolder(Path(out or "").expanduser())
-    if out and is_run(folder.path) and (stored := run_config(folder)):
+    if out and is_run(folder.path) and (stored := _run_config(folder)):
         return stored
     return stored_config(branch_point(resume_from)) if resume_from else TrainConfig()
 
 
-def run_config(folder: RunFolder) -> TrainConfig | None:
+def _run_config(folder: RunFolder) -> TrainConfig | None:
     """The run's settings: those of config.toml, or of its latest checkpoint if that file is damaged."""
     table = run_settings(folder)
     try:
@@ -71,7 +71,7 @@ def with_stored_settings(
     given: TrainConfig, folder: RunFolder, own: Checkpoint | None, parent: Checkpoint | None
 ) -> TrainConfig:
     """`given`, with the automatic choices of the run that it resumes from `own`, or branches from at `parent`."""
-    given, stored = without_older_packing(given), run_config(folder)
+    given, stored = without_older_packing(given), _run_config(folder)
     if own and stored:
         # After a rewind, the checkpoint's own settings would still hold the shorter budget.
         return inherit(given, as_stored(stored))

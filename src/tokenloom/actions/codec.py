@@ -186,7 +186,8 @@ class ActionCodec:
         rows = [as_ids(row) for row in (ids if batched else [ids])]
         lengths: list[Any] = as_array(frames, "frames").tolist() if depth(frames) else [frames] * len(rows)
         require(rows and len(lengths) == len(rows), "frames must be one number, or one for each chunk.")
-        offsets, id_offsets = offsets_of([coder.frames(n) for n in lengths]), offsets_of([len(row) for row in rows])
+        offsets = offsets_of([coder.frames(n) for n in lengths])
+        id_offsets = offsets_of([len(row) for row in rows])
         state = coder.initial_state(len(rows), current_state, previous_first_order)
         actions = coder.decode(np.concatenate(rows), id_offsets, offsets, state, smooth)
         return np.split(actions, offsets[1:-1]) if batched else actions
@@ -248,7 +249,8 @@ class ActionCodec:
         require_integer("batch_size", batch_size)
         coder = self._coder(space, fps)
         anywhere = coder.geometry.zero_action if coder.space.needs_state else None  # The masks do not depend on it.
-        state, frames = coder.initial_state(batch_size, anywhere, previous_first_order), coder.frames(frames)
+        state = coder.initial_state(batch_size, anywhere, previous_first_order)
+        frames = coder.frames(frames)
         if max_step is None:
             rules = coder.rules_within_limits(self._step_limits)
         else:

@@ -57,7 +57,9 @@ class Coder:
 
     def __init__(self, spec: CodecSpec, space: ActionSpace | str | None, fps: float | None) -> None:
         rates = {fitted.space: fitted.fps for fitted in spec.spaces}
-        self.vocabulary, self.horizon, self.space = spec.vocabulary, spec.horizon, find_space(list(rates), space)
+        self.vocabulary = spec.vocabulary
+        self.horizon = spec.horizon
+        self.space = find_space(list(rates), space)
         self.geometry = Geometry(self.space, fps or rates.get(self.space), spec.rate)
         self.arms = self.vocabulary.route(self.geometry)
         self.rules = self.rules_within(None, self.horizon)
@@ -90,7 +92,9 @@ class Coder:
         self, ids: Integers, id_offsets: Integers, offsets: Integers, state: CodecState, smooth: bool = False
     ) -> Floats:
         """The actions of a ragged batch of chunks. `state` moves to the end of each."""
-        coded, cursors, starts = self.geometry.codec_offsets(offsets), self.cursors(state), state.points.copy()
+        coded = self.geometry.codec_offsets(offsets)
+        cursors = self.cursors(state)
+        starts = state.points.copy()
         frames = coded[1:] - coded[:-1]
         # Too few tokens are refused before any memory is allocated for the frames.
         short = (id_offsets[1:] - id_offsets[:-1]) * self.arms.spans.max() < frames
@@ -152,7 +156,8 @@ class Coder:
 
     def max_tokens(self, frames: int, max_step: Any) -> int:
         """An upper bound: each cell takes a token of its own, or an escape if it may be too large for a token."""
-        sizes, steps = np.zeros(len(self.geometry.grid) + 1), self._in_grid_units(max_step, frames)
+        sizes = np.zeros(len(self.geometry.grid) + 1)
+        steps = self._in_grid_units(max_step, frames)
         for c in self.space.components:  # Rounding adds up to a cell, and a turn may be about one axis.
             own = self.geometry.cells[c.name]
             step = np.minimum(steps[own] * (math.sqrt(3) if c.format else 1) + 2, motion.MAX_STEP)

@@ -91,7 +91,8 @@ class ChunkTokenizer:
         `time_horizon` defaults to the longest chunk, and `action_dim` leaves out the last dimensions that are all zero.
         """
         chunks = as_held_chunks(action_data, lengths, mask)
-        rows, offsets = np.concatenate(chunks), offsets_of([len(chunk) for chunk in chunks])
+        rows = np.concatenate(chunks)
+        offsets = offsets_of([len(chunk) for chunk in chunks])
         padded_dim = rows.shape[1]
         if action_dim is None:
             action_dim = int(np.flatnonzero(rows.any(axis=0)).max(initial=0)) + 1
@@ -114,7 +115,8 @@ class ChunkTokenizer:
             read_codec(os.fspath(path))  # This downloads the codec's files into the same folder as the record.
             folder = hub.fetch_file(os.fspath(path), RECORD).parent
         require((folder / RECORD).is_file(), f"{folder} holds no ChunkTokenizer: it has no {RECORD}.")
-        layout, (spec, _) = _read_layout(folder), read_codec(folder)
+        layout = _read_layout(folder)
+        spec, _ = read_codec(folder)
         if not _describes(layout, spec):
             raise DamagedError(f"{folder / RECORD} is damaged: it does not fit the codec beside it.")
         return cls(spec, layout)
@@ -259,7 +261,8 @@ def _aligned_grid(rows: Floats, offsets: Integers, tolerance: Any) -> tuple[Acti
     coarsest = Geometry(ActionSpace.vector(width, tolerance=tolerance), None, None).grid
     units = (high - low) / coarsest
     shrink = np.where(units < 1, 1, units / np.ceil(units.clip(1)))
-    grid, median = coarsest * shrink, np.median(rows[offsets[:-1]], axis=0)
+    grid = coarsest * shrink
+    median = np.median(rows[offsets[:-1]], axis=0)
     origin = np.where(units < 1, (low + high) / 2, low + np.rint((median - low) / grid) * grid)
     return ActionSpace.vector(width, tolerance=(shrink * tolerance).tolist()), origin.clip(low, high)
 
@@ -268,7 +271,8 @@ def _measure_columns(coder: Coder, rows: Floats, offsets: Integers, origin: Floa
     """The bounds are taken from the quantized chunks, so the ids of every fitted chunk keep to them."""
     state = coder.initial_state(len(offsets) - 1, origin, None)
     cells = coder.geometry.quantize(coder.geometry.path(rows, offsets, state.points.copy()), offsets, state)
-    firsts, steps = cells[offsets[:-1]], np.abs(np.delete(cells, offsets[:-1], axis=0))
+    firsts = cells[offsets[:-1]]
+    steps = np.abs(np.delete(cells, offsets[:-1], axis=0))
     first_range = firsts.min(axis=0, initial=0), firsts.max(axis=0, initial=0)
     fields = origin, rows.min(axis=0), rows.max(axis=0), *first_range, steps.max(axis=0, initial=0)
     return tuple(map(_Column, *(field.tolist() for field in fields)))

@@ -26,7 +26,8 @@ class Grammar:
         """`cursors` is advanced in place, so that the caller can show the parser's state to a model."""
         self._coder, self._rules, self._cursors = coder, rules, cursors
         self._frames = coder.geometry.codec_frames(frames)
-        count, fewest = len(cursors), parse.fewest_tokens(coder.arms, cursors[0], self._frames)
+        count = len(cursors)
+        fewest = parse.fewest_tokens(coder.arms, cursors[0], self._frames)
         if max_tokens is not None:
             require_integer(f"For {frames} frames, max_tokens", max_tokens, fewest)
         self._budgets = np.full(count, min(max_tokens or _UNLIMITED, _UNLIMITED))

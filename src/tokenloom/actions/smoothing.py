@@ -31,7 +31,8 @@ def smoothed_point(geometry: Geometry, before: Floats, ahead: Floats, slack: Flo
     is half a grid unit: one tolerance. Levels do not move.
     """
     slack = geometry.grid / 2 if slack is None else np.full(len(geometry.grid), slack, np.float64)
-    points, first = np.concatenate([before, ahead], dtype=np.float64), len(before)
+    points = np.concatenate([before, ahead], dtype=np.float64)
+    first = len(before)
     motion.smooth(geometry.axes, _filters(), slack, points, first, first + 1, False)
     return points[first : first + 1]
 
@@ -50,7 +51,8 @@ class StreamSmoother:
 
     def push(self, decoded: Floats, *, end: bool = False) -> Floats:
         """The last point that was given, followed by those that are now due. At the `end`, all are due."""
-        points, first = np.concatenate([self._before, self._held, decoded]), len(self._before)
+        points = np.concatenate([self._before, self._held, decoded])
+        first = len(self._before)
         stop = len(points) if end else max(first, len(points) - LOOK_AHEAD)
         motion.smooth(self._geometry.axes, _filters(), self._geometry.grid / 2, points, first, stop, end)
         self._before, self._held = points[:stop][-2:], points[stop:]
@@ -72,7 +74,8 @@ def _filter(before: int, ahead: int, pinned: int) -> Floats:
 
     With one frame before it, as at the start of a chunk, nothing is assumed of the velocity there.
     """
-    identity, free = np.eye(before + ahead), slice(before, before + ahead - pinned)
+    identity = np.eye(before + ahead)
+    free = slice(before, before + ahead - pinned)
     second_differences = np.diff(identity, 2, axis=0)
     normal_equations = identity.copy()  # The rows of the frames that are fixed stay as they are.
     normal_equations[free] += _WEIGHT * (second_differences.T @ second_differences)[free]

@@ -169,7 +169,8 @@ class ActionSpace:
         """
         require(name in PRESETS, f"There is no preset {name!r}. {suggest(name, PRESETS)}")
         arms, parts = PRESETS[name]
-        names, keys = [part["name"] for part in parts], [field.name for field in fields(Component)][2:]
+        names = [part["name"] for part in parts]
+        keys = [field.name for field in fields(Component)][2:]
         for changed, table in changes.items():
             require(changed in names, f"The preset {name} has no component {changed!r}. {suggest(changed, names)}")
             for key in table:
@@ -237,7 +238,8 @@ def arms_of(space: ActionSpace) -> tuple[Arm, ...]:
     """Group the components by profile and arm, and give each its dimensions in the profile."""
     arms = []
     for key in dict.fromkeys((c.profile, c.arm) for c in space.components):
-        members, slots = tuple(c for c in space.components if (c.profile, c.arm) == key), [-1]
+        members = tuple(c for c in space.components if (c.profile, c.arm) == key)
+        slots = [-1]
         for member in members:
             first = slots[-1] + 1 if member.slot is None else member.slot
             slots += range(first, first + dimensions(member))

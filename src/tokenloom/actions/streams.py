@@ -16,7 +16,9 @@ class StreamEncoder:
     """Encodes the chunks of one episode. It carries its quantization error forward, so the bound holds throughout."""
 
     def __init__(self, coder: Coder, state: CodecState) -> None:
-        self._coder, self._state, self._true_point = coder, state, state.points.copy()
+        self._coder = coder
+        self._state = state
+        self._true_point = state.points.copy()
 
     def encode(self, chunk: ArrayLike) -> list[int]:
         """The ids of the next chunk, of any length. A chunk that is refused leaves the stream as it was."""

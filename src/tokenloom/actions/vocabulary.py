@@ -111,7 +111,8 @@ class Vocabulary:
         for profile in self.profiles:
             tokens += [*profile.fixed, *profile.learned, *[()] * (profile.budget - profile.size)]
         offsets, values = as_arrays(tokens)
-        nonzeros, sizes = np.flatnonzero(values), np.diff(offsets_of(np.abs(values))[offsets])
+        nonzeros = np.flatnonzero(values)
+        sizes = np.diff(offsets_of(np.abs(values))[offsets])
         firsts = np.searchsorted(nonzeros, offsets)
         return offsets, values, firsts, nonzeros - np.repeat(offsets[:-1], np.diff(firsts)), sizes
 
@@ -141,14 +142,16 @@ class Vocabulary:
     def features(self) -> np.ndarray:
         """A row of features of about unit size for each id. `ActionCodec.token_features` describes them."""
         offsets, values = self.tables[:2]
-        widest, lengths = max(p.dims for p in self.profiles), np.diff(offsets)
+        widest = max(p.dims for p in self.profiles)
+        lengths = np.diff(offsets)
         require(self.size * widest <= 1 << 23, f"{self.size:,} ids of {widest} dimensions have too many features.")
         owners = self._owners
         dims, spans = np.array([(p.dims, p.span) for p in self.profiles])[owners].T
         token, place = ragged_range(lengths)
         frame, dim = np.divmod(place, dims[token])
         # (ids, frames, dimensions): a token's first frames, then the sum of all its frames, then its last frame.
-        motion, early = np.zeros((self.size, _FEATURE_FRAMES + 2, widest)), frame < _FEATURE_FRAMES
+        motion = np.zeros((self.size, _FEATURE_FRAMES + 2, widest))
+        early = frame < _FEATURE_FRAMES
         motion[token[early], frame[early], dim[early]] = values[early]
         np.add.at(motion[:, -2], (token, dim), values)
         last = place >= lengths[token] - dims[token]

@@ -15,7 +15,9 @@ from tokenloom.storage.records import read_json
 from tokenloom.text.files import open_tokenizer
 from tokenloom.text.tokenizer import JsonTokenizer
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)

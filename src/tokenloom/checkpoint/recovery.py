@@ -49,7 +49,8 @@ def set_aside_damaged_settings(run: RunFolder) -> None:
 
 def warn_of_gaps(run: RunFolder, checkpoint: Checkpoint) -> None:
     """Say so if metrics.jsonl lacks steps that the run has trained on its way to `checkpoint`."""
-    state, starts = trainer_state(checkpoint), [line["step"] for line, _ in read_log(run.launches)]
+    state = trainer_state(checkpoint)
+    starts = [line["step"] for line, _ in read_log(run.launches)]
     if state is None or not starts:
         return
     loop = state.config.get("train", {})

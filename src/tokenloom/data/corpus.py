@@ -77,7 +77,9 @@ class CorpusWriter(StoreWriter):
     reads_chats: ClassVar[bool] = False
 
     def __init__(self, kind: str, data: DataConfig, tokenizer: Tokenizer | TokenizerConfig) -> None:
-        self.kind, self.data, self._tokenizer = kind, data.with_defaults(), tokenizer
+        self.kind = kind
+        self.data = data.with_defaults()
+        self._tokenizer = tokenizer
         self.notes = [Notes(data.skip_bad_records) for _ in data.sources] or [Notes()]
         self._inputs = CorpusFiles(self.data, self.reads_chats, self.notes)
         self.files = self._inputs.sources
@@ -132,7 +134,8 @@ class CorpusWriter(StoreWriter):
             self._set_notes(states)
 
     def is_current(self, store: Store) -> bool:
-        stored, tokenizer = parse_record(store.record, _Provenance, store.folder), self._tokenizer
+        stored = parse_record(store.record, _Provenance, store.folder)
+        tokenizer = self._tokenizer
         before_arrow = store.notes is None  # The versions that kept no notes read no Arrow files either.
         same_files = self._inputs.match(stored.inputs, stored.hashes, before_arrow)
         if not same_files or self.data.validation not in (store.validation, stored.asked.validation):
@@ -148,7 +151,8 @@ class CorpusWriter(StoreWriter):
         )
 
     def write(self, folder: Path) -> dict[str, Any]:
-        journal, first_notes = Journal(folder), [notes.state() for notes in self.notes]
+        journal = Journal(folder)
+        first_notes = [notes.state() for notes in self.notes]
         if journal.state:
             try:
                 return self._write(journal)

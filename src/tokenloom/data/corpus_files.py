@@ -71,7 +71,8 @@ class CorpusFiles:
         return fingerprint(sources)
 
     def _hash(self, path: Path, known: Mapping[str, FileHash]) -> str:
-        stat, entry = path.stat(), self._hashes.get(str(path)) or known.get(str(path))
+        stat = path.stat()
+        entry = self._hashes.get(str(path)) or known.get(str(path))
         stamp = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         self._hashes[str(path)] = entry if entry and entry[1:] == stamp else (file_fingerprint(path), *stamp)
         return self._hashes[str(path)][0]

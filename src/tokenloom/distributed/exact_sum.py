@@ -50,7 +50,8 @@ class GradientSum:
         """With `fused`, the parameters are float32 on a CPU, and a compiled kernel is worth its start-up time."""
         self._shards, self._exact, self._fused = shards, exact, fused
         self._scale = _SCALE if exact else 1.0
-        dtype, rank = torch.int64 if exact else torch.float32, shards.collectives.rank
+        dtype = torch.int64 if exact else torch.float32
+        rank = shards.collectives.rank
         memories = shards.share(dtype) or []
         self._buffers, self._sums = shards.buffers(dtype, memories.pop(rank) if memories else None)
         self._peer_sums = [shards.buffers(dtype, memory)[0][rank] for memory in memories]
@@ -100,7 +101,8 @@ class GradientSum:
         if not all(map(math.isfinite, values)) or sum(peaks) >= _LIMIT:
             return StepTotals(math.nan, 0, math.nan)
         terms = sum_terms(self._terms, shards.collectives) if any(named) else {}
-        count, norm = math.fsum(counts), math.sqrt(math.fsum(value**2 for value in values[columns * rows :]))
+        count = math.fsum(counts)
+        norm = math.sqrt(math.fsum(value**2 for value in values[columns * rows :]))
         return StepTotals(math.fsum(losses) / (count or 1), count, norm / (count or 1), terms)
 
     def set_grads(self, factor: float) -> None:
@@ -123,7 +125,8 @@ class GradientSum:
         peaks = []
         for index, (parameters, _) in enumerate(self._buckets):
             for p in parameters:
-                grad, total = _take_gradients([p]).numpy(), self._sums[p].numpy().ravel()
+                grad = _take_gradients([p]).numpy()
+                total = self._sums[p].numpy().ravel()
                 peaks.append(add_as_integers(grad, np.float32(_SCALE), total, index in self._unwritten))
         self._unwritten.clear()
         return [torch.tensor(np.max(peaks))]

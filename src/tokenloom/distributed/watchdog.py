@@ -73,7 +73,9 @@ class Watchdog:
         check: Callable[[], None] = lambda: None,
         host_group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._minutes, self._check, self._host_group = minutes or _DEFAULT_MINUTES, check, host_group
+        self._minutes = minutes or _DEFAULT_MINUTES
+        self._check = check
+        self._host_group = host_group
         self._tick = min(1.0, 60 * self._minutes / 20)
         self._rank, self._progress = 0, 0
         self._activity: Activity = "unbounded"
@@ -135,7 +137,9 @@ class Watchdog:
 
     def _watch(self, outcome: futures.Future[T]) -> None:
         """Return when the outcome is there, unless all ranks stall first."""
-        stall, start, explained = Stall(self._minutes), self._heartbeats, False
+        stall = Stall(self._minutes)
+        start = self._heartbeats
+        explained = False
         for ticks in itertools.count(1):
             if futures.wait([outcome], self._tick).done:
                 return

@@ -91,7 +91,8 @@ def load_network(
                 "and code is never stored. From Python, pass model=."
             )
     elif not isinstance(settings, ModelConfig):
-        run, table = RunFolder(Path(settings).parent), parse_toml(Path(settings))
+        run = RunFolder(Path(settings).parent)
+        table = parse_toml(Path(settings))
         if tokenizer is None and (store := store_of_run(run, table)):  # A run's config.toml comes with a tokenizer.
             tokenizer = read_tokenizer(store.folder, store.tokenizer)
         settings = from_dict(ModelConfig, table.get("model", {}), "model.")

@@ -98,7 +98,9 @@ class TrainableTokens(nn.Module):
         """`dtype` is that of the activations."""
         super().__init__()
         self.weight = weight = cast(Tensor, table.weight)
-        self.bias, self.is_head, self.dtype = getattr(table, "bias", None), isinstance(table, nn.Linear), dtype
+        self.bias = getattr(table, "bias", None)
+        self.is_head = isinstance(table, nn.Linear)
+        self.dtype = dtype
         self.scale = float(getattr(table, "embed_scale", 1.0))  # Gemma's embeddings are scaled as they are read.
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
         slots = torch.full((len(weight),), -1).index_copy(0, self.ids, torch.arange(len(ids)))

@@ -21,7 +21,9 @@ class LoraLinear(nn.Module):
 
     def __init__(self, base: nn.Module, config: LoraConfig, generator: torch.Generator) -> None:
         super().__init__()
-        self.weight, self.bias, self.config = cast(Tensor, base.weight), cast(Tensor | None, base.bias), config
+        self.weight = cast(Tensor, base.weight)
+        self.bias = cast(Tensor | None, base.bias)
+        self.config = config
         self.is_transposed = is_transposed(base)
         outputs, inputs = _matrix(base).shape
         bound = 1 / math.sqrt(inputs)
@@ -72,7 +74,8 @@ def merge_adapters(model: nn.Module, config: LoraConfig, tokens: Sequence[int], 
             require(name in state and state[name].shape == tensor.shape, f"The trained {name} does not fit its base.")
             state[name].copy_(tensor)
     for name, module in _targets(model, config).items():
-        (a, b), weight = (saved.get(f"{name}.lora_{which}") for which in "AB"), _matrix(module)
+        a, b = (saved.get(f"{name}.lora_{which}") for which in "AB")
+        weight = _matrix(module)
         if a is None or b is None or (a.shape, b.shape) != ((config.rank, weight.shape[1]), (len(weight), config.rank)):
             raise InputError(f"The adapter of {name} is missing, or does not fit its base.")
         weight.copy_(

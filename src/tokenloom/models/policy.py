@@ -39,7 +39,8 @@ class PolicyNetwork(nn.Module):
         self.trunk, width = trunk, trunk.embed_tokens.embedding_dim
         self.register_buffer("meanings", torch.from_numpy(meanings), persistent=False)
         self.motion = _mlp(meanings.shape[1], width, 2 * width) if motion else None
-        self.observe, self.steer = _mlp(widths[0], width, width), _mlp(widths[1], 2 * width, width)
+        self.observe = _mlp(widths[0], width, width)
+        self.steer = _mlp(widths[1], 2 * width, width)
         self.vision = VisionEncoder(vision) if vision else None
         self.look = Linear(self.vision.width, 2 * width, bias=False) if self.vision else None
 
@@ -93,7 +94,8 @@ class PolicyNetwork(nn.Module):
             x = x + self.observe(observations) * observations[..., :1]
         if cursors is not None:
             first, *later = self.steer
-            steering, seen = first(cursors), self.see(images) if seen is None else seen
+            steering = first(cursors)
+            seen = self.see(images) if seen is None else seen
             steering = steering if seen is None else steering + seen
             for layer in later:
                 steering = layer(steering)

@@ -40,7 +40,8 @@ class CpuPolicyStep:
 
     def __init__(self, network: PolicyNetwork, tables: Tables, transform: CpuTransform) -> None:
         self._transform, self._inputs = transform, as_numpy(tables[0])
-        self._observe, self._steer = _layers(network.observe), _layers(network.steer)
+        self._observe = _layers(network.observe)
+        self._steer = _layers(network.steer)
         count = len(tables[1])
         self._head = (as_numpy(tables[1]), np.ones(count, np.float32)), np.zeros(count, np.float32)
 

@@ -83,7 +83,8 @@ class VisionEncoder(nn.Module):
     def __init__(self, shape: Vision) -> None:
         super().__init__()
         cameras = len(shape.names)
-        self.is_pretrained, self.width = bool(shape.architecture), cameras * shape.history * 2 * shape.keypoints
+        self.is_pretrained = bool(shape.architecture)
+        self.width = cameras * shape.history * 2 * shape.keypoints
         backbones: list[Backbone]
         if shape.architecture:
             from tokenloom.models.pretrained_vision import PretrainedBackbone
@@ -101,7 +102,8 @@ class VisionEncoder(nn.Module):
         """From each camera's uint8 frames (B, F, H, W, 3) to all their keypoints (B, `width`)."""
         keypoints = []
         for number, (frames, pool) in enumerate(zip(images, self.pools, strict=True)):
-            backbone, normalized = self.backbones[number % len(self.backbones)], self._normalized(frames)
+            backbone = self.backbones[number % len(self.backbones)]
+            normalized = self._normalized(frames)
             # Evaluation's batches are sized for tokens, and would be too large for a pretrained backbone.
             parts = [normalized] if torch.is_grad_enabled() else normalized.split(_EVALUATED_FRAMES)
             keypoints.append(torch.cat([pool(backbone(part)) for part in parts]).view(len(frames), -1))

@@ -88,7 +88,8 @@ def write_page(summary: dict[str, Any], plots: Sequence[JointPlot], strips: Sequ
 
 def _pictures(strip: FilmStrip) -> list[tuple[int, str]]:
     """The number of each frame, and its pixels as a PNG file in base64."""
-    pillow, pictures = import_extra("PIL.Image", "cameras", "A page with camera frames"), []
+    pillow = import_extra("PIL.Image", "cameras", "A page with camera frames")
+    pictures = []
     for frame, pixels in zip(strip.frames, strip.pixels, strict=True):
         pillow.fromarray(pixels).save(png := io.BytesIO(), "PNG")
         pictures.append((frame, base64.b64encode(png.getvalue()).decode()))

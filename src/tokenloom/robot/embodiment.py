@@ -49,7 +49,8 @@ class Robot:
     @cached_property
     def limits(self) -> tuple[Floats, Floats]:
         """The lowest and the highest action, in stored units."""
-        low, high = np.full(self.space.width, -np.inf), np.full(self.space.width, np.inf)
+        low = np.full(self.space.width, -np.inf)
+        high = np.full(self.space.width, np.inf)
         low[:], high[:] = self.settings.low or low, self.settings.high or high
         for c in self.space.components:
             if c.kind == "rotation" and len(c.columns) > 3:  # Clipping a quaternion would turn it, by any angle.
@@ -152,7 +153,8 @@ class Robot:
 
     def boundary(self, commands: Floats, states: Floats) -> Boundary:
         """The boundaries of the next chunks, from the last two commands (count, 2, D) and the states (count, S)."""
-        count, origins = len(commands), np.tile(self.geometry.origin, (len(commands), 1))
+        count = len(commands)
+        origins = np.tile(self.geometry.origin, (len(commands), 1))
         boundary = self.geometry.boundary_after(commands.reshape(2 * count, -1), 2 * np.arange(count + 1), origins)
         for column, source in enumerate(self.settings.anchor):
             if source != -1:

@@ -67,14 +67,19 @@ def fit_envelope(robot: Robot, episodes: Sequence[Episode], horizon: int, older:
         highs.append(vectors.max(axis=0))
         steps.append(_largest_distance(robot, commands, commands, 1))
         leads.append([_largest_distance(robot, poses, commands, frames) for frames in range(horizon)])
-    low, high, step = np.min(lows, axis=0), np.max(highs, axis=0), robust_max(np.array(steps))
+    low = np.min(lows, axis=0)
+    high = np.max(highs, axis=0)
+    step = robust_max(np.array(steps))
     lead = np.maximum.accumulate(robust_max(np.array(leads)))
     state_low = np.min([np.min(states_of(episode), axis=0) for episode in episodes], axis=0)
     state_high = np.max([np.max(states_of(episode), axis=0) for episode in episodes], axis=0)
     if older:
-        low, state_low = np.minimum(low, older.low), np.minimum(state_low, older.state_low)
-        high, state_high = np.maximum(high, older.high), np.maximum(state_high, older.state_high)
-        step, lead = np.maximum(step, older.steps), np.maximum(lead, older.leads)
+        low = np.minimum(low, older.low)
+        state_low = np.minimum(state_low, older.state_low)
+        high = np.maximum(high, older.high)
+        state_high = np.maximum(state_high, older.state_high)
+        step = np.maximum(step, older.steps)
+        lead = np.maximum(lead, older.leads)
     lags, offsets = _tracking(robot, sample)
     return Envelope(
         center=as_numbers(center[0]),

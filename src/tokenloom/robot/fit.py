@@ -59,10 +59,12 @@ def fit_processor(training: Sequence[tuple[RobotConfig, Sequence[Episode]]], con
 
 def check_episode(robot: Robot, episode: Episode) -> None:
     """Refuse, by name, an episode that the robot's action space cannot encode."""
-    found, wanted = (episode.actions.shape[1], states_of(episode).shape[1]), (robot.space.width, robot.state_width)
+    found = (episode.actions.shape[1], states_of(episode).shape[1])
+    wanted = (robot.space.width, robot.state_width)
     counts = "{} action and {} state columns".format
     require(found == wanted, f"{episode.name} has {counts(*found)}, but {robot.name!r} has {counts(*wanted)}.")
-    offsets, start = offsets_of([len(episode.actions)]), robot.geometry.origin[None]
+    offsets = offsets_of([len(episode.actions)])
+    start = robot.geometry.origin[None]
     robot.geometry.path(np.asarray(episode.actions), offsets, start, [(episode.name, 0)])  # This refuses bad values.
 
 
@@ -98,7 +100,8 @@ def _sampled_chunks(robot: Robot, episodes: Sequence[Episode], horizon: int) -> 
 
 def _embodiment(given: RobotConfig, episodes: Sequence[Episode]) -> Robot:
     """Resolve a robot's settings against its episodes, and check each of those."""
-    width, names = states_of(episodes[0]).shape[1], episodes[0].state_names or ()
+    width = states_of(episodes[0]).shape[1]
+    names = episodes[0].state_names or ()
 
     def number(column: Column) -> int:
         if isinstance(column, str):
@@ -135,7 +138,8 @@ def _space(given: RobotConfig, episodes: Sequence[Episode]) -> ActionSpace:
 
 def _matching(space: ActionSpace, episodes: Sequence[Episode]) -> list[int]:
     """For each action column, the state column of that name, or else the one in its place if that tracks it, or -1."""
-    first, stride = episodes[0], stride_for(episodes, episodes[0].actions.shape[1])
+    first = episodes[0]
+    stride = stride_for(episodes, episodes[0].actions.shape[1])
     shared = min(first.actions.shape[1], states_of(first).shape[1])
     actions = np.concatenate([episode.actions[::stride, :shared] for episode in episodes])
     gaps = np.concatenate([states_of(episode)[::stride, :shared] for episode in episodes]) - actions
@@ -152,7 +156,9 @@ def _matching(space: ActionSpace, episodes: Sequence[Episode]) -> list[int]:
 
 def _tracks(actions: Floats, gaps: Floats) -> NDArray[np.bool_]:
     """For each column, whether a state that differs from the actions by `gaps` measures what they command."""
-    distance, spread, states = np.sqrt(np.square(gaps).mean(axis=0)), actions.std(axis=0), actions + gaps
+    distance = np.sqrt(np.square(gaps).mean(axis=0))
+    spread = actions.std(axis=0)
+    states = actions + gaps
     close = distance <= _TRACKING * spread + 1e-9
     if not (moving := close & (spread > 1e-9)).any():
         return close

@@ -24,7 +24,8 @@ class Normalizer:
     def fit(cls, rows: Floats) -> "Normalizer":
         low, high = np.quantile(rows, [0.005, 0.995], axis=0, method="nearest")
         rare = low == high  # A column that rarely moves, such as a gripper that closes once, uses its full range.
-        low, high = np.where(rare, rows.min(axis=0), low), np.where(rare, rows.max(axis=0), high)
+        low = np.where(rare, rows.min(axis=0), low)
+        high = np.where(rare, rows.max(axis=0), high)
         # The lower bound keeps rounding noise around a large constant from being magnified.
         half = np.maximum((high - low) / 2, 1e-3 * np.maximum(high, -low))
         gains = np.divide(1, half, out=np.zeros_like(half), where=high - low > 1e-9)
@@ -46,7 +47,8 @@ class Normalizer:
         `afresh`, gets a new gain. Its old values then all become nearly 0, which loses nothing but their noise.
         """
         centers, halves = new.extent()
-        reach, gains = np.abs(centers - self.centers) + halves, np.array(self.gains)
+        reach = np.abs(centers - self.centers) + halves
+        gains = np.array(self.gains)
         rescaled = (reach > 1e-9) & ((gains == 0) | (reach * gains > _MAX_CLIP) | np.asarray(afresh))
         gains = np.divide(1, reach, out=gains, where=rescaled)
         clips = np.maximum(self.clips or CLIP, reach * gains)

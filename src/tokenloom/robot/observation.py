@@ -52,7 +52,8 @@ def read_observation(observation: Any, sees: bool) -> Received:
         fields = {key: value for key, value in observation.items() if key not in images}
     else:
         fields = {} if images else {"state": observation}
-    task, keys = fields.get("task", fields.get("prompt")), [key for key in _EXACT_KEYS if key in fields][:1]
+    task = fields.get("task", fields.get("prompt"))
+    keys = [key for key in _EXACT_KEYS if key in fields][:1]
     if images and not keys and not first_layout([key for key in fields if isinstance(key, str)], _LAYOUTS):
         image = next(iter(images.values()))
         return Received(np.empty((len(image), 0) if depth(image) > 3 else 0), task, images)

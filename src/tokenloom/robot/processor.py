@@ -169,12 +169,12 @@ class Prompt:
     def __init__(
         self, processor: Processor, observations: Sequence[Observation], start: CodecState, hides_state: bool
     ) -> None:
-        self._processor, self._robot, self._starts = processor, observations[0].robot, start.points
+        self._processor = processor
+        self._robot = observations[0].robot
+        self._starts = start.points
         self._states = np.array([each.states for each in observations])
-        self._observed, self._hides_state = (
-            processor.state_encoders[self._robot](self._states, hides_state),
-            hides_state,
-        )
+        self._observed = processor.state_encoders[self._robot](self._states, hides_state)
+        self._hides_state = hides_state
         self.ids = np.array([processor.prompt_ids(each.robot, each.task, len(each.states)) for each in observations])
         """(batch, P): the ids before the action tokens."""
 

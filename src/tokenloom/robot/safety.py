@@ -43,7 +43,10 @@ class Limits:
     """Bounds are vectors in physical units, with a number for each cell of the codec."""
 
     def __init__(self, robot: Robot, envelope: Envelope) -> None:
-        self.robot, self.envelope, settings, geometry = robot, envelope, robot.settings, robot.geometry
+        self.robot = robot
+        self.envelope = envelope
+        settings = robot.settings
+        geometry = robot.geometry
         self.enabled = settings.safety is not False
         margin = _MARGIN if settings.margin is None else settings.margin
         tolerance = geometry.grid / 2
@@ -52,7 +55,8 @@ class Limits:
         room = margin * np.subtract(envelope.high, envelope.low) + tolerance
         # A delta or a velocity may always be 0, even if the demonstrations never stopped.
         rest = np.where(robot.anchored_cells, envelope.low, geometry.between(self._center, geometry.origin[None])[0])
-        self._low, self._high = np.minimum(envelope.low - room, rest), np.maximum(envelope.high + room, rest)
+        self._low = np.minimum(envelope.low - room, rest)
+        self._high = np.maximum(envelope.high + room, rest)
 
         # Decoding and smoothing may each be off by a tolerance.
         steps, leads = ((1 + margin) * np.array(each) + 2 * tolerance for each in (envelope.steps, envelope.leads))
@@ -111,7 +115,8 @@ class Limits:
         geometry, lead = self.robot.geometry, self.leads[0]
         if earlier is None:
             return np.zeros(len(lead))
-        gap, moved = geometry.between(pose, self.robot.points(command[None]))[0], geometry.between(earlier, pose)[0]
+        gap = geometry.between(pose, self.robot.points(command[None]))[0]
+        moved = geometry.between(earlier, pose)[0]
         return np.sign(gap) * ((np.abs(gap) > 0.9 * lead) & (np.abs(moved) < 0.25 * lead))
 
     def describe(self) -> dict[str, Any]:

@@ -40,12 +40,16 @@ def fit_statistics(
     robot: Robot, episodes: Sequence[Episode], spec: CodecSpec, older: Statistics | None = None
 ) -> Statistics:
     """Fit the normalizers on a sample of the frames, and the limits on all of them, or widen `older` statistics."""
-    coder, geometry = Coder(spec, robot.space, robot.settings.fps), robot.geometry
+    coder = Coder(spec, robot.space, robot.settings.fps)
+    geometry = robot.geometry
     stride = stride_for(episodes, robot.state_width + robot.space.width)
-    anchors, largest, max_tokens = [], np.zeros((len(episodes), len(geometry.grid))), 1
+    anchors = []
+    largest = np.zeros((len(episodes), len(geometry.grid)))
+    max_tokens = 1
     for number, episode in enumerate(episodes):
         for chunks, boundary in episode_chunks(robot, episode, spec.horizon):
-            offsets, start = spec.horizon * np.arange(len(chunks) + 1), geometry.initial_state(len(chunks), boundary)
+            offsets = spec.horizon * np.arange(len(chunks) + 1)
+            start = geometry.initial_state(len(chunks), boundary)
             rows = chunks.reshape(offsets[-1], -1)
             steps = geometry.vectors(geometry.deltas(geometry.path(rows, offsets, start.points), offsets, start.points))
             largest[number] = np.maximum(largest[number], np.abs(steps).max(axis=0))
@@ -56,26 +60,31 @@ def fit_statistics(
 
     now = np.concatenate([robot.readings(states_of(episode)[::stride]) for episode in episodes])
     earlier = (states_of(episode)[np.arange(-1, len(episode.actions) - 1, stride).clip(0)] for episode in episodes)
-    readings, points = Normalizer.fit(now), Normalizer.fit(np.concatenate(anchors))
+    readings = Normalizer.fit(now)
+    points = Normalizer.fit(np.concatenate(anchors))
     if older:
-        readings, points = older.readings.widened(readings), older.points.widened(points)
+        readings = older.readings.widened(readings)
+        points = older.points.widened(points)
     moves = readings(now) - readings(np.concatenate([robot.readings(states) for states in earlier]))
     changes = Normalizer.fit(np.vstack([moves, -moves]))  # With both signs, standing still stays 0.
     if older:
         changes = older.changes.widened(changes, afresh=np.not_equal(readings.gains, older.readings.gains))
-        max_step, max_tokens = np.maximum(max_step, older.max_step), max(max_tokens, older.max_tokens)
+        max_step = np.maximum(max_step, older.max_step)
+        max_tokens = max(max_tokens, older.max_tokens)
     envelope = fit_envelope(robot, episodes, spec.horizon, older.envelope if older else None)
     return Statistics(readings, changes, points, as_numbers(max_step), max_tokens, envelope)
 
 
 def estimated_envelope(robot: Robot, statistics: Statistics, horizon: int) -> Envelope:
     """What the normalizers and the step limits say of the demonstrations. They hold no range for an angle."""
-    geometry, steps = robot.geometry, np.array(statistics.max_step)[robot.geometry.cell_columns]
+    geometry = robot.geometry
+    steps = np.array(statistics.max_step)[robot.geometry.cell_columns]
     state_center, state_half = (each[: robot.state_width] for each in statistics.readings.extent())
     angles = list(map(int, robot.settings.angles))  # Only their sines and cosines were measured.
     state_center[angles], state_half[angles] = 0, 2 * math.pi
     point_center, point_half = statistics.points.extent()
-    center, half = geometry.origin.copy(), np.where(robot.anchored_cells, math.pi, steps)
+    center = geometry.origin.copy()
+    half = np.where(robot.anchored_cells, math.pi, steps)
     offsets, lead = np.zeros(len(steps)), _USUAL_LEAD * steps
     for kind, point, cell, _, relative in geometry.axes:
         if kind != LINEAR or relative:

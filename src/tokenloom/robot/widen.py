@@ -25,7 +25,9 @@ _STILL = 20  # A column was still if it now moves this many times as far.
 
 def widen_processor(processor: Processor, training: Mapping[str, Sequence[Episode]]) -> Processor:
     """`training` has the episodes of some of the processor's robots, by name, without spikes."""
-    robots, statistics, codec = list(processor.robots), list(processor.statistics), processor.codec
+    robots = list(processor.robots)
+    statistics = list(processor.statistics)
+    codec = processor.codec
     for number, older in enumerate(processor.robots):
         if episodes := training.get(older.name):
             robot = robots[number] = replace(
@@ -57,7 +59,8 @@ def _space(processor: Processor, number: int, episodes: Sequence[Episode]) -> Ac
     if not _has_automatic_tolerances(robot):
         return robot.space
     (component,) = robot.space.components
-    old, new = np.array(per_column(component, "tolerance")), default_tolerances(e.actions for e in episodes)
+    old = np.array(per_column(component, "tolerance"))
+    new = default_tolerances(e.actions for e in episodes)
     moves = np.ptp([extreme(e.actions, axis=0) for e in episodes for extreme in (np.min, np.max)], axis=0)
     was_still = moves > _STILL * np.subtract(envelope.high, envelope.low)
     if not was_still.any():

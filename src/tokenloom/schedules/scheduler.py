@@ -39,7 +39,8 @@ class Scheduler(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require(state_dict.get("version") == _VERSION, "This is not a scheduler state that this tokenloom can read.")
-        peaks, groups = list(state_dict["peak_rates"]), len(self.optimizer.param_groups)
+        peaks = list(state_dict["peak_rates"])
+        groups = len(self.optimizer.param_groups)
         require(len(peaks) == groups, f"The state has {len(peaks)} parameter groups, and the optimizer {groups}.")
         self.last_epoch, self.base_lrs = state_dict["step"], peaks
         self._apply()

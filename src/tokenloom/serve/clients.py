@@ -24,7 +24,9 @@ class ClientAdapter:
     """Brings the messages of one connection into the form that the policy was trained on."""
 
     def __init__(self, cameras: list[str], config: ServeConfig) -> None:
-        self._cameras, self._config, self._warned = cameras, config, set[str]()
+        self._cameras = cameras
+        self._config = config
+        self._warned = set[str]()
 
     def adapt(self, observation: dict[str, Any], frames: int) -> dict[str, Any]:
         """The observation with its task, and with its images as they were recorded. Its answer has `frames` frames."""

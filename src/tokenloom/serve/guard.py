@@ -20,7 +20,8 @@ class Refusal(Exception):
         super().__init__(message)
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         message = message.encode(errors="replace").decode()[:1000]  # It may quote whatever was sent.
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None)
@@ -30,7 +31,9 @@ class Guard:
     """ASGI middleware that refuses a request before any route sees it."""
 
     def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
-        self._app, self._key, self._local = app, config.api_key, is_loopback(config.host)
+        self._app = app
+        self._key = config.api_key
+        self._local = is_loopback(config.host)
         self._origins = config.origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -88,7 +88,10 @@ class Connection:
 
     def __init__(self, policy: Policy, config: ServeConfig, frames: int, expected: int) -> None:
         """An answer has up to `frames` actions, of which the client is `expected` to execute some."""
-        self._policy, self._config, self._frames, self._expected = copy.copy(policy), config, frames, expected
+        self._policy = copy.copy(policy)
+        self._config = config
+        self._frames = frames
+        self._expected = expected
         self._policy.interventions, self._begun, self._executes_all = Counter(), False, False
         self._adapter = ClientAdapter(list(policy.cameras), config)
         self._policy.reset()
@@ -104,7 +107,8 @@ class Connection:
             log.exception("The policy failed.")
             return "The policy failed. The server's log says why."
         array = {b"__ndarray__": True, b"data": actions.tobytes(), b"dtype": actions.dtype.str, b"shape": actions.shape}
-        timing, counts = {"infer_ms": 1000 * (time.perf_counter() - start)}, dict(self._policy.interventions)
+        timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
+        counts = dict(self._policy.interventions)
         return msgpack.packb({"actions": array, "server_timing": timing, "interventions": counts})
 
     def log_interventions(self) -> None:

@@ -92,7 +92,8 @@ def run(model: object, name: str, config: ServeConfig) -> None:
     if not isinstance(model, TextModel) or sum(p.numel() for p in model.model.parameters()) < _SMALL_MODEL:
         torch.set_num_threads(1)  # More threads would busy-wait on the cores that the event loop needs.
     with listen(config) as listener:
-        server, host = build_server(model, name, config), f"[{config.host}]" if ":" in config.host else config.host
+        server = build_server(model, name, config)
+        host = f"[{config.host}]" if ":" in config.host else config.host
         address = f"{host}:{listener.getsockname()[1]}"
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has shut down.
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -53,5 +53,6 @@ class DPO(SFT):
 
     def _has_same_pairs(self, checkpoint: Checkpoint) -> bool:
         """A branch may have changed the data, or the context that it is truncated to."""
-        state, context_length = trainer_state(checkpoint), stored_config(checkpoint).model.context
+        state = trainer_state(checkpoint)
+        context_length = stored_config(checkpoint).model.context
         return state is not None and state.data == self.data_identity() and context_length == self.config.model.context

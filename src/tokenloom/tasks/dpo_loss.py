@@ -28,7 +28,8 @@ class DPOLoss:
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int, dict[str, Tensor]]:
         rewards = self.beta * (_log_probabilities(model, batch) - batch.features["reference"][:, 0])
         margins = rewards[::2] - rewards[1::2]
-        loss, tokens = -F.logsigmoid(margins).sum(), (batch.targets != IGNORE_INDEX).sum()
+        loss = -F.logsigmoid(margins).sum()
+        tokens = (batch.targets != IGNORE_INDEX).sum()
         return (
             loss,
             len(margins),

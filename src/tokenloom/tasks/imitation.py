@@ -257,11 +257,13 @@ class Imitation(Task):
         has_files = self.config.data.sources and not self.shared
         require(not (others and has_files), "A policy of several robots is evaluated on its own split.")
         replace(self, config=replace(self.config, robot=robot.asked), trains=False).open_for_evaluation(found.folder)
-        examples, tokens = RobotDataset(self.store, split), self.store.count(split, "tokens")
+        examples = RobotDataset(self.store, split)
+        tokens = self.store.count(split, "tokens")
         verify_pixels(examples)
         loss = summed_loss(sampler.network, examples, int(examples.lengths.max()), device) / tokens
         predictions = predict_evenly(sampler, examples, _EVALUATED_CHUNKS)
-        errors, joints = chunk_errors(predictions, sampler.processor), joint_errors(predictions, sampler.processor)
+        errors = chunk_errors(predictions, sampler.processor)
+        joints = joint_errors(predictions, sampler.processor)
         return Evaluation(loss, perplexity(loss), None, tokens, 0, errors, joints)
 
     def plot_predictions(self, run: Path) -> list[list[JointPlot]]:

@@ -51,7 +51,8 @@ class LanguageModelTask(Task):
     """Whether the chat template shapes the tokens in the store."""
 
     def inherit(self, origin: Origin | None, continues: bool) -> Self:
-        tokenizer, config = self._open_tokenizer(origin, continues), self.config
+        tokenizer = self._open_tokenizer(origin, continues)
+        config = self.config
         settings = config.tokenizer
         check_questions(config)
         if self.shared:
@@ -131,7 +132,8 @@ class LanguageModelTask(Task):
         return tuple(sorted({token for token in ids if token is not None}))
 
     def with_store_choices(self) -> Self:
-        config, record = super().with_store_choices().config, self.store.tokenizer
+        config = super().with_store_choices().config
+        record = self.store.tokenizer
         if record and not config.tokenizer.path:
             config = replace(config, tokenizer=replace(config.tokenizer, kind=record.kind))
         config = replace(config, data=fill(config.data, packing=self.packing))

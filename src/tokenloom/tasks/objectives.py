@@ -40,7 +40,8 @@ class Outcome(NamedTuple):
 
 def run_objective(objective: Objective, model: nn.Module, batch: Batch) -> Outcome:
     """Call an objective, and check what it returns. Further sums may also be named by its attribute `sums`."""
-    result, names = objective(model, batch), getattr(objective, "sums", ())
+    result = objective(model, batch)
+    names = getattr(objective, "sums", ())
     require(isinstance(result, tuple | list) and len(result) >= 2 and isinstance(result[0], Tensor), _WRONG_RESULT)
     loss, count, *more = result
     if more and isinstance(more[0], Mapping):

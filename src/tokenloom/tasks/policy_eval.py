@@ -54,7 +54,8 @@ def predict(sampler: ActionSampler, examples: RobotDataset, indices: Sequence[in
         ]
         chunks = sampler.sample(queries, processor.settings.temperature)
         for sample, chunk in zip(samples.values(), chunks, strict=True):
-            robot, frames = processor.robots[sample.observation.robot], len(sample.actions)
+            robot = processor.robots[sample.observation.robot]
+            frames = len(sample.actions)
             still = np.array([robot.holding(sample.previous)] * frames)
             yield Prediction(robot, sample, np.clip(chunk.frames(frames), *robot.limits), still)
 
@@ -104,7 +105,8 @@ def episode_plots(sampler: ActionSampler, examples: RobotDataset) -> list[list[J
             continue
         start, stop = source.chunks[0, 3:5].tolist()  # The rows of the frames file that this episode's examples span.
         row = [row for row in episode_rows(examples.store, number) if row.split and row.first <= start][-1]
-        robot, offset = processor.robots[source.robot], sum(examples.counts[:number])
+        robot = processor.robots[source.robot]
+        offset = sum(examples.counts[:number])
         places = range(0, stop - start, processor.settings.horizon)[:_PLOTTED_CHUNKS]
         predictions = predict(sampler, examples, [offset + place for place in places])
         chunks = [(each.sample.actions, _nearest(robot, each.actions, each.sample.actions)) for each in predictions]
@@ -132,7 +134,9 @@ def rollout_metrics(replica: Replica, processor: Processor, config: RolloutConfi
     """The workers share the episodes in fixed groups, so their number cannot change the result."""
     if not config.env:
         return {}
-    collectives, options, outcomes = replica.collectives, json.loads(config.options), []
+    collectives = replica.collectives
+    options = json.loads(config.options)
+    outcomes = []
     reset: dict[str, Any] = {"task": config.task, "robot": config.robot, "command": config.command or None}
     with evaluating(replica.model), unlogged():
         policy = Policy(ActionSampler(cast(PolicyNetwork, replica.model), processor), cameras=config.camera_keys)

@@ -66,7 +66,8 @@ class Pretraining(LanguageModelTask):
         return preview_documents(self.store, split)
 
     def describe(self, datasets: Datasets) -> Iterator[str]:
-        store, tokenizer = self.store, self.config.tokenizer.path or self.config.tokenizer.kind or "your own"
+        store = self.store
+        tokenizer = self.config.tokenizer.path or self.config.tokenizer.kind or "your own"
         yield (
             f"Data:    {self.training_tokens:,} training tokens in {store.count('train', 'documents'):,} "
             f"document(s), {store.count('validation', 'tokens'):,} held out; "
@@ -89,7 +90,8 @@ class Pretraining(LanguageModelTask):
     def score(self, loaded: Artifact, tokenizer: Tokenizer, device: torch.device, split: Split) -> Evaluation:
         from tokenloom.tasks.objectives import summed_loss
 
-        context_length, tokens = loaded.settings.context, self._scored_tokens(split)
+        context_length = loaded.settings.context
+        tokens = self._scored_tokens(split)
         assert context_length
         examples = TextDataset(self.store, split, context_length, self.config.data.packing)
         loss = summed_loss(loaded.model, examples, context_length, device) / tokens

@@ -30,7 +30,8 @@ def read_files(config: QuestionsConfig, quiet: bool = False) -> dict[str, list[Q
     """The questions of each file, by the name that its metric has."""
     files: dict[str, list[Question]] = {}
     for path in map(absolute_path, config.path):
-        name, notes = re.sub(r"[^\w.-]", "_", Path(uncompressed_name(path)).stem), Notes(skip_bad_records=None)
+        name = re.sub(r"[^\w.-]", "_", Path(uncompressed_name(path)).stem)
+        notes = Notes(skip_bad_records=None)
         require(name not in files, f"Two files of --questions.path are named {name}. Rename one.")
         context = copy_context()
         context.run(ENCODING_FLAG.set, "--questions.encoding")

@@ -46,7 +46,9 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, date: datetime.date = TRAINING_DATE) -> None:
         if not isinstance(tokenizer, JsonTokenizer):
             raise InputError("Chats need a built-in tokenizer or a tokenizer.json, not an object of your own.")
-        self._tokenizer, self._special, own = tokenizer, SpecialTokens(tokenizer), tokenizer.conventions
+        self._tokenizer = tokenizer
+        self._special = SpecialTokens(tokenizer)
+        own = tokenizer.conventions
 
         def replies(source: str) -> Replies:
             return Replies(Template(source, self._special.eos, own.bos_token or "", date), self._special.pattern)
@@ -124,9 +126,11 @@ class ChatFormat:
 
     def _formatted_sequence(self, messages: Sequence[Message], replies: Replies) -> ChatSequence:
         """The prompt and the answer as they are, with the BOS and the end of the turn that the template would give."""
-        bos, end = self._tokenizer.conventions.bos_token or "", str(replies.end_of_turn)
+        bos = self._tokenizer.conventions.bos_token or ""
+        end = str(replies.end_of_turn)
         bos = bos if replies.template.render([QUESTION], None).startswith(bos) else ""
-        prompt, sequence = bos + messages[0]["content"].removeprefix(bos), ChatSequence()
+        prompt = bos + messages[0]["content"].removeprefix(bos)
+        sequence = ChatSequence()
         sequence.extend_to(self._special.encode(prompt), prompt, scored=False)
         self._append(sequence, Piece(messages[1]["content"].rstrip().removesuffix(end) + end, scored=True))
         return sequence

@@ -32,7 +32,8 @@ def customize(tokenizer: JsonTokenizer, settings: TokenizerConfig, add_bos: bool
     template, tool_template = (chosen, None) if chosen else (conventions.template, conventions.tool_template)
     bos_token = conventions.bos_token
     if add_bos and tokenizer.opening and (chosen or not template):  # A model's own template knows best.
-        bos_token, template = tokenizer.decode(tokenizer.opening), template or DEFAULT_TEMPLATE
+        bos_token = tokenizer.decode(tokenizer.opening)
+        template = template or DEFAULT_TEMPLATE
         if "bos_token" not in template and bos_token not in template:
             template = _BOS_LINE + template
     for name in settings.arguments:

@@ -113,7 +113,8 @@ def open_tokenizer(name: str, eot_token: str | None = None) -> JsonTokenizer:
 
 def export_tokenizer(folder: Path, tokenizer: JsonTokenizer, model_type: str, stops: list[int], positions: int) -> None:
     """Write the files that transformers' `AutoTokenizer` and `generate` read."""
-    eos, own = tokenizer.backend.id_to_token(tokenizer.eot_id), tokenizer.conventions
+    eos = tokenizer.backend.id_to_token(tokenizer.eot_id)
+    own = tokenizer.conventions
     template: Any = own.template or DEFAULT_TEMPLATE
     if own.tool_template:
         template = [{"name": "default", "template": template}, {"name": "tool_use", "template": own.tool_template}]

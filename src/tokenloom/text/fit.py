@@ -111,7 +111,8 @@ def _with_runs_cut(texts: list[str]) -> list[str]:
     candidates = (word for text in texts for word in text.split() if len(word) >= _PIECE_CHARACTERS)
     runs = [run for word in candidates for run in _RUN.findall(word)]
     runs += [run for text in texts for run in _BLANKS.findall(text)]
-    size, characters = sum(len(run.encode()) for run in runs), sum(map(len, texts))
+    size = sum(len(run.encode()) for run in runs)
+    characters = sum(map(len, texts))
     are_many = size > 250_000 and sum(map(len, runs)) > characters / 4
     squares = (len(word.encode()) ** 2 for run in runs for word in _HUGE_WORD.findall(run))
     if not are_many and sum(squares) < 2e9 + 400 * characters:  # They add a second, or double the time at most.

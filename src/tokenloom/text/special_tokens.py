@@ -21,7 +21,8 @@ class SpecialTokens:
     """The special tokens of a tokenizer, and the encoding of rendered conversations."""
 
     def __init__(self, tokenizer: JsonTokenizer) -> None:
-        self._plain, self._parses = tokenizer.backend, tokenizer.conventions.parse_special_tokens
+        self._plain = tokenizer.backend
+        self._parses = tokenizer.conventions.parse_special_tokens
         self._parser = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())  # This one does parse them.
         self.eos = str(tokenizer.backend.id_to_token(tokenizer.eot_id))
         added = list(self._parser.get_added_tokens_decoder().values())

@@ -109,7 +109,8 @@ class JsonTokenizer:
     def agrees_with(self, other: "JsonTokenizer") -> bool:
         """Whether the two are the same, apart from tokens that were added to one of them."""
         smaller, larger = sorted((self, other), key=lambda each: each.vocab_size)
-        shared, added = smaller.backend.get_vocab().items(), larger.backend.get_added_tokens_decoder()
+        shared = smaller.backend.get_vocab().items()
+        added = larger.backend.get_added_tokens_decoder()
         only_added = all(token in added for token in range(smaller.vocab_size, larger.vocab_size))
         return self.eot_id == other.eot_id and only_added and shared <= larger.backend.get_vocab().items()
 
@@ -209,7 +210,8 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 def encode_continuation(tokenizer: Tokenizer, prompt: str, continuation: str) -> tuple[list[int], list[int]]:
     """The ids of a prompt, as generation reads it, and the ids that go on from them to spell `continuation`."""
-    ids, whole = encode_prompt(tokenizer, prompt), encode_prompt(tokenizer, prompt + continuation)
+    ids = encode_prompt(tokenizer, prompt)
+    whole = encode_prompt(tokenizer, prompt + continuation)
     # Some tokenizers put a space before any text, so the continuation is encoded alone only if a token spans the seam.
     return ids, whole[len(ids) :] if whole[: len(ids)] == ids else list(tokenizer.encode(continuation))
 

@@ -47,14 +47,16 @@ def find_call_format(replies: Replies) -> CallFormat | None:
         return "".join(piece.text for piece in replies.find(prompt, [QUESTION], turn, None).pieces)
 
     try:
-        plain, with_call = written({"role": "assistant", "content": PROBE}), written(calling(PROBE, {"key": 1}))
+        plain = written({"role": "assistant", "content": PROBE})
+        with_call = written(calling(PROBE, {"key": 1}))
     except InputError:
         return None
     if not (found := _PROBED_CALL.search(with_call)):
         return None
     before, after = with_call[: found.start()], with_call[found.end() :]
     preamble = before[: common_prefix_length(before, plain.partition(PROBE)[0])]
-    opening, closing = before.removeprefix(preamble), after.removesuffix(replies.end_of_turn or "")
+    opening = before.removeprefix(preamble)
+    closing = after.removesuffix(replies.end_of_turn or "")
     return CallFormat(opening.strip(), closing.strip(), found[4], preamble, opening + found[1], (found[2], found[3]))
 
 
@@ -92,7 +94,8 @@ class CallParser:
         text = text.lstrip()
         with suppress(ValueError, RecursionError, AttributeError, TypeError):
             value, end = json.JSONDecoder().raw_decode(text)
-            name, arguments = value.get("name"), value.get(self._format.arguments_key, {})
+            name = value.get("name")
+            arguments = value.get(self._format.arguments_key, {})
             if name in self._names and isinstance(arguments, dict):
                 rest = text[end:]
                 is_closed = rest.lstrip().startswith(self._format.closing)

@@ -57,7 +57,8 @@ class WordEncoder:
         import pyarrow
 
         encoded = [text.encode() for text in texts]
-        data, ends = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
+        data = np.frombuffer(b"".join(encoded), np.uint8)
+        ends = np.cumsum([0, *map(len, encoded)])
         cuts = _cuts(data, ends, self._separators)
         buffers = [None, pyarrow.py_buffer(cuts), pyarrow.py_buffer(data)]
         words = pyarrow.Array.from_buffers(pyarrow.large_string(), len(cuts) - 1, buffers).dictionary_encode()

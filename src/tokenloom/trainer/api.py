@@ -89,7 +89,8 @@ def _launch_locally(config: TrainConfig, folder: RunFolder, overrides: Overrides
         # A user's own objects are copied to other processes only on request.
         built_in = all(value is None for value in vars(overrides).values())
         world_size = choose_workers(run.config) if built_in or config.workers else 1
-        main, stop = partial(_work_locally, run, overrides), stack.enter_context(stop_requests())
+        main = partial(_work_locally, run, overrides)
+        stop = stack.enter_context(stop_requests())
         return main(stack.enter_context(launch(main, world_size)) if world_size > 1 else None, stop, **own)
 
 

@@ -30,7 +30,9 @@ class Checkpointer:
     """
 
     def __init__(self, state: WorkerState) -> None:
-        self._state, self._config, schedule = state, state.resolved.checkpoint, state.context.schedule
+        self._state = state
+        self._config = state.resolved.checkpoint
+        schedule = state.context.schedule
         # A longer run goes on from where the decay began, so that step is always saved and kept.
         self._decay_start = schedule.decay_start if schedule.config.kind == "warmup_stable_decay" else None
         self._saved_at = time.monotonic()
@@ -76,7 +78,9 @@ class Checkpointer:
         return routine or scored or step in (self._decay_start, state.progress.best_step)
 
     def save(self) -> None:
-        state, context, epoch = self._state, self._state.context, self._state.resolved.steps_per_epoch
+        state = self._state
+        context = self._state.context
+        epoch = self._state.resolved.steps_per_epoch
         self._wait()  # This comes before the next snapshot, so that only one is ever in memory.
         tensors, values = state.parallel.gather_optimizer(share=self._in_place)
         self._saved_at = time.monotonic()
@@ -127,7 +131,8 @@ class Checkpointer:
 
     def _rules(self) -> list[str]:
         """The rules whose checkpoints are kept."""
-        config, best = self._config, ["best", *(f"best:{name}:max" for name in self._state.task.scores)]
+        config = self._config
+        best = ["best", *(f"best:{name}:max" for name in self._state.task.scores)]
         return [*best, config.resume, config.test, config.deploy, *self._milestone_rules(), *self._rewind_rules()]
 
     def _milestone_rules(self) -> list[str]:

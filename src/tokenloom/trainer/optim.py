@@ -128,7 +128,8 @@ class MuonAdamW:
 
 def _lr_factors(model: nn.Module, config: ResolvedOptimizer) -> dict[Tensor, float]:
     """The multiplier of each trained parameter. A pattern that would change nothing is refused."""
-    multipliers, by_role = config.multipliers, _role_factors(model, config)
+    multipliers = config.multipliers
+    by_role = _role_factors(model, config)
     names = {p: name for name, p in model.named_parameters() if p.requires_grad}
     patterns = {p: next((each for each in multipliers if fnmatchcase(names[p], f"*{each}*")), "") for p in names}
     for pattern in multipliers:

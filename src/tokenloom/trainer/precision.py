@@ -101,6 +101,7 @@ def describe_environment(config: ResolvedConfig, device: torch.device) -> dict[s
         import llvmlite.binding
         import numba
 
-        dtype, target = "bfloat16" if uses_bfloat16(config, device) else "float32", llvmlite.binding.get_host_cpu_name()
+        dtype = "bfloat16" if uses_bfloat16(config, device) else "float32"
+        target = llvmlite.binding.get_host_cpu_name()
         environment["kernels"] = f"fused kernels {fused.VERSION} in {dtype} (numba {numba.__version__} for {target})"
     return environment

@@ -39,9 +39,11 @@ def show_stored(path: Path, split: Split, count: int) -> dict[str, Any]:
     run = RunFolder(path)
     if is_run(path):
         settings = run_settings(run)
-        config, store = from_dict(TrainConfig, settings), store_of_run(run, settings)
+        config = from_dict(TrainConfig, settings)
+        store = store_of_run(run, settings)
     else:
-        config, store = TrainConfig(), open_store(path) if is_store(path) else None
+        config = TrainConfig()
+        store = open_store(path) if is_store(path) else None
     if store is None:
         gone = f" Its data was {name_paths(config.data.sources[0].paths)}." if config.data.sources else ""
         raise InputError(
@@ -114,7 +116,10 @@ def _distribution(lengths: NDArray[np.int64]) -> dict[str, Any] | None:
 
 def _pieces(example: Example, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
     """The text of each stretch of ids that lies wholly inside or outside the loss mask."""
-    ids, pieces, start, before = np.asarray(example.ids).tolist(), [], 0, ""
+    ids = np.asarray(example.ids).tolist()
+    pieces = []
+    start = 0
+    before = ""
     for scored, stretch in groupby(np.asarray(example.scored).tolist()):
         stop = start + len(list(stretch))
         # Decoding from the beginning keeps a leading space, which some tokenizers drop from the start of a text.

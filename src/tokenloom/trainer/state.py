@@ -147,7 +147,8 @@ class WorkerState:
         self.peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
         self.parallel = DataParallel(model, optimizer, units, collectives, resolved.exact, is_fused(resolved, device))
 
-        self.progress, self.environment = Progress(), describe_environment(resolved, device)
+        self.progress = Progress()
+        self.environment = describe_environment(resolved, device)
         if saved and (stored := trainer_state(saved)):
             self.parallel.load_optimizer(saved.path)
             # A branch has no best checkpoint of its own yet.

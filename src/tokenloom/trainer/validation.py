@@ -34,7 +34,8 @@ def validate(state: WorkerState) -> dict[str, Any]:
 
 def _validation_loss(state: WorkerState) -> dict[str, Any]:
     """The loss on a fixed subset, which is the same on any number of workers. It updates the best loss so far."""
-    progress, micro_batches = state.progress, state.batcher.for_validation(state.resolved.validation.tokens)
+    progress = state.progress
+    micro_batches = state.batcher.for_validation(state.resolved.validation.tokens)
     if not micro_batches:
         return {}
     score = _score(state, state.training.objective, micro_batches)
@@ -70,7 +71,8 @@ def _source_losses(state: WorkerState) -> dict[str, float | None]:
 def _score(state: WorkerState, objective: Objective, micro_batches: list[Indices]) -> _Score | None:
     """A collective. None means that the loss is not finite, or that nothing was scored."""
     context, collectives, terms = state.context, state.replica.collectives, {}
-    examples, tallies = state.training.datasets.validation, torch.zeros(len(micro_batches), 2, device=context.device)
+    examples = state.training.datasets.validation
+    tallies = torch.zeros(len(micro_batches), 2, device=context.device)
     with evaluating(context.model), state.replica.autocast():
         for number in range(context.rank, len(micro_batches), context.world_size):
             seed_all(derive_seed("validation", number), context.device)

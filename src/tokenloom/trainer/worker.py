@@ -33,7 +33,8 @@ _NOT_DETERMINISTIC = re.compile(r"([^\n:]+) does not have a deterministic implem
 
 
 def worker_device(name: str | None, local_rank: int) -> torch.device:
-    device, local_ranks = pick_device(name), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = pick_device(name)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(
         device.type != "cuda" or device.index is None or local_ranks == 1,
         f"--device {name} would put all {local_ranks} ranks of this machine on one GPU. Give --device cuda, and "
@@ -57,7 +58,8 @@ def work(
     """Train until the run is finished, `stop` is set, or `time.monotonic` passes `deadline`."""
     with kernel_settings(run.config, device), reporting_kernel_errors(run, device):
         state = WorkerState(run, overrides, collectives, device, stop)
-        context, everyone = state.context, collectives.all_gather((state.data, state.environment))
+        context = state.context
+        everyone = collectives.all_gather((state.data, state.environment))
         for rank, (data, _) in enumerate(everyone):
             require(data == everyone[0][0], f"Workers 0 and {rank} have different data.")
         if collectives.rank == 0:

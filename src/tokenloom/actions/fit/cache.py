@@ -36,7 +36,9 @@ class Block:
 
     def chunks(self, pieces: Integers, firsts: Integers, horizon: int) -> tuple[Floats, Integers, CodecState]:
         """The paths, offsets and starting states of the chunks that begin at these frames of these pieces."""
-        geometry, rows, inside = self.geometry, self.offsets[pieces] + firsts, (firsts > 0)[:, None]
+        geometry = self.geometry
+        rows = self.offsets[pieces] + firsts
+        inside = (firsts > 0)[:, None]
         offsets = offsets_of(np.minimum(horizon, self.offsets[pieces + 1] - rows))
         points = np.where(inside, self.path[rows - 1], self.starts[pieces])
         steps = self.steps[pieces]
@@ -145,11 +147,13 @@ class EpisodeCache:
 
     def _add_pieces(self, episode: CheckedEpisode, begin: int, numbers: dict[str, int], buffer: _Buffer) -> None:
         """A long episode is cut into pieces. Each takes its boundary from the two frames before it, if it has them."""
-        actions, size = episode.actions, max(1024, _BLOCK_NUMBERS // episode.space.width)
+        actions = episode.actions
+        size = max(1024, _BLOCK_NUMBERS // episode.space.width)
         for first in range(begin, len(actions), size):
             boundary, geometry = episode.boundary, buffer.geometry
             if first >= 2:
-                before, names = np.array(actions[first - 2 : first], np.float64), [(episode.name, first - 2)]
+                before = np.array(actions[first - 2 : first], np.float64)
+                names = [(episode.name, first - 2)]
                 boundary = geometry.boundary_after(before, offsets_of([2]), geometry.origin[None], names)
             # A copy, as the source may fill the same array again.
             rows = np.array(actions[first : first + size], np.float64)
@@ -166,7 +170,8 @@ class EpisodeCache:
 
     def _flush(self, buffer: _Buffer) -> None:
         pieces, buffer.pieces, buffer.size = buffer.pieces, [], 0
-        rows, offsets = np.concatenate([p.rows for p in pieces]), offsets_of([len(p.rows) for p in pieces])
+        rows = np.concatenate([p.rows for p in pieces])
+        offsets = offsets_of([len(p.rows) for p in pieces])
         boundary = {key: np.concatenate([p.boundary[key] for p in pieces]) for key in pieces[0].boundary}
         names = [(piece.name, piece.first) for piece in pieces]
         for geometry in buffer.arm_geometries:

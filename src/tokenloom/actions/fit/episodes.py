@@ -58,7 +58,9 @@ def checked_episodes(
         name = item.name if isinstance(item, Episode) else f"Episode {number}"
         try:
             fields = _fields(item, shared, bootstrap, resolve)
-            own_space, fps, episodes = fields["action_space"], fields.get("fps"), _unpadded(fields)
+            own_space = fields["action_space"]
+            fps = fields.get("fps")
+            episodes = _unpadded(fields)
             require(fps is None or 0 < (fps := float(as_array(fps, "fps").item())) < np.inf, "fps must be above 0.")
             given = {key: fields[key] for key in _BOUNDARY_FIELDS if key in fields}
             taken = _bootstrap_frames(own_space, "current_state" in given) if bootstrap else {}

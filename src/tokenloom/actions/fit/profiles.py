@@ -45,7 +45,10 @@ def fit_profile(
 
 def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out: bool) -> ProfileReport:
     """Tile every episode with chunks, moving the last one back so that it is whole, and encode and decode them."""
-    vocabulary, tokens, chunks, seconds = Vocabulary((profile,)), 0, 0, 0.0
+    vocabulary = Vocabulary((profile,))
+    tokens = 0
+    chunks = 0
+    seconds = 0.0
     tallies: dict[str, list[tuple[float, float, float, int]]] = defaultdict(list)
     spaces = {geometry.space for geometry, _ in file.blocks}
     for block in file.read():
@@ -64,7 +67,8 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
         exact = np.diff(offsets) < horizon
         _, id_offsets = segment.encode(vocabulary.trie, arms, cells, geometry.codec_offsets(offsets), exact)
         counted = (block.episodes[pieces] % _HELD_OUT == 0) | (not hold_out)
-        tokens, chunks = tokens + int(np.diff(id_offsets)[counted].sum()), chunks + int(counted.sum())
+        tokens = tokens + int(np.diff(id_offsets)[counted].sum())
+        chunks = chunks + int(counted.sum())
         seconds += int(np.diff(offsets)[counted].sum()) / (geometry.fps or math.nan)
     return ProfileReport(
         profile.name,
@@ -105,7 +109,8 @@ def _strings(
     block: Block, pieces: Integers, firsts: Integers, profile: Profile, horizon: int
 ) -> tuple[np.ndarray, Integers]:
     """Quantize chunks to padded strings of cells, (chunks, span), and give the length of each."""
-    geometry, (path, offsets, state) = block.geometry, block.chunks(pieces, firsts, horizon)
+    geometry = block.geometry
+    path, offsets, state = block.chunks(pieces, firsts, horizon)
     state.steps[::_FROM_REST] = 0
     cells = geometry.quantize(path, offsets, state).clip(-segment.MAX_VALUE - 1, segment.MAX_VALUE + 1)
     frames = np.diff(geometry.codec_offsets(offsets))

@@ -26,7 +26,8 @@ def plain_space(episodes: Iterator[Episode], tolerance: Sequence[float], profile
     width = first.actions.shape[1]
     if tolerance:
         return ActionSpace.vector(width, tolerance=tolerance if len(tolerance) > 1 else tolerance[0], profile=profile)
-    sizes, names = default_tolerances(each.actions for each in itertools.chain([first], episodes)), first.action_names
+    sizes = default_tolerances(each.actions for each in itertools.chain([first], episodes))
+    names = first.action_names
     listed = ", ".join(f"{names[i]} {size:g}" if names else f"{size:g}" for i, size in enumerate(sizes))
     log.info(
         f"Assuming {width} plain absolute columns, with no rotations and no switches. The tolerance of each is "
@@ -47,9 +48,14 @@ def default_tolerances(episodes: Iterable[Floats]) -> list[float]:
 def _sample(episodes: Iterable[Floats]) -> tuple[Floats, Floats, Floats]:
     """Evenly spaced frames, thinned whenever they get too many, and each column's extremes."""
     kept: list[Floats] = []
-    stride, seen, size, low, high = 1, 0, 0, np.array(np.inf), np.array(-np.inf)
+    stride = 1
+    seen = 0
+    size = 0
+    low = np.array(np.inf)
+    high = np.array(-np.inf)
     for actions in episodes:
-        low, high = np.minimum(low, actions.min(axis=0)), np.maximum(high, actions.max(axis=0))
+        low = np.minimum(low, actions.min(axis=0))
+        high = np.maximum(high, actions.max(axis=0))
         kept.append(actions[-seen % stride :: stride].copy())
         seen, size = seen + len(actions), size + kept[-1].size
         if size > _SAMPLE_NUMBERS:

@@ -77,7 +77,9 @@ class Geometry:
                 grid += [1.0 if c.levels else 2 * _MARGIN * tolerance for tolerance in per_column(c, "tolerance")]
                 origin += [0] * dimensions(c)
             self.points[c.name], self.cells[c.name] = slice(at, len(origin)), slice(cell, len(grid))
-        self.axes, self.grid, self.origin = np.array(axes, np.int64), np.array(grid), np.array(origin, float)
+        self.axes = np.array(axes, np.int64)
+        self.grid = np.array(grid)
+        self.origin = np.array(origin, float)
         self._columns = {c.name: np.array(c.columns) for c in self.components}
         self.cell_columns = [column for c in self.components for column in c.columns[: dimensions(c)]]
         """For each cell, the action column that messages name for it."""
@@ -165,7 +167,8 @@ class Geometry:
     def initial_state(self, count: int, boundary: Boundary, names: Names = ()) -> CodecState:
         """The decoder's state before each of `count` chunks."""
         anchored = [c for c in self.components if c.mode == "absolute" and c.kind != "level"]
-        key, steps = "current_state", np.zeros((count, len(self.grid)), np.int64)
+        key = "current_state"
+        steps = np.zeros((count, len(self.grid)), np.int64)
         try:
             points = self._to_points(boundary.get(key, np.empty((count, 0))), anchored)
             if second_order := [c for c in self.components if c.order == 2]:
@@ -178,7 +181,9 @@ class Geometry:
 
     def boundary_after(self, rows: Floats, offsets: Integers, starts: Floats, names: Names = ()) -> Boundary:
         """The boundary of the chunk that follows each of these chunks of actions."""
-        path, last, boundary = self.path(rows, offsets, starts, names), offsets[1:] - 1, {}
+        path = self.path(rows, offsets, starts, names)
+        last = offsets[1:] - 1
+        boundary = {}
         if self.space.needs_state:
             boundary["current_state"] = self._from_points(path[last])
         if self.space.needs_previous:
@@ -202,7 +207,8 @@ class Geometry:
             path = motion.resample(self.axes, path, offsets, state.points, coded)
         cells, row, axis = motion.quantize(self.axes, self.grid, path, coded, state.points, state.steps)
         if row >= 0:
-            chunk, column = chunk_of(coded, row), self.cell_columns[self.axes[axis, motion.CELL]]
+            chunk = chunk_of(coded, row)
+            column = self.cell_columns[self.axes[axis, motion.CELL]]
             frame = min(offsets[chunk] + int((row - coded[chunk]) * self.speedup), offsets[chunk + 1] - 1)
             problem = f"column {column}: the value is more than 2^31 tolerances away. Check its units"
             raise _located(offsets, names, frame, problem)

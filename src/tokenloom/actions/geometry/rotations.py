@@ -28,7 +28,8 @@ def to_quaternions(component: Component, values: Floats) -> Floats:
     elif values.shape[1] == 4:
         rotation = Rotation.from_quat(values, scalar_first=component.format == "quat_wxyz")
     else:  # Gram-Schmidt: the first direction is kept.
-        first, third = _unit(values[:, :3]), _unit(np.cross(values[:, :3], values[:, 3:]))
+        first = _unit(values[:, :3])
+        third = _unit(np.cross(values[:, :3], values[:, 3:]))
         rows = np.stack([first, np.cross(third, first), third], axis=1)
         rotation = Rotation.from_matrix(rows if component.format == "6d_rows" else rows.mT)
     return rotation.as_quat(canonical=True) + 0.0  # No negative zeros, whose sign would pick a direction.

@@ -23,8 +23,11 @@ class BackgroundUpload:
     def __init__(
         self, folder: RunFolder, config: CheckpointConfig, damaged: frozenset[str], rules: Callable[[], Sequence[str]]
     ) -> None:
-        self._uploader, self._url = Uploader(folder, config, damaged), config.mirror
-        self._folder, self._wait_seconds, self._rules = folder, config.mirror_wait_seconds, rules
+        self._uploader = Uploader(folder, config, damaged)
+        self._url = config.mirror
+        self._folder = folder
+        self._wait_seconds = config.mirror_wait_seconds
+        self._rules = rules
         self._changed = threading.Condition()
         self._saves = 0  # The checkpoints that the trainer has announced.
         self._closing = self._cancelled = self._complete = False

@@ -42,7 +42,8 @@ def stage_branch_point(mirror: Mirror, contents: Contents, staging: RunFolder, l
 
 def stage_log(mirror: Mirror, contents: Contents, index: Index, target: Path) -> bool:
     """Download the file of this name beside `index`. Returns whether it is intact. If not, `target` is left alone."""
-    name, partial = index.folder + target.name, target.with_suffix(".partial")
+    name = index.folder + target.name
+    partial = target.with_suffix(".partial")
     if name not in contents.sizes:
         return False
     mirror.remote.download(name, partial)

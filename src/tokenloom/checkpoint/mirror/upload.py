@@ -67,7 +67,9 @@ class Uploader:
         picked = [c for rule in ("latest", *rules()) for c in Rule.parse(rule).rank(local)[:1]]
         batch = [c for c in missing if c in picked] or missing[:1]
         by_step = {copy.step: copy for copy in copies + self._upload(batch, contents, is_outdated)}
-        steps, keep, every = sorted(by_step), self._config.keep, self._config.keep_every
+        steps = sorted(by_step)
+        keep = self._config.keep
+        every = self._config.keep_every
         wanted = {*steps[-keep:], *(c.step for c in local), *(step for step in steps if every and step % every == 0)}
         branch_point = self._upload_branch_point(contents, is_outdated) if local else []
         if is_outdated():
@@ -81,7 +83,8 @@ class Uploader:
         if index is None or not index.checkpoints:
             return [], index.superseded if index else []
         self.mirror.check_same_run(index, self._lineage)
-        copies, fork = self.mirror.usable(contents, index.checkpoints), self._lineage.fork_since(index.lineage)
+        copies = self.mirror.usable(contents, index.checkpoints)
+        fork = self._lineage.fork_since(index.lineage)
         self.step = copies[-1].step if copies else None
         replaced = [copy for copy in copies if fork is not None and copy.step > fork]
         copies = [copy for copy in copies if copy not in replaced]
@@ -150,7 +153,8 @@ class Uploader:
             if now.latest != before.latest or not all(map(now.is_whole, copies + branch_point)):
                 raise Outdated
             self.mirror.commit(index, scratch)
-        self._committed, self.step = index, copies[-1].step if copies else None
+        self._committed = index
+        self.step = copies[-1].step if copies else None
         self._clean(index)
 
     def _clean(self, index: Index) -> None:

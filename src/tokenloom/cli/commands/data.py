@@ -65,7 +65,8 @@ def run(arguments: Arguments) -> None:
 def _prepare(arguments: Arguments) -> None:
     from tokenloom.trainer.prepare_data import prepare_data
 
-    changes, usual = given_settings(arguments), Arguments(action="prepare")
+    changes = given_settings(arguments)
+    usual = Arguments(action="prepare")
     shown = [name for name in ("split", "count", "json", "html") if getattr(arguments, name) != getattr(usual, name)]
     require(not shown, f"--{', --'.join(shown)} is for `tokenloom data show`.")
     require(changes.get("out"), "Give the store a folder: --out stores/NAME.")  # That of a settings file is a run's.

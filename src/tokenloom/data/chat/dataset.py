@@ -49,7 +49,8 @@ class ChatDataset(StoreDataset):
     def __getitem__(self, index: int) -> Example | ExampleGroup:
         rows = []
         for source, start, stop in self._table[index].tolist():
-            (tokens, scored), kept = self._arrays[source], slice(start, min(stop, start + self.context + 1))
+            tokens, scored = self._arrays[source]
+            kept = slice(start, min(stop, start + self.context + 1))
             rows.append(Example(tokens[kept], scored[kept]))
         if self.reference is not None:
             rows = [
@@ -73,7 +74,8 @@ class ChatDataset(StoreDataset):
         _, start, stop, _, is_text = spans[:, 0].T
         # A chat is one example. Plain text has a row for each window, which starts a context after the one before.
         windows = np.where(is_text, ceil_div(stop - start - 1, self.context), 1)
-        table, is_text = np.repeat(spans[..., :3], windows, axis=0), np.repeat(is_text, windows) > 0
+        table = np.repeat(spans[..., :3], windows, axis=0)
+        is_text = np.repeat(is_text, windows) > 0
         table[:, 0, 1] += self.context * positions_within(windows)
         table[is_text, 0, 2] = np.minimum(table[is_text, 0, 2], table[is_text, 0, 1] + self.context + 1)
         return table
@@ -92,7 +94,9 @@ def preview_sequences(store: Store, split: Split, context: int | None) -> Previe
     boundaries = [store.boundaries(source, split) for source in range(len(store.sources))]
 
     def records(source: int) -> Iterator[list[tuple[int, Example]]]:
-        tokens, mask, ends = store.token_file(source, split), loss_mask(store, source, split), boundaries[source]
+        tokens = store.token_file(source, split)
+        mask = loss_mask(store, source, split)
+        ends = boundaries[source]
         for record in dataset.kept_spans[dataset.kept_spans[:, 0, 0] == source]:
             sequences = []
             for _, start, scored_end, _, is_text in record.tolist():

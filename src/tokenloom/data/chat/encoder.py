@@ -32,7 +32,8 @@ class Encoded(NamedTuple):
 class RecordEncoder:
     def __init__(self, tokenizer: Tokenizer, add_bos: bool, skip_bad_records: bool) -> None:
         self._tokenizer, self._format = tokenizer, ChatFormat(tokenizer)
-        self._documents, self._skip_bad_records = DocumentEncoder(tokenizer, add_bos), skip_bad_records
+        self._documents = DocumentEncoder(tokenizer, add_bos)
+        self._skip_bad_records = skip_bad_records
         self._unknown = None if unknown_id(tokenizer) == tokenizer.eot_id else unknown_id(tokenizer)
 
     def __call__(self, batch: Sequence[Entry]) -> tuple[list[Encoded], Notes]:

@@ -33,7 +33,8 @@ def scored_spans(store: Store, split: Split) -> NDArray[np.int64]:
     """For each sequence: its source, its start, the end of its last scored token, and the rest of `find_scored`."""
     tables = []
     for source in range(len(store.sources)):
-        (own, number), ends = store.place(source), store.boundaries(source, split)
+        own, number = store.place(source)
+        ends = store.boundaries(source, split)
         if (name := spans_name(number, split)) in own.files:
             rows = mapped(own.folder / name, "<u4", 3)
         else:  # An older store has no index.

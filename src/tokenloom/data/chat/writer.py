@@ -98,7 +98,8 @@ class ChatWriter(CorpusWriter):
         train = [self._spool(file, n, self.files[n].train) for n in numbers]
         counts = [len(_sizes(each)) for each in train]
         require(counts and all(counts), "There are no conversations to train on.")
-        share, sources = self.validation_share(counts, _MAX_VALIDATION_RECORDS), []
+        share = self.validation_share(counts, _MAX_VALIDATION_RECORDS)
+        sources = []
         for n in numbers:
             validation = self._spool(file, n, self.files[n].validation)
             require(
@@ -114,7 +115,9 @@ class ChatWriter(CorpusWriter):
         return sorted(files, key=lambda each: each.digest) if self.data.file_order == "content" else files
 
     def _read(self, number: int, path: Path) -> Iterator[tuple[str, list[Chat] | Document]]:
-        source, notes, pairs = self.data.sources[number], self.notes[number], sequences_per_record(self.kind) == 2
+        source = self.data.sources[number]
+        notes = self.notes[number]
+        pairs = sequences_per_record(self.kind) == 2
         if source.column:
             require(not pairs, f"{name_paths(source.paths)} has a text column, and DPO takes only preference pairs.")
             return ((str(path), each) for each in read_file_documents(path, source.column, source.encoding, [], notes))
@@ -146,7 +149,8 @@ class ChatWriter(CorpusWriter):
 
     def _progress(self, journal: Journal) -> list[_Written]:
         """How far each source is encoded. At the start, each split gets its first boundary, which is 0."""
-        is_new, empty = "written" not in journal.state, _Counts(tokens=0, documents=0)
+        is_new = "written" not in journal.state
+        empty = _Counts(tokens=0, documents=0)
         first = _Written(records=0, counts=_SplitCounts(train=empty, validation=empty))
         states = journal.entry("written", list[_Written], [first] * len(self.files))
         if len(states) != len(self.files):

@@ -60,7 +60,9 @@ class Plan:
         if isinstance(lengths, int):
             require(lengths > 0, "There are no examples to make batches of.")
             require(max_tokens is None, "A token budget needs the length of each example.")
-            self.examples, self._edges, longest = lengths, np.array([0, lengths]), [1]
+            self.examples = lengths
+            self._edges = np.array([0, lengths])
+            longest = [1]
         else:
             ordered = _checked(lengths, max_tokens)
             self.examples = len(ordered)
@@ -102,7 +104,8 @@ class Plan:
         if len(self._sizes) > 1:  # Within one bucket, the batches are in random order already.
             number = int(self._shuffled(np.array([number]), len(self), epoch, "batches")[0])
         bucket = int(np.searchsorted(self._first_batch, number, side="right")) - 1
-        size, count = int(self._sizes[bucket]), int(self._edges[bucket + 1] - self._edges[bucket])
+        size = int(self._sizes[bucket])
+        count = int(self._edges[bucket + 1] - self._edges[bucket])
         start = (number - int(self._first_batch[bucket])) * size
         stop = start + size if self.remainder == "pad" else min(start + size, count)
         indices = self._edges[bucket] + self._shuffled(np.arange(start, stop) % count, count, epoch, bucket)

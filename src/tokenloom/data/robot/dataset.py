@@ -93,7 +93,9 @@ class RobotDataset(StoreDataset):
         number, index = self.locate(index)
         source = self.sources[number]
         first, stop, frame, episode, end, task = source.chunks[index].tolist()
-        robot, settings, start = self.processor.robots[source.robot], self.processor.settings, source.starts[index]
+        robot = self.processor.robots[source.robot]
+        settings = self.processor.settings
+        start = source.starts[index]
         width, points = robot.space.width, len(robot.geometry.origin)
         states = source.frames[max(episode, frame + 1 - settings.history) : frame + 1, width:]
         frames_seen = vision.history if (vision := self.processor.vision) else 0
@@ -127,7 +129,8 @@ class RobotDataset(StoreDataset):
             return sample, False
         observation = sample.observation
         recent = slice(-1 if np.random.random() < _HISTORY_DROPOUT else 0, None)
-        states, images = observation.states[recent], tuple(frames[recent] for frames in observation.images)
+        states = observation.states[recent]
+        images = tuple(frames[recent] for frames in observation.images)
         sigma = self.noise * self.processor.state_encoders[observation.robot].half_ranges
         states = states + sigma * np.random.standard_normal(states.shape)
         hides_state = bool(self.state_dropout and np.random.random() < self.state_dropout)
@@ -136,7 +139,8 @@ class RobotDataset(StoreDataset):
 
     def _encode(self, samples: list[Sample], hides_state: bool) -> Iterator[Example]:
         observations = [sample.observation for sample in samples]
-        start, coder = CodecState.joined([each.start for each in samples]), self.processor.coders[observations[0].robot]
+        start = CodecState.joined([each.start for each in samples])
+        coder = self.processor.coders[observations[0].robot]
         prompt = self.processor.encode(observations, start, hides_state)
         # A shorter chunk is padded with its first cursor, and the features of that are cut off again.
         cursors = coder.cursors(start)[:, None].repeat(max(len(sample.tokens) for sample in samples), axis=1)
@@ -144,7 +148,8 @@ class RobotDataset(StoreDataset):
             own[: len(sample.tokens)] = parse.trace(
                 coder.rules, coder.arms, own[0].copy(), sample.tokens, coder.horizon
             )
-        features, images = prompt.features(cursors), self.processor.encode_images(observations, self.noise is not None)
+        features = prompt.features(cursors)
+        images = self.processor.encode_images(observations, self.noise is not None)
         for row, sample in enumerate(samples):
             ids = np.concatenate([prompt.ids[row], sample.tokens])
             own_features = {name: values[row, : len(ids) - 1] for name, values in features.items()}
@@ -188,10 +193,8 @@ class RobotDataset(StoreDataset):
             frames = mapped(folder / f"{number}.frames", "<f8", robot.space.width + robot.state_width)
             chunks = mapped(folder / f"{stem}.chunks", "<i8", 6)
             starts = mapped(folder / f"{stem}.starts", "<f8", len(robot.geometry.origin) + len(robot.geometry.grid))
-            tasks, tokens = (
-                read_typed_json(folder / f"{number}.tasks", list[str]),
-                self.store.tokens(number, self.split),
-            )
+            tasks = read_typed_json(folder / f"{number}.tasks", list[str])
+            tokens = self.store.tokens(number, self.split)
             sources.append(SourceFiles(index, tasks, frames, tokens, chunks, starts))
         if self.store.vocab_size != processor.vocab_size or not all(s.is_in_bounds() for s in sources):
             raise damaged

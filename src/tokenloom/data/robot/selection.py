@@ -67,5 +67,6 @@ def _matches(pattern: str, name: str) -> bool:
         return bool(number and int(numbers[1]) <= int(number[1]) <= int(numbers[2] or numbers[1]))
     # Whole words only, so that "demo_1" does not name demo_10, nor "run_a" rerun_a.
     word_start = r"(?<![^\W_])" if pattern[:1].isalnum() else ""
-    as_glob, as_words = fnmatch.translate(pattern), rf"{re.escape(pattern)}(?![^\W_])"
+    as_glob = fnmatch.translate(pattern)
+    as_words = rf"{re.escape(pattern)}(?![^\W_])"
     return bool(re.search(f"{word_start}(?:{as_glob}|{as_words})", name))

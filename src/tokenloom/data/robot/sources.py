@@ -45,7 +45,9 @@ class SourceReader:
     def __init__(self, data: DataConfig, robot: RobotConfig, known: Sequence[Robot], cameras: bool = False) -> None:
         self._cameras = cameras
         self.sources = [Source(config, config.robot or robot) for config in data.sources]
-        self._data, self._known, self._selection = data.with_defaults(), known, Selection(data)
+        self._data = data.with_defaults()
+        self._known = known
+        self._selection = Selection(data)
 
     def __iter__(self) -> Iterator[tuple[Source, Iterator[Episode]]]:
         for source in self.sources:
@@ -108,7 +110,8 @@ def copy_frames(path: Path, episodes: Iterable[Episode]) -> list[Episode]:
     with path.open("wb") as file:
         for episode in episodes:
             assert episode.states is not None
-            rows, width = np.hstack([episode.actions, episode.states]).astype("<f8"), episode.actions.shape[1]
+            rows = np.hstack([episode.actions, episode.states]).astype("<f8")
+            width = episode.actions.shape[1]
             file.write(rows.tobytes())
             heads.append((replace(episode, actions=np.empty(0), states=None), len(rows)))
     if not heads:

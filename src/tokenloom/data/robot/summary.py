@@ -46,11 +46,13 @@ def preview_episodes(dataset: RobotDataset) -> Preview:
     columns: list[dict[str, Any]] = []
     plots: list[JointPlot] = []
     for number in dict.fromkeys(files.robot for files in dataset.sources):
-        robot, own = robots[number], [(files, rows) for files, rows in tables if files.robot == number]
+        robot = robots[number]
+        own = [(files, rows) for files, rows in tables if files.robot == number]
         columns += _columns(robot, [files for files, _ in own])
         candidates = [(files, row) for files, rows in own for row in rows if row.split == dataset.split]
         plots += _plots(robot, candidates, f"{robot.name}: " if robots[1:] else "")
-    first, diagnoses = robots[dataset.sources[0].robot], stored_diagnoses(store)
+    first = robots[dataset.sources[0].robot]
+    diagnoses = stored_diagnoses(store)
     details = {
         "episodes": episodes,
         "actions": list(map(first.column_name, range(first.space.width))),

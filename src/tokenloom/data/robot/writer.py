@@ -66,7 +66,10 @@ class EpisodeWriter(StoreWriter):
         cameras: CameraWriter | None = None,
     ) -> None:
         self._cameras = cameras
-        self._data, self._robot, self._processor, self._widens = data.with_defaults(), robot, processor, widens
+        self._data = data.with_defaults()
+        self._robot = robot
+        self._processor = processor
+        self._widens = widens
         self._known = processor.robots if isinstance(processor, Processor) else ()
         has_own = data.validation_path or all(source.validation_path for source in data.sources)
         self._share = 0.0 if has_own or data.validation_episodes else validation_share(data.validation)
@@ -114,7 +117,8 @@ class EpisodeWriter(StoreWriter):
             for n, source in enumerate(sources)
         ]
         processor = replace(self._fit(names, sources, prepared), vision=vision)
-        counts, numbers = [], {robot.name: number for number, robot in enumerate(processor.robots)}
+        counts = []
+        numbers = {robot.name: number for number, robot in enumerate(processor.robots)}
         for n, (name, source, own) in enumerate(zip(names, sources, prepared, strict=True)):
             counts.append(_encode(folder, n, processor, numbers[name], own))
             rows = [each.row for each in own] + [_row(e, left_out=reason) for e, reason in source.left_out]
@@ -164,7 +168,8 @@ class EpisodeWriter(StoreWriter):
         despike = SpikeFilter.fit([e for e in episodes if e.split == "train"], [*jumping, *geometry.space.ignored])
         cleaned = list(map(despike, episodes))
         trim = IdleTrimmer.fit(geometry, [clean for clean, _ in cleaned if clean.split == "train"])
-        firsts, prepared = offsets_of([len(episode.actions) for episode in episodes]).tolist(), []
+        firsts = offsets_of([len(episode.actions) for episode in episodes]).tolist()
+        prepared = []
         for episode, (clean, spikes), start in zip(episodes, cleaned, firsts, strict=False):
             if spikes and self._data.clip_spikes:
                 _overwrite(frames, start, clean)
@@ -248,7 +253,8 @@ def _encode(folder: Path, source: int, processor: Processor, number: int, episod
     (folder / f"{source}.tasks").write_text(json.dumps(list(tasks)), encoding="utf-8")
     for split in SPLITS:
         paths = [split_file(folder, source, split, name) for name in ("tokens", "chunks", "starts")]
-        chosen, count = [(each.used, each.first) for each in episodes if each.row.split == split], 0
+        chosen = [(each.used, each.first) for each in episodes if each.row.split == split]
+        count = 0
         with paths[0].open("wb") as tokens, paths[1].open("wb") as table, paths[2].open("wb") as starts:
             for episode, first in chosen:
                 check_episode(robot, episode)

@@ -31,7 +31,8 @@ class Encoded(NamedTuple):
 
 class ChunkEncoder:
     def __init__(self, tokenizer: Tokenizer, add_bos: bool) -> None:
-        self._tokenizer, self._documents = tokenizer, DocumentEncoder(tokenizer, add_bos)
+        self._tokenizer = tokenizer
+        self._documents = DocumentEncoder(tokenizer, add_bos)
 
     def __call__(self, batch: ChunkBatch) -> Encoded:
         tokenizer, chunks = self._tokenizer, batch.chunks
@@ -41,13 +42,15 @@ class ChunkEncoder:
             size = text_bytes(tokenizer, np.concatenate(encoded))
         else:
             texts, notes = self._texts(chunks)
-            encoded, size = encode_batch(tokenizer, texts), sum(len(chunk.data) for chunk in chunks)
+            encoded = encode_batch(tokenizer, texts)
+            size = sum(len(chunk.data) for chunk in chunks)
         if self._documents.opening:
             opening = np.array(self._documents.opening, np.uint32)
             encoded = [
                 np.concatenate([opening, ids]) if c.is_first else ids for ids, c in zip(encoded, chunks, strict=True)
             ]
-        ids, stops = np.concatenate(encoded), np.cumsum(list(map(len, encoded)))[[chunk.is_last for chunk in chunks]]
+        ids = np.concatenate(encoded)
+        stops = np.cumsum(list(map(len, encoded)))[[chunk.is_last for chunk in chunks]]
         tokens = np.insert(ids, stops, tokenizer.eot_id).astype(token_dtype(tokenizer.vocab_size))
         unknown = int(np.count_nonzero(ids == unknown_id(tokenizer)))
         return Encoded(tokens, stops + np.arange(1, len(stops) + 1), size, unknown, notes)

@@ -145,7 +145,8 @@ class TextWriter(CorpusWriter):
 
     def _split(self, spools: list[dict[Split, Spool]]) -> tuple[float, list[_Part]]:
         """Returns the share that is held out, and the training and validation part of each source."""
-        share, parts = self.validation_share([own["train"].size for own in spools], _MAX_VALIDATION_BYTES), []
+        share = self.validation_share([own["train"].size for own in spools], _MAX_VALIDATION_BYTES)
+        parts = []
         for source, own in enumerate(spools):
             train, validation = own["train"].split(share if self.holds_out(source) else 0)
             if "validation" in own:

@@ -63,5 +63,6 @@ def stop_ids(tokenizer: JsonTokenizer) -> list[int]:
 
 def chat_template(tokenizer: JsonTokenizer, date: datetime.date | None = None) -> Template:
     """The template with which `chat` writes a prompt, by default today."""
-    own, eos = tokenizer.conventions, str(tokenizer.backend.id_to_token(tokenizer.eot_id))
+    own = tokenizer.conventions
+    eos = str(tokenizer.backend.id_to_token(tokenizer.eot_id))
     return Template(own.template or DEFAULT_TEMPLATE, eos, own.bos_token or "", date or datetime.date.today())

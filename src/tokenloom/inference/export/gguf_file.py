@@ -96,7 +96,8 @@ def _describe(path: StrPath, found: Located) -> tuple[GgufFormat, ModelConfig, J
     folder = found.folder
     if folder is None:
         raise InputError(f"{path} holds weights alone, and a GGUF needs their settings and tokenizer. Export the run.")
-    settings, way_on = folder.settings, "Without --format gguf, it is exported as a model/ folder, which `load` opens."
+    settings = folder.settings
+    way_on = "Without --format gguf, it is exported as a model/ folder, which `load` opens."
     if isinstance(folder, ModelFolder):
         require("policy" not in folder.assets, f"GGUF cannot hold a robot policy. Export {path} with --format lerobot.")
         require(not folder.assets, f"GGUF cannot hold the {', '.join(folder.assets)} of {path}. {way_on}")

@@ -80,7 +80,8 @@ def convert_vocabulary(tokenizer: JsonTokenizer) -> Vocabulary:
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         _support(not model.get(option), f"its BPE has a {option}")
     _support(len(tokenizer.opening) <= 1, "it begins each text with several special tokens")
-    normalizers, splitters = _steps(spec["normalizer"], "normalizers"), _steps(spec["pre_tokenizer"], "pretokenizers")
+    normalizers = _steps(spec["normalizer"], "normalizers")
+    splitters = _steps(spec["pre_tokenizer"], "pretokenizers")
 
     vocabulary = _list_tokens(tokenizer)
     if model["byte_fallback"] and not any(step["type"] == "ByteLevel" for step in splitters):
@@ -121,7 +122,8 @@ def _spell(steps: list[Step]) -> str:
 
 
 def _list_tokens(tokenizer: JsonTokenizer) -> Vocabulary:
-    vocabulary, added = Vocabulary([], []), tokenizer.backend.get_added_tokens_decoder()
+    vocabulary = Vocabulary([], [])
+    added = tokenizer.backend.get_added_tokens_decoder()
     for index in range(tokenizer.vocab_size):
         token = added[index].content if index in added else tokenizer.backend.id_to_token(index)
         if not token:
@@ -156,13 +158,15 @@ def _as_byte_level(vocabulary: Vocabulary, model: Step, normalizers: list[Step],
 
 def _as_characters(vocabulary: Vocabulary) -> None:
     """A vocabulary of characters becomes a byte-level BPE whose merges join the bytes of each character."""
-    to_bytes, merges = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False), set()
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    merges = set()
     for index, token in enumerate(vocabulary.tokens):
         if vocabulary.types[index] == TokenType.NORMAL:
             vocabulary.tokens[index] = spelled = to_bytes.pre_tokenize_str(token)[0][0]
             if len(token) == 1:
                 merges |= {f"{spelled[:end]} {spelled[end]}" for end in range(1, len(spelled))}
-    vocabulary.pre_tokenizer, vocabulary.merges = "gpt-2", sorted(merges) or [_IDLE_MERGE]
+    vocabulary.pre_tokenizer = "gpt-2"
+    vocabulary.merges = sorted(merges) or [_IDLE_MERGE]
     log.warning("llama.cpp leaves out the characters that this char tokenizer lacks, where tokenloom refuses them.")
 
 

@@ -18,7 +18,8 @@ from tokenloom.storage.run_folder import RunFolder, run_around
 
 def current_processor(model: Origin) -> Processor:
     """A stored policy's processor, with the present settings of the run that it lies in, if it lies in one."""
-    processor, run = Processor.read(model.path, model.assets["policy"]), run_around(model.path)
+    processor = Processor.read(model.path, model.assets["policy"])
+    run = run_around(model.path)
     if run is None or not (config := run_settings(run)):
         return processor
     sources = [source.get("robot") for source in config.get("data", {}).get("mix") or [{}]]
@@ -32,7 +33,8 @@ def current_processor(model: Origin) -> Processor:
 
 def with_limits(processor: Processor, limits: Mapping[str, Any], robot: str | None) -> Processor:
     """The processor with a caller's limits, which are named as in the `robot` settings, on one robot or on all."""
-    names, allowed = [each.name for each in processor.robots], changeable(RobotConfig)
+    names = [each.name for each in processor.robots]
+    allowed = changeable(RobotConfig)
     require(robot in (None, *names), f"There is no robot {robot!r}. {suggest(str(robot), names)}")
     require(isinstance(limits, Mapping), f"limits must be a dict such as {{'high': [1.0]}}, not {limits!r:.60}.")
     for name in limits:

@@ -64,7 +64,8 @@ class ActionSampler:
         """
         assert found.folder
         processor = processor or current_processor(found.folder)
-        settings, (features, motion, widths, vision) = resolve_model(found.folder.settings), processor.shape
+        settings = resolve_model(found.folder.settings)
+        features, motion, widths, vision = processor.shape
         width = get_family(settings.kind).embedding_width(settings)
         encoders = width * (width + sum(widths) + motion * features.shape[1])  # A lower bound on their parameters.
         encoders += width * len(vision.cameras) * vision.history * vision.keypoints if vision else 0
@@ -148,7 +149,9 @@ class _DecodingBatch:
 
     def __init__(self, sampler: ActionSampler, queries: list[ChunkQuery], temperature: float) -> None:
         self._sampler, self._queries, self._temperature = sampler, queries, temperature
-        processor, trunk, robot = sampler.processor, sampler.network.trunk, queries[0].observation.robot
+        processor = sampler.processor
+        trunk = sampler.network.trunk
+        robot = queries[0].observation.robot
         coder, budget = processor.coders[robot], processor.statistics[robot].max_tokens
         start = CodecState.joined([query.start for query in queries])
         self._prompt = processor.encode([query.observation for query in queries], start)
@@ -183,9 +186,11 @@ class _DecodingBatch:
     def _logits(self) -> np.ndarray:
         """Run the network on the prompt (prefill), or later on the last token. Returns (batch, action tokens)."""
         if self._tokens is None:
-            ids, features = self._prompt.ids, self._prompt.features(self._cursors[:, None])
+            ids = self._prompt.ids
+            features = self._prompt.features(self._cursors[:, None])
         else:
-            ids, features = self._tokens[:, None], self._prompt.step_features(self._cursors[:, None])
+            ids = self._tokens[:, None]
+            features = self._prompt.step_features(self._cursors[:, None])
         scores, self._cache = self._sampler.logits(ids, self._cache, self._seen, features)
         require(np.isfinite(scores).all(), "The policy's logits are not numbers. Use an earlier checkpoint.")
         return scores

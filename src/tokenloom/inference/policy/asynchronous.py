@@ -95,7 +95,8 @@ class AsyncPolicy:
         while self._calls and (self._calls[0].done() or len(self._calls) > self.delay):
             self._calls.popleft().result()  # This raises what the policy did.
         if self._chunk is None:
-            self._chunk, self._frame = self._submit(self._policy.plan, observation, frames=frames).result(), 0
+            self._chunk = self._submit(self._policy.plan, observation, frames=frames).result()
+            self._frame = 0
         elif self._frame == self._execute:
             prefix = self._prefix(self._chunk[..., self._execute :, :])
             self._next = self._submit(self._policy.plan, observation, self._execute, frames=frames, prefix=prefix)

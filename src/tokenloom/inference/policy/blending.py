@@ -22,14 +22,20 @@ class BlendedChunk:
     """A `Chunk` that begins with `prefix` (K, D), and then fades into `free`. Both start from the point `start`."""
 
     def __init__(self, robot: Robot, start: Floats, prefix: Floats, free: Chunk) -> None:
-        self._robot, self._start, self._prefix, self._free, self.horizon = robot, start, prefix, free, free.horizon
+        self._robot = robot
+        self._start = start
+        self._prefix = prefix
+        self._free = free
+        self.horizon = free.horizon
         self.eager = free.eager
         self._end, self._free_end = self._path(prefix)[-1:], self._path(np.array(free.frames(len(prefix))))[-1:]
         self._gap = robot.geometry.between(self._free_end, self._end)
 
     def agrees(self, max_step: tuple[float, ...], envelope: Envelope) -> bool:
         """Whether the two end at the same levels, not far apart, and not on opposite sides of the start."""
-        geometry, levels, last = self._robot.geometry, self._robot.level_columns, len(self._prefix) - 1
+        geometry = self._robot.geometry
+        levels = self._robot.level_columns
+        last = len(self._prefix) - 1
         if not np.allclose(self._prefix[last, levels], self._free.frames(last + 1)[last][levels]):
             return False
         gap = np.abs(self._gap[0])

@@ -45,7 +45,8 @@ class ConsensusChunk:
 
     def frames(self, count: int) -> list[Floats]:
         """The first `count` actions. Levels, such as a gripper's, are the medoid's."""
-        geometry, (first, vectors) = self._geometry, self._paths(count)
+        geometry = self._geometry
+        first, vectors = self._paths(count)
         mean = geometry.moved(first, vectors.mean(axis=0))
         return list(geometry.actions(mean, np.array([0, count]), geometry.origin[None]))
 

@@ -84,10 +84,8 @@ class Controller:
         """Whether the last few commands before the next chunk have gone nearly nowhere."""
         if self.chunk is None or self.is_stale:
             return False
-        geometry, recent = (
-            self._robot.geometry,
-            np.array((self._earlier + self._commands[: self.executed])[-MAX_DELAY:]),
-        )
+        geometry = self._robot.geometry
+        recent = np.array((self._earlier + self._commands[: self.executed])[-MAX_DELAY:])
         path = geometry.path(recent, offsets_of([len(recent)]), geometry.origin[None])
         return bool((np.ptp(geometry.between(path[:1], path), axis=0) < _STOPPED * geometry.grid).all())
 
@@ -180,10 +178,14 @@ class Controller:
             self._pressing = self._limits.pressing(self._planned_pose if goes_on else None, self._pose, before[-1])
         self._is_at_rest = self.is_stale or (self.chunk is None and self.command is None)
         self.chunk, self._before, self._commands, self._planned_pose = chunk, before, list(prefix), self._pose
-        self.chunk_count, self.executed, self._seen, self._observed_at = self.chunk_count + 1, 0, 0, 0
+        self.chunk_count += 1
+        self.executed = 0
+        self._seen = 0
+        self._observed_at = 0
         self.is_guess, self.is_stale, self._smoothed = False, False, {}
         if len(prefix):
-            geometry, rows = self._robot.geometry, np.array(before + self._commands)
+            geometry = self._robot.geometry
+            rows = np.array(before + self._commands)
             self._smoothed = {len(prefix): geometry.path(rows, offsets_of([len(rows)]), geometry.origin[None])[-2:]}
 
     def take(self, smooth: bool) -> Floats:

@@ -232,7 +232,8 @@ class Policy:
         if len(rows) != len(episodes):
             raise InputError(f"The batch had {len(episodes)} rows, and now {len(rows)}. Call reset() first.")
         tasks = [e.task if text is None else text for e, text in zip(episodes, _texts(task, len(rows)), strict=True)]
-        readings, images = [limits.read(row) for row in rows], self._read_images(robot, received)
+        readings = [limits.read(row) for row in rows]
+        images = self._read_images(robot, received)
         for episode, reading, own in zip(episodes, readings, prefixes, strict=True):
             episode.check_prefix(own, reading)
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
@@ -285,11 +286,13 @@ class Policy:
         require(len(seeds) == count, f"There are {len(seeds)} seeds for {count} environments.")
         commands: Any = [None] * count
         if command is not None:
-            commands, width = as_array(command, "command"), self._processor.robots[robot].space.width
+            commands = as_array(command, "command")
+            width = self._processor.robots[robot].space.width
             valid = commands.shape in ((width,), (count, width)) and np.isfinite(commands).all()
             require(valid, f"command must be an action of {width} finite numbers, or one for each environment.")
             commands = np.broadcast_to(commands.astype(np.float64), (count, width))
-        limits, rows = self._sampler.limits[robot], zip(seeds, _texts(task, count), commands, strict=True)
+        limits = self._sampler.limits[robot]
+        rows = zip(seeds, _texts(task, count), commands, strict=True)
         history = self._processor.settings.history, self._processor.vision.history if self._processor.vision else 1
         return [Controller(limits, history, self.interventions, *row) for row in rows]
 
@@ -316,7 +319,8 @@ def warm_up(policy: Policy) -> None:
 def planning_ahead(policy: Policy) -> tuple[Policy, list[Limits]]:
     """A copy of the policy for a caller that applies the lead limit at each frame, with the limits to apply."""
     own, sampler = copy.copy(policy), copy.copy(policy._sampler)  # noqa: SLF001
-    limits, sampler.limits = sampler.limits, [each.looking_ahead() for each in sampler.limits]
+    limits = sampler.limits
+    sampler.limits = [each.looking_ahead() for each in sampler.limits]
     own._sampler, own.interventions = sampler, Counter()  # noqa: SLF001
     own.reset()
     return own, limits

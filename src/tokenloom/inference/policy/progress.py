@@ -23,12 +23,14 @@ class ProgressEstimator:
         self._limits, envelope, cells = limits, limits.envelope, limits.robot.measured_cells
         # A model has a lag for each cell, part of which may be a dead time. It is near the demonstrated one, or else
         # the same for all cells, as in a simulator.
-        shown, usual = np.array(envelope.lags), np.median(np.array(envelope.lags)[cells]) if cells.any() else 0
+        shown = np.array(envelope.lags)
+        usual = np.median(np.array(envelope.lags)[cells]) if cells.any() else 0
         models = [(factor * shown, share, factor) for factor in (0.75, 1, 1.33) for share in (0, 0.4, 0.8)]
         models += [(np.full(len(shown), lag), 0, (1 + lag) / (1 + usual)) for lag in _LAGS]
         totals, shares, slowness = (np.array(each) for each in zip(*models, strict=True))
         self._delays = np.rint(totals * shares[:, None]).astype(int).clip(0, MAX_DELAY)
-        self._lags, self._prior = totals - self._delays, _LAG_TRUST * np.abs(np.log(slowness))
+        self._lags = totals - self._delays
+        self._prior = _LAG_TRUST * np.abs(np.log(slowness))
         self._gains = cells / (np.array(envelope.leads[0]) + limits.robot.geometry.grid)
         self._evidence = np.zeros((0, len(self._lags)))  # For each count of frames and each model. Less is better.
         self._believed = -1  # The last estimate.
@@ -38,8 +40,10 @@ class ProgressEstimator:
 
         `commands` (MAX_DELAY + N, P) are those that were executed before the chunk, and then the chunk's.
         """
-        geometry, count = self._limits.robot.geometry, len(commands) - MAX_DELAY
-        targets, reached = geometry.between(before, commands), geometry.between(before, now)
+        geometry = self._limits.robot.geometry
+        count = len(commands) - MAX_DELAY
+        targets = geometry.between(before, commands)
+        reached = geometry.between(before, now)
         # A real arm sags as it did in the demonstrations, and a simulated one does not: both are tried.
         sag = np.array([self._limits.envelope.offsets, np.zeros(len(geometry.grid))])[:, None]
         poses = np.zeros((count + 1, 2, len(self._lags), len(geometry.grid)))

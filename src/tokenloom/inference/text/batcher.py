@@ -51,7 +51,8 @@ class ContinuousBatcher:
             self._decoder = CachedDecoder(model, decode_step(model) if fast else model, device)
         else:
             self._decoder = PlainDecoder(model, context, device)
-        self._vocab_size, self._stop_ids = tokenizer.vocab_size, getattr(tokenizer, "stop_ids", {tokenizer.eot_id})
+        self._vocab_size = tokenizer.vocab_size
+        self._stop_ids = getattr(tokenizer, "stop_ids", {tokenizer.eot_id})
         self._unknown = None if unknown_id(tokenizer) in self._stop_ids else unknown_id(tokenizer)
         self.active: list[Generation] = []
 

@@ -64,7 +64,8 @@ class CachedDecoder:
 
     def _prefill(self, row: int, past: tuple[list[int], Any] | None = None) -> Tensor:
         window, cached = self._windows[row], 0
-        state, logits = self._model.new_state(1, len(window)), torch.empty(1, 1, 0)
+        state = self._model.new_state(1, len(window))
+        logits = torch.empty(1, 1, 0)
         if past:
             cached = common_prefix_length(past[0], window[:-1])
             if isinstance(past[1], RewindableState):

@@ -79,7 +79,8 @@ def _encode(generator: TextGenerator, question: Question, chat: bool) -> Encoded
         wholes = [encode_prompt(tokenizer, stem + _separator(question.prompt, t) + t.lstrip(" ")) for t in texts]
     # Token healing: where a token spans the end of the question, as in Chinese, the prompt ends before that token.
     shared = common_prefix_length(asked, *wholes)
-    prompt, rest = asked[:shared] or [tokenizer.eot_id], b"".join(bytes_of_token(tokenizer, t) for t in asked[shared:])
+    prompt = asked[:shared] or [tokenizer.eot_id]
+    rest = b"".join(bytes_of_token(tokenizer, t) for t in asked[shared:])
     choices = [Continuation(prompt, ids[shared:]) for ids in wholes] if question.choices else []
     return EncodedQuestion(question, choices, prompt, rest, 2 * (max(map(len, wholes)) - shared) + _SPARE_TOKENS)
 

@@ -71,8 +71,11 @@ class Attention(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, heads: Heads, eps: np.float32, bias: Tensor | None, *weights: Tensor) -> Tensor:
         norm, q_norm, k_norm, to_out, *to_qkv = weights
-        time, (kv_heads, group, width, *_) = len(heads.cos), heads
-        batch, joined, to_out = len(x) // time, _joined(tuple(to_qkv)), _joined((to_out,))
+        time = len(heads.cos)
+        kv_heads, group, width, *_ = heads
+        batch = len(x) // time
+        joined = _joined(tuple(to_qkv))
+        to_out = _joined((to_out,))
         normed = _norm(x, norm, eps, joined.dtype)
         qkv = matmul(normed, joined) if bias is None else torch.addmm(bias.to(joined.dtype), normed, joined.T)
         qkv = qkv.view(batch, time, -1, width)
@@ -98,7 +101,9 @@ class Attention(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, norm, q_norm, k_norm, joined, to_out, normed, qkv, q, k, v, mixed, *kept = ctx.saved_tensors
-        heads, grad, (batch, time) = ctx.heads, grad.contiguous(), qkv.shape[:2]
+        heads = ctx.heads
+        grad = grad.contiguous()
+        batch, time = qkv.shape[:2]
         kv_heads, group, width, *_ = heads
         grad_mixed, grad_to_out = _linear_backward(grad.to(mixed.dtype), mixed, to_out)
         grad_mixed = grad_mixed.view(batch, time, kv_heads, -1).transpose(1, 2).reshape(q.shape)
@@ -110,14 +115,17 @@ class Attention(Function):
             grad_scores = torch.bmm(grad_mixed[:, rows], v[:, :stop].mT)
             _run(kernels.softmax_backward, probabilities, grad_scores, _scale(heads))
             grad_q[:, rows] = torch.bmm(grad_scores, k[:, :stop])
-            to_keys, to_values = torch.bmm(grad_scores.mT, q[:, rows]), torch.bmm(probabilities.mT, grad_mixed[:, rows])
+            to_keys = torch.bmm(grad_scores.mT, q[:, rows])
+            to_values = torch.bmm(probabilities.mT, grad_mixed[:, rows])
             if stop == time:  # The last block reaches every key.
                 grad_k, grad_v = to_keys, to_values
             else:
                 grad_k[:, :stop] += to_keys
                 grad_v[:, :stop] += to_values
 
-        grad_qkv, grad_q_norm, grad_k_norm = torch.empty_like(qkv), torch.zeros_like(q_norm), torch.zeros_like(k_norm)
+        grad_qkv = torch.empty_like(qkv)
+        grad_q_norm = torch.zeros_like(q_norm)
+        grad_k_norm = torch.zeros_like(k_norm)
         grad_q, grad_k = (each.view(batch, kv_heads, time, -1, width) for each in (grad_q, grad_k))
         _run(kernels.rotate_heads_backward, qkv, 0, q_norm, *heads[3:], grad_q, grad_qkv, grad_q_norm)
         _run(kernels.rotate_heads_backward, qkv, kv_heads * group, k_norm, *heads[3:], grad_k, grad_qkv, grad_k_norm)
@@ -151,7 +159,8 @@ class SwiGLU(Function):
     def forward(ctx: Any, x: Tensor, eps: np.float32, norm: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
         joined, down = _joined((gate, up)), _joined((down,))
         normed = _norm(x, norm, eps, joined.dtype)
-        gate_up, hidden = matmul(normed, joined), normed.new_empty(len(x), len(gate))
+        gate_up = matmul(normed, joined)
+        hidden = normed.new_empty(len(x), len(gate))
         _run(kernels.swiglu, gate_up, hidden)
         ctx.eps = eps
         ctx.save_for_backward(x, norm, joined, down, normed, gate_up, hidden)
@@ -160,7 +169,8 @@ class SwiGLU(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, norm, joined, down, normed, gate_up, hidden), grad = ctx.saved_tensors, grad.contiguous()
+        x, norm, joined, down, normed, gate_up, hidden = ctx.saved_tensors
+        grad = grad.contiguous()
         grad_hidden, grad_down = _linear_backward(grad.to(hidden.dtype), hidden, down)
         grad_gate_up = torch.empty_like(gate_up)
         _run(kernels.swiglu_backward, gate_up, grad_hidden, grad_gate_up)
@@ -175,7 +185,8 @@ class HeadLoss(Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         weight = _joined((weight,))
-        logits, (losses, shares) = matmul(hidden.to(weight.dtype), weight), torch.empty(2, len(hidden))
+        logits = matmul(hidden.to(weight.dtype), weight)
+        losses, shares = torch.empty(2, len(hidden))
         _run(kernels.cross_entropy, logits, targets.contiguous(), losses, shares)
         ctx.save_for_backward(hidden, weight, logits, shares)
         return losses.clone()

@@ -110,12 +110,12 @@ class CpuStep:
             norms = block.input_layernorm, block.post_attention_layernorm, attention.q_norm, attention.k_norm
             vectors = *(getattr(norm, "weight", None) for norm in norms), *(each.bias for each in reading)
             self._layers.append((tuple(map(as_matrix, matrices)), tuple(map(as_numpy, vectors))))
-        self._embeddings, self._head = (
-            as_numpy(model.embed_tokens.weight),
-            as_matrix(model.lm_head or model.embed_tokens),
-        )
-        self._norm, self._eps = as_numpy(model.norm.weight), float(model.shape.norm_eps)
-        self._cos, self._sin = as_numpy(model.cos[:, 0]), as_numpy(model.sin[:, 0])
+        self._embeddings = as_numpy(model.embed_tokens.weight)
+        self._head = as_matrix(model.lm_head or model.embed_tokens)
+        self._norm = as_numpy(model.norm.weight)
+        self._eps = float(model.shape.norm_eps)
+        self._cos = as_numpy(model.cos[:, 0])
+        self._sin = as_numpy(model.sin[:, 0])
         self._largest = max(weights.size for weights, _ in (self._head, *self._layers[0][0]))
 
     def __call__(self, ids: Tensor, state: KVCache) -> tuple[Tensor, KVCache]:
@@ -130,7 +130,8 @@ class CpuStep:
             return self._last_hidden(x, state)
 
     def _last_hidden(self, x: Array, state: KVCache) -> Array:
-        (rows, time, width), entries = x.shape, state.entries.numpy()
+        rows, time, width = x.shape
+        entries = state.entries.numpy()
         assert rows == entries.shape[2] and max(state.lengths) + time <= min(entries.shape[4], len(self._cos))
         places = np.array(
             [(row, at) for row, length in enumerate(state.lengths) for at in range(length, length + time)]

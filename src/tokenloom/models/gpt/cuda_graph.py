@@ -53,7 +53,8 @@ class CudaGraphStep:
         if rows > slots or capacity > room:  # The graphs hold the addresses of the old cache.
             self._graphs.clear()
             self._capture = Capture(self._entries.device)
-            slots, room = max(slots, bucket(rows)), max(room, self._capacity_bucket(capacity))
+            slots = max(slots, bucket(rows))
+            room = max(room, self._capacity_bucket(capacity))
             self._entries = self._model.new_state(slots, room).entries
             moved = SlotCache(self._entries, list(kept.lengths), list(range(len(kept.slots))))
             for row in moved.slots:
@@ -87,7 +88,8 @@ class Capture:
     """Turns functions of fixed tensors into CUDA graphs. They run one at a time, so they share their memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, forward: Forward) -> Forward:
         graph, stream = torch.cuda.CUDAGraph(), self._stream

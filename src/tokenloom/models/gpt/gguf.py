@@ -100,13 +100,16 @@ def export_tensors(network: Network, architecture: str, vocab_size: int) -> Iter
 
     from tokenloom.models.gpt.rope import rope_frequencies
 
-    shape, scaling, state = GPTShape.of(network.config), network.config.rope_scaling, network.state_dict()
+    shape = GPTShape.of(network.config)
+    scaling = network.config.rope_scaling
+    state = network.state_dict()
     if _needs_frequency_table(scaling):
         plain, scaled = (rope_frequencies(shape.head_width, shape.rope_base, each) for each in (None, scaling))
         yield "rope_freqs.weight", plain / scaled
     for name, tensor in state.items():
         *parents, layer, kind = name.split(".")
-        block, theirs = f"blk.{parents[1]}." if parents else "", _LAYERS[layer]
+        block = f"blk.{parents[1]}." if parents else ""
+        theirs = _LAYERS[layer]
         if layer in ("embed_tokens", "lm_head"):
             tensor = tensor[:vocab_size]
         elif layer in ("q_norm", "k_norm") and scaling:
@@ -117,7 +120,8 @@ def export_tensors(network: Network, architecture: str, vocab_size: int) -> Iter
         elif layer in ("q_proj", "k_proj", "v_proj") and architecture == "openelm":
             if layer != "q_proj":
                 continue  # The three projections are one matrix.
-            theirs, tensor = "attn_qkv", torch.cat([state[name.replace("q_proj", f"{each}_proj")] for each in "qkv"])
+            theirs = "attn_qkv"
+            tensor = torch.cat([state[name.replace("q_proj", f"{each}_proj")] for each in "qkv"])
         yield f"{block}{theirs}.{kind}", tensor
 
 

@@ -175,7 +175,8 @@ class GPT(Network):
         end = time + (max(state.lengths) if state else 0)
         require(end <= self.max_positions, f"{end} tokens do not fit a context of {self.max_positions}.")
         if state:
-            starts, state.lengths = state.lengths, [length + time for length in state.lengths]
+            starts = state.lengths
+            state.lengths = [length + time for length in state.lengths]
             if not any(starts):
                 stores = [partial(attend_and_store, entries=cache) for cache in state.entries]
                 return self._decode(x, self.cos[:time], self.sin[:time], stores), state

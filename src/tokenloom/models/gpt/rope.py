@@ -34,5 +34,6 @@ def _kept(scaling: RopeScaling, frequencies: Tensor, base: float) -> Tensor:
         len(frequencies) * math.log(scaling.original_context / (2 * math.pi * turns), base)
         for turns in (scaling.high_turns, scaling.low_turns)
     )
-    first, last = max(0, math.floor(first)), min(2 * len(frequencies) - 1, math.ceil(last))
+    first = max(0, math.floor(first))
+    last = min(2 * len(frequencies) - 1, math.ceil(last))
     return 1 - ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)

@@ -38,10 +38,12 @@ def _is_gripper(evidence: Evidence, column: int) -> bool:
 
 
 def _check_given_levels(evidence: Evidence, component: Component) -> Iterator[Correction]:
-    (column,), given = component.columns, np.sort(component.levels)
+    (column,) = component.columns
+    given = np.sort(component.levels)
     values, gap = evidence.actions[:, column], np.diff(given).min()
     distances = np.abs(values[:, None] - given)
-    label, stated = evidence.label([column]), f"the levels {', '.join(f'{level:g}' for level in given)}"
+    label = evidence.label([column])
+    stated = f"the levels {', '.join(f'{level:g}' for level in given)}"
     if levels := _two_values(evidence, column):
         if np.abs(np.array(levels)[:, None] - given).min(axis=1).max() > _NOISE * gap:
             finding = f"Action {label} takes the values {levels[0]:g} and {levels[1]:g}, not {stated}."

@@ -68,7 +68,8 @@ def _judge_columns(evidence: Evidence) -> dict[int, Verdict]:
     following = _following(evidence)
     verdicts = _predicting_changes(evidence, following)
     for column in sorted(set(range(evidence.width)) - verdicts.keys()):
-        values, name = evidence.despiked[:, column], _words(evidence.action_names[column])
+        values = evidence.despiked[:, column]
+        name = _words(evidence.action_names[column])
         followed = int(following[column].argmax()) if following.size else None
         if followed is not None and following[column, followed] < 0.95:
             followed = None

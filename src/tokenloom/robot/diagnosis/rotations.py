@@ -107,7 +107,8 @@ def _orientation_columns(evidence: Evidence, space: ActionSpace) -> Iterator[tup
             yield component.columns, component
         elif component.kind == "linear":
             for first in component.columns:
-                columns, names = range(first, first + 3), " ".join(evidence.action_names[first : first + 3])
+                columns = range(first, first + 3)
+                names = " ".join(evidence.action_names[first : first + 3])
                 is_likely = first in usual or _EULER_NAMES.search(names)
                 is_joints = _JOINT_NAME.search(f"{component.name} {names}")
                 if is_likely and not is_joints and set(columns) <= set(component.columns):

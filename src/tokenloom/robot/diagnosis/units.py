@@ -25,7 +25,8 @@ def check_units(evidence: Evidence, space: ActionSpace) -> Iterator[Correction]:
         values = evidence.actions[:, component.columns] * per_column(component, "scale")
         if component.mode == "velocity":
             values = values / (evidence.fps or np.inf)
-        size, limit = max(map(usual_size, values.T)), _LIMITS[unit][component.mode != "absolute"]
+        size = max(map(usual_size, values.T))
+        limit = _LIMITS[unit][component.mode != "absolute"]
         in_degrees = np.allclose(per_column(component, "scale"), DEGREE, rtol=1e-3)
         if in_degrees and component.mode == "absolute" and 0 < size / DEGREE <= math.pi:
             yield Correction(

@@ -19,7 +19,8 @@ class CursorEncoder:
 
     def __init__(self, robot: Robot, normalize_points: Normalizer, coder: Coder) -> None:
         self._coder, self._normalize_points = coder, normalize_points
-        geometry, (arms, dims) = coder.geometry, coder.arms.columns.shape
+        geometry = coder.geometry
+        arms, dims = coder.arms.columns.shape
         # Where a flattened cursor holds the last step and the sum of the steps, for each cell of a frame.
         arm, dim = np.nonzero(coder.arms.columns >= 0)
         self._steps = (arm * (STEPS + 2 * dims) + STEPS + dim)[np.argsort(coder.arms.columns[arm, dim])]
@@ -41,7 +42,8 @@ class CursorEncoder:
             for source in (match, *(first for first, second in robot.settings.offsets if second == match))
         ]
         self._sources, self._targets, cells = (np.array([each[i] for each in gaps], int) for i in range(3))
-        self._gap_scales, self._gap_grid = np.array([each[3] for each in gaps]), geometry.grid[cells]
+        self._gap_scales = np.array([each[3] for each in gaps])
+        self._gap_grid = geometry.grid[cells]
         self.width = 2 * len(geometry.grid) + len(geometry.origin) + len(gaps) + arms * (dims + 3)
 
     def __call__(self, states: Floats, starts: Floats, cursors: Integers, hides_state: bool = False) -> Floats:

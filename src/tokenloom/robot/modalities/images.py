@@ -38,7 +38,8 @@ class ImageEncoder:
     """Cuts out of prepared frames the window that the network sees. It is centred, unless it is shifted at random."""
 
     def __init__(self, vision: Vision) -> None:
-        self._history, self._borders = vision.history, [vision.borders(camera) for camera in vision.cameras]
+        self._history = vision.history
+        self._borders = [vision.borders(camera) for camera in vision.cameras]
 
     def __call__(self, images: Sequence[Sequence[Pixels]], shifted: bool) -> dict[str, Pixels]:
         """For each observation and camera (frames, h, w, 3), to (batch, history, less than h, less than w, 3).
@@ -47,7 +48,8 @@ class ImageEncoder:
         """
         features = {}
         for number, (down, across) in enumerate(self._borders):
-            height, width = images[0][number].shape[1] - 2 * down, images[0][number].shape[2] - 2 * across
+            height = images[0][number].shape[1] - 2 * down
+            width = images[0][number].shape[2] - 2 * across
             windows = np.empty((len(images), self._history, height, width, 3), np.uint8)
             corners = np.full((len(images), 2), (down, across))
             if shifted:

@@ -26,7 +26,8 @@ class StateEncoder:
         if hidden:
             rows[..., -1] = -1
             return rows
-        readings, count = self._statistics.readings(self._robot.readings(states)), self.width // 2
+        readings = self._statistics.readings(self._robot.readings(states))
+        count = self.width // 2
         rows[..., :count] = readings
         rows[..., 1:, count:-1] = self._statistics.changes(readings[..., 1:, :] - readings[..., :-1, :])
         rows[..., 1:, -1] = 1

@@ -44,7 +44,9 @@ class CameraReader:
     """Takes a policy's cameras from observations. `keys` has the client's key for those that go by another name."""
 
     def __init__(self, vision: Vision, keys: Mapping[str, str]) -> None:
-        self._cameras, self._keys, self._warned = vision.cameras, dict[str, str](), set[str]()
+        self._cameras = vision.cameras
+        self._keys = dict[str, str]()
+        self._warned = set[str]()
         require(isinstance(keys, Mapping), f"cameras must be a dict such as {{'wrist': 'hand'}}, not {keys!r:.60}.")
         for name, key in keys.items():
             found = matching_keys(name, vision.names)
@@ -133,7 +135,8 @@ def _as_frames(value: Any, key: str, batch: int | None) -> list[Pixels]:
         wanted = "(H, W, 3) or (3, H, W)" if batch is None else f"({batch}, H, W, 3) or ({batch}, 3, H, W), as a batch"
         raise InputError(f"The image {key!r} has the shape {images.shape}. To go with the state, it must be {wanted}.")
     require(max(shape) <= _MAX_SIDE, f"The image {key!r} is {shape}, and a side may have {_MAX_SIDE:,} pixels at most.")
-    (count, axis), frames = channels, _as_bytes(images, key).reshape(-1, *shape)
+    count, axis = channels
+    frames = _as_bytes(images, key).reshape(-1, *shape)
     if (count, axis) == (3, -1):
         return list(frames)
     return [np.stack([np.moveaxis(frame, axis, 0)[c % count] for c in range(3)], axis=-1) for frame in frames]

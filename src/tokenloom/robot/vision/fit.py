@@ -90,7 +90,8 @@ def _by_camera(setting: str, items: Sequence[int | str], names: Sequence[str]) -
 
 
 def _camera(name: str, stored: tuple[int, int], given: Mapping[str, str], known: Camera | None, side: int) -> Camera:
-    camera, hints = known or Camera(name, stored, (side, side)), get_type_hints(Camera)
+    camera = known or Camera(name, stored, (side, side))
+    hints = get_type_hints(Camera)
     if "rotate" in given:
         given = {**given, "rotate": _COUNTERCLOCKWISE.get(given["rotate"], given["rotate"])}
     turns = {key: convert(hints[key], given[key], f"vision.{key}") for key in given if key not in ("size", "crop")}
@@ -104,7 +105,8 @@ def _camera(name: str, stored: tuple[int, int], given: Mapping[str, str], known:
         camera = replace(camera, crop=(left / width, top / height, right / width, bottom / height))
     if known and "size" not in given and (camera.crop, camera.rotate % 180) == (known.crop, known.rotate % 180):
         return camera
-    height, width = round(height * (camera.crop[3] - camera.crop[1])), round(width * (camera.crop[2] - camera.crop[0]))
+    height = round(height * (camera.crop[3] - camera.crop[1]))
+    width = round(width * (camera.crop[2] - camera.crop[0]))
     shorter = max(1, min(height, width))
     usual = min(known.size) if known else max(MIN_SIDE, min(side, shorter))
     if not (size := _SIZE.fullmatch(given.get("size", str(usual)))):

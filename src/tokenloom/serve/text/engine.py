@@ -35,13 +35,16 @@ class Submission:
     """The generations of one request. The engine's thread fills it, and the event loop reads it."""
 
     def __init__(self, generations: Sequence[Generation], streaming: bool) -> None:
-        self.generations, self._loop, self._ready = generations, asyncio.get_running_loop(), asyncio.Event()
+        self.generations = generations
+        self._loop = asyncio.get_running_loop()
+        self._ready = asyncio.Event()
         self._pieces: deque[Update | None] = deque()
         self._due = 0.0 if streaming else float("inf")
 
     def deliver(self, generation: Generation, piece: str | None, last: bool) -> None:
         """Pass new text to the event loop. A piece of None says that decoding has failed."""
-        position, reason = self.generations.index(generation), generation.finish_reason
+        position = self.generations.index(generation)
+        reason = generation.finish_reason
         self._pieces.append(None if piece is None else Update(position, piece, len(generation.ids), reason))
         if last or time.monotonic() >= self._due:
             self._due = max(self._due, time.monotonic() + _WAKE_SECONDS)

@@ -27,12 +27,17 @@ class Reply:
         prompt_tokens: int,
         warnings: list[str],
     ) -> None:
-        self._request, self._body, self._submission, self._choices = request, body, submission, choices
-        self._prompt_tokens, self._warnings = prompt_tokens, {"warnings": warnings} if warnings else {}
+        self._request = request
+        self._body = body
+        self._submission = submission
+        self._choices = choices
+        self._prompt_tokens = prompt_tokens
+        self._warnings = {"warnings": warnings} if warnings else {}
         self._watcher = asyncio.create_task(self._cancel_on_disconnect())
         prefix, kind = "cmpl", "text_completion"
         if isinstance(body, ChatBody):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
         self._head["model"] = model
 
@@ -81,5 +86,6 @@ class Reply:
         )
 
     def _usage(self) -> dict[str, Any]:
-        prompt, new = self._prompt_tokens, sum(len(generation.ids) for generation in self._submission.generations)
+        prompt = self._prompt_tokens
+        new = sum(len(generation.ids) for generation in self._submission.generations)
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}

@@ -114,7 +114,8 @@ def _prompt_ids(generator: TextGenerator, body: Body, prompt: Any, config: Serve
 
 def _score(generations: list[Generation], top_logprobs: int | None, with_prompt: bool) -> None:
     for generation in generations:
-        generation.top_logprobs, generation.scores_prompt = top_logprobs, with_prompt and top_logprobs is not None
+        generation.top_logprobs = top_logprobs
+        generation.scores_prompt = with_prompt and top_logprobs is not None
 
 
 def _check_length(body: Body, tokens: float, config: ServeConfig) -> None:

@@ -147,7 +147,8 @@ def _read_sources(
                 if recording is not stored:
                     chosen = keys.choose_columns(recording, actions, states, assume_actions)
                 if first is None:
-                    first, width = (recording.name, chosen), recording.series[keys.action_key(chosen)].width
+                    first = (recording.name, chosen)
+                    width = recording.series[keys.action_key(chosen)].width
                     _log_selection(recording, *chosen, named=bool(actions))
                 action_columns, state_columns = align_keys(recording.name, chosen, *first)
                 episode = pool.add(load_episode(recording, action_columns, state_columns, notes))

@@ -105,7 +105,8 @@ def _read_data_file(
             if key not in features and key not in cameras:
                 notes.unused_key(key, "LeRobot data file")
         clock = next((key for key in ("frame_index", "timestamp") if key in file.schema_arrow.names), None)
-        absolute, pictures = path.absolute(), picture_columns(file.schema_arrow)
+        absolute = path.absolute()
+        pictures = picture_columns(file.schema_arrow)
         for index, stored in episodes.items():
             parts = _split_recordings(stored, np.ravel(read(clock, stored)), clock, notes) if clock else [stored]
             offset = 0
@@ -129,7 +130,8 @@ def _split_recordings(rows: Any, times: Any, clock: str, notes: Notes) -> list[A
 
 
 def _lazy_series(feature: dict[str, Any], frames: int, read: Any) -> Series:
-    shape, names = tuple(feature["shape"]), tuple(_flatten_names(feature.get("names")))
+    shape = tuple(feature["shape"])
+    names = tuple(_flatten_names(feature.get("names")))
     one_name_per_column = shape == (len(names),)
     return Series((frames, *shape), read, feature["dtype"] != "string", names if one_name_per_column else None)
 

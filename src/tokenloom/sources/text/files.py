@@ -143,7 +143,8 @@ def _search(paths: Paths, notes: Notes, choice: FileChoice) -> _Found:
     every = without_excluded(every, path, choice.exclude, notes, is_code=bool(choice.include))
 
     wanted = usual | included(every, path, choice.include, notes)
-    files, skipped = [file for file in every if file in wanted], [file for file in every if file not in wanted]
+    files = [file for file in every if file in wanted]
+    skipped = [file for file in every if file not in wanted]
     if choice.include:
         files = [*named.intersection(files), *readable_in_tree([f for f in files if f not in named], choice, notes)]
     elif tokens := [file for file in skipped if format_suffix(file) == TOKEN_SUFFIX]:

@@ -74,7 +74,8 @@ def to_chats(record: dict[str, Any], fields: Fields, columns: Columns, pair: boo
     named = _take_columns(record, fields, columns, notes)
     conversation = None if columns.prompt else fields.take(*_CONVERSATION)
     if conversation in (None, ""):
-        prompt, is_answered = _prompt_turns(named["prompt"] if columns.prompt else _take_prompt(fields), notes), False
+        prompt = _prompt_turns(named["prompt"] if columns.prompt else _take_prompt(fields), notes)
+        is_answered = False
     else:
         prompt = to_turns(conversation, notes)
         is_answered = prompt[-1].message["role"] == "assistant" or not fields.has_any(_ANSWER + _CHOSEN)
@@ -112,7 +113,8 @@ def to_chats(record: dict[str, Any], fields: Fields, columns: Columns, pair: boo
 
 def _take_columns(record: dict[str, Any], fields: Fields, columns: Columns, notes: Notes) -> dict[str, Any]:
     """The value of each column that the user has named. The other fields of an object that holds one are unused."""
-    named, values = {which: column for which, column in vars(columns).items() if column}, {}
+    named = {which: column for which, column in vars(columns).items() if column}
+    values = {}
     for which, column in named.items():
         try:
             values[which] = None if is_null(value := get_column(record, column)) else value

@@ -168,7 +168,8 @@ def _is_trained(message: Message, fields: Fields, notes: Notes) -> bool:
     if "mask" in fields:
         raise InputError("has the key 'mask', whose meaning differs between trainers. Use weight: 0 or 1.")
     require(not fields.take("traindetail", "trainingdetail"), _PARTLY)
-    weight, masked = fields.take(*_TRAIN_KEYS), fields.take("masked", "ignoreloss")
+    weight = fields.take(*_TRAIN_KEYS)
+    masked = fields.take("masked", "ignoreloss")
     if weight in (None, ""):
         return not as_flag(masked)
     flag = as_flag(weight)

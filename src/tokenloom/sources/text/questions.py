@@ -171,7 +171,8 @@ def _by_label(record: _Record) -> int | None:
 def _by_text(record: _Record) -> int | None:
     if type(record.answer) is int and all(isinstance(choice, str) for choice in record.choices.values()):
         return None  # Beside choices that are texts, a number is an index.
-    texts, answer = [str(choice).strip() for choice in record.choices.values()], str(record.answer).strip()
+    texts = [str(choice).strip() for choice in record.choices.values()]
+    answer = str(record.answer).strip()
     return texts.index(answer) if answer in texts else None
 
 

@@ -23,7 +23,8 @@ def evaluate_questions(
     model: TextModel, path: Paths, *, apply_chat_template: bool = False, encoding: str | None = None
 ) -> dict[str, float]:
     """The accuracy on files of multiple-choice or exact-match questions, under the names that a run logs."""
-    generator, config = generator_of(model), QuestionsConfig(as_paths(path), encoding)
+    generator = generator_of(model)
+    config = QuestionsConfig(as_paths(path), encoding)
     require(config.path, "Give at least one file of questions.")
     files = encode_files(generator, read_files(config), apply_chat_template)
     return accuracies(generator, files, apply_chat_template, Collectives())

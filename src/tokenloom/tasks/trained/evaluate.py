@@ -79,10 +79,13 @@ def evaluate(
         split: Split = "train" if data else "validation"
         if not data:
             store, named = _own_store(found.checkpoint, kinds)
-            kind, folder, source = store.kind, store.folder, replace(source, path=named.path, mix=named.mix)
+            kind = store.kind
+            folder = store.folder
+            source = replace(source, path=named.path, mix=named.mix)
         elif shared := open_shared(source):
             require(shared.kind in kinds, f"{shared.folder} holds {shared.kind} data, which this model cannot score.")
-            kind, split = shared.kind, "validation" if shared.count("validation", "tokens") else "train"
+            kind = shared.kind
+            split = "validation" if shared.count("validation", "tokens") else "train"
             log.info("Scoring the %s split of the token store.", split)
         else:
             kind = detect_kind(TrainConfig(data=source), kinds, own_kind)

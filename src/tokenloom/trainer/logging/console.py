@@ -29,7 +29,9 @@ def announce(state: WorkerState) -> None:
 
 def describe(state: WorkerState) -> Iterator[str]:
     """The lines on the data, the model and the budget."""
-    config, resolved, batching = state.context.config, state.resolved, state.resolved.batching
+    config = state.context.config
+    resolved = state.resolved
+    batching = state.resolved.batching
     yield from map(printable, state.task.describe(state.training.datasets))
     yield from map(printable, state.batcher.describe_unused(resolved.steps, config.data.source_names))
     parameters = list(state.context.model.parameters())
@@ -55,7 +57,8 @@ def show_progress(state: WorkerState) -> Iterator[Callable[[dict[str, Any]], Non
 
         def show(metrics: dict[str, Any]) -> None:
             recent.append((time.monotonic(), metrics["step"]))
-            (then, earlier), (now, step) = recent[0], recent[-1]
+            then, earlier = recent[0]
+            now, step = recent[-1]
             left = datetime.timedelta(seconds=round((steps - step) * (now - then) / (step - earlier)))
             loss = "skipped" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
             draw(step, f"loss {loss}  lr {metrics['lr']:.2e}  {metrics['tokens_per_second']:,} tokens/s  {left} left")

@@ -50,7 +50,8 @@ _MIN_BFLOAT16_BASE_ON_CPU = 400_000_000  # In parameters. A smaller base is not 
 
 def choose_defaults(task: Task, initial_context: int | None) -> TrainConfig:
     """Choose each automatic setting that is still None. `initial_context` is the context of the model of --init."""
-    lengths, fine_tuning = task.example_lengths(), bool(task.config.init) and task.defaults.fine_tunes
+    lengths = task.example_lengths()
+    fine_tuning = bool(task.config.init) and task.defaults.fine_tunes
     config = _choose_model(task, fill(task.config.model, context=lengths.context if lengths else initial_context))
     config, model = with_hyperparameters(config, task.training_tokens), config.model
     assert model.context
@@ -98,13 +99,15 @@ def _choose_lr(config: TrainConfig, size: int, fine_tuning: bool) -> float:
 
 def _choose_model(task: Task, model: ModelConfig) -> TrainConfig:
     """The settings with the recipe and the resolved model."""
-    model, tokens = fill(model, vocab_size=task.vocab_size), task.training_tokens
+    model = fill(model, vocab_size=task.vocab_size)
+    tokens = task.training_tokens
     if model.vocab_size and task.vocab_size:
         require(
             model.vocab_size >= task.vocab_size,
             f"model.vocab_size ({model.vocab_size}) is smaller than the tokenizer's vocabulary ({task.vocab_size}).",
         )
-    asked_context, size = model.context, next(size for size, most in _SIZES.items() if tokens < most)
+    asked_context = model.context
+    size = next(size for size, most in _SIZES.items() if tokens < most)
     config = choose_recipe(task, fill(model, size=size))
     if task.overrides.model is None:
         require(model.vocab_size, "Your examples come without a tokenizer, so set model.vocab_size.")

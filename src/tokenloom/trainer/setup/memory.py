@@ -100,8 +100,11 @@ def micro_batch_bytes(config: TrainConfig, device: Device) -> float:
 
 
 def _count_parameters(config: TrainConfig) -> _Sizes:
-    model, family, shape = config.model, get_family(config.model.kind), Shape.of(config.model)
-    total, table = family.count_parameters(model), shape.vocab_size * family.embedding_width(model)
+    model = config.model
+    family = get_family(config.model.kind)
+    shape = Shape.of(config.model)
+    total = family.count_parameters(model)
+    table = shape.vocab_size * family.embedding_width(model)
     if rank := config.lora.rank:
         # An adapter has `rank` parameters for each input and output: four layers of attention, and three of the MLP.
         block = rank * (8 * shape.width + 3 * (shape.width + family.mlp_width(model)))
@@ -118,7 +121,8 @@ def _weight_bytes(config: TrainConfig, sizes: _Sizes) -> float:
 def _step_bytes(config: TrainConfig, device: Device, sizes: _Sizes, workers: int) -> dict[str, float]:
     """What a step allocates and frees again. Many small tensors make room for one another, as do a few large ones."""
     shape, family = Shape.of(config.model), get_family(config.model.kind)
-    activations, gradients = _activation_bytes(config, device), 4 * (sizes.trained - sizes.embeddings)
+    activations = _activation_bytes(config, device)
+    gradients = 4 * (sizes.trained - sizes.embeddings)
     if device.autocasts(config):  # The bfloat16 copies of float32 weights are kept for the backward pass.
         activations += 2 * (sizes.trained if config.train.base_dtype == "bfloat16" else sizes.total)
     # The backward pass frees activations as it makes gradients. Float sums keep those of the last micro-batch.

@@ -38,7 +38,8 @@ def restored(given: TrainConfig, folder: RunFolder, dry: bool) -> Iterator[Mirro
         return
     mirror = Mirror(given.checkpoint.mirror)
     if mirror.remote.path and given.out:
-        one, other = mirror.remote.path.resolve(), Path(given.out).expanduser().resolve()
+        one = mirror.remote.path.resolve()
+        other = Path(given.out).expanduser().resolve()
         is_apart = not one.is_relative_to(other) and not other.is_relative_to(one)
         require(is_apart, "The mirror and --out lie one inside the other. Put the mirror on another disk.")
     if dry and given.out and (lineage := Lineage.read(RunFolder(Path(given.out).expanduser()))):

@@ -110,7 +110,8 @@ def check_branch(parent: Checkpoint, config: TrainConfig) -> None:
 def rewind_point(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) -> Checkpoint:
     """The checkpoint to go on from: this one, unless the new budget would change its past learning rates."""
     old = stored_config(checkpoint)
-    before, after = Schedule(old.schedule, old.train.steps), Schedule(new.schedule, new.train.steps)
+    before = Schedule(old.schedule, old.train.steps)
+    after = Schedule(new.schedule, new.train.steps)
     assert before.total_steps and after.total_steps
     if before == after:
         return checkpoint
@@ -133,7 +134,9 @@ def rewind_point(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) ->
 
 def _without_last_validation(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) -> Checkpoint:
     """A run validates at its end, where a longer one would not. Early stopping must not count that in the longer."""
-    old, state, every = stored_config(checkpoint), trainer_state(checkpoint), new.validation.every
+    old = stored_config(checkpoint)
+    state = trainer_state(checkpoint)
+    every = new.validation.every
     is_regular = checkpoint.step != old.train.steps or (every and checkpoint.step % every == 0)
     if state is None or is_regular or not new.validation.patience:
         return checkpoint

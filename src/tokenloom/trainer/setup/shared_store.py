@@ -86,7 +86,8 @@ def _sources(given: TrainConfig, shared: Store) -> dict[str, Any]:
 def _with_stored(source: SourceConfig, store: Store, number: int) -> SourceConfig:
     """An entry of `data.mix`, with the settings that its source was read with."""
     data = stored_data(store)
-    stored, known = (data.mix or data.sources)[number], to_dict(data.sources[number])
+    stored = (data.mix or data.sources)[number]
+    known = to_dict(data.sources[number])
     for key, value in to_dict(source).items():
         # A robot's limits may change, and the task compares the rest with the store's.
         if value and key not in (*_SOURCE_CHOICES, "robot") and value != known.get(key):

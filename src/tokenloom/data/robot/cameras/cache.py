@@ -150,7 +150,8 @@ def _read_frames(path: Path, frame_bytes: int, first: int, count: int) -> Iterat
 
 
 def _intact_lines(folder: Path, track: Track) -> dict[int, Decoded]:
-    path, lines = folder / f"{track.name}.pixels", read_lines(folder, track.name)
+    path = folder / f"{track.name}.pixels"
+    lines = read_lines(folder, track.name)
     clips = [clip for clip in track.clips if clip.first in lines]
     with on_all_cores(lambda clip: checksum(path, track.frame_bytes, clip.first, clip.count), clips) as found:
         return {c.first: lines[c.first] for c, own in zip(clips, found, strict=True) if own == lines[c.first].checksum}
@@ -163,7 +164,8 @@ def _sample(clips: Sequence[Clip]) -> Sequence[Clip]:
 
 
 def _check_room(folder: Path, jobs: Sequence[tuple[Track, Clip]]) -> None:
-    needed, free = sum(track.frame_bytes * clip.count for track, clip in jobs), shutil.disk_usage(folder).free
+    needed = sum(track.frame_bytes * clip.count for track, clip in jobs)
+    free = shutil.disk_usage(folder).free
     require(
         needed <= free,
         f"The camera frames need {needed / 1e9:,.1f} GB in {folder}, and its disk has {free / 1e9:,.1f} GB free. "

@@ -156,6 +156,8 @@ def test_a_black_or_stretched_image_is_reported(two_cameras, skilled_run, caplog
         policy.act({"state": STATE, "pixels": view((0, 0), 64, 64)})
     policy.act({"state": STATE, "pixels": 0 * FRAME})
     assert caplog.text.count("is stretched") == 1 and policy.interventions["black_image"] == 1
+    policy.act({"state": STATE, "pixels": FRAME % 8 + 1})  # A covered sensor still has noise.
+    assert policy.interventions["black_image"] == 2
 
 
 def test_consensus_samples_share_one_pass_of_the_encoder(skilled_run):

@@ -12,11 +12,14 @@ from processes import wait_until
 from robots import reaching, tiny_policy
 
 from tokenloom import InputError, find_checkpoint, load, train
+from tokenloom.checkpoint.config import CheckpointConfig
 from tokenloom.checkpoint.mirror import background
 from tokenloom.checkpoint.mirror.format import Mirror
+from tokenloom.checkpoint.mirror.upload import Uploader
 from tokenloom.core.errors import TokenloomError
 from tokenloom.storage.records import read_record, write_record
 from tokenloom.storage.remote import Remote, RemoteError
+from tokenloom.storage.run_folder import RunFolder
 
 OFTEN = {"checkpoint.every": 1, "checkpoint.keep": 2}
 
@@ -443,3 +446,20 @@ def test_the_machine_that_is_furthest_takes_the_mirror_back(first, launch, mirro
 
     launch("first", callbacks=[intrude])
     assert "Another machine writes" in caplog.text and mirrored_steps(mirror)[-1] == 8
+
+
+def test_the_upload_that_a_later_launch_has_begun_is_no_leftover(first, mirror):
+    uploader = Uploader(RunFolder(first), CheckpointConfig(mirror=str(mirror)), frozenset())
+    uploader.update(list, lambda: False)
+    earlier, later = (mirror / f"launch-{n:06d}-0123abcd/checkpoints/step-00000007/part" for n in (1, 9))
+    for path in (earlier, later):
+        path.parent.mkdir(parents=True)
+        path.write_text("half")
+    uploader.update(list, lambda: False)
+    assert later.exists() and not earlier.exists()
+
+
+def test_a_run_that_has_a_mirror_of_its_own_is_refused_by_another(first, launch, mirror, tmp_path):
+    launch("other", {"checkpoint.mirror": tmp_path / "own", "stop_at": 2})
+    with pytest.raises(InputError, match="holds another run"):
+        launch("other")

@@ -67,8 +67,8 @@ def measure_profile(profile: Profile, file: ProfileFile, horizon: int, hold_out:
         exact = np.diff(offsets) < horizon
         _, id_offsets = segment.encode(vocabulary.trie, arms, cells, geometry.codec_offsets(offsets), exact)
         counted = (block.episodes[pieces] % _HELD_OUT == 0) | (not hold_out)
-        tokens = tokens + int(np.diff(id_offsets)[counted].sum())
-        chunks = chunks + int(counted.sum())
+        tokens += int(np.diff(id_offsets)[counted].sum())
+        chunks += int(counted.sum())
         seconds += int(np.diff(offsets)[counted].sum()) / (geometry.fps or math.nan)
     return ProfileReport(
         profile.name,

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 
 import numba
 import numpy as np
@@ -14,7 +15,7 @@ from tokenloom import InputError, TrainConfig, train
 from tokenloom.core import scalars
 from tokenloom.distributed.fixed_point import add_as_integers
 from tokenloom.models import fused, layers, onednn
-from tokenloom.models.fused import functions
+from tokenloom.models.fused import functions, kernels
 from tokenloom.models.losses import IGNORE_INDEX, token_losses
 
 FUSED = {"train.kernels": "fused", "model.dropout": 0.0}
@@ -79,6 +80,39 @@ def test_a_weight_that_is_not_a_number_shows_in_the_gradient(name, bfloat16):
     model = random_model("gpt", tied=False).train()
     model.fused, model.get_parameter(name).data[3, 3] = True, math.nan
     assert not all(each.isfinite().all() for each in loss_and_gradients(model, bfloat16)[1:])
+
+
+ROW, ROWS, PAIRS, TABLE, QKV, HEAD = (16,), (1, 16), (1, 32), (1, 8), (1, 1, 1, 16), (1, 1, 1, 1, 16)
+SMALL = np.float32(0.3)
+KERNEL_ARGUMENTS = {  # A tuple is the shape of a random array.
+    "rms_norm": [ROWS, ROW, SMALL, ROWS],
+    "rms_norm_backward": [ROWS, ROW, SMALL, ROWS, ROWS, ROWS, ROW],
+    "rotate_heads": [QKV, 0, ROW, SMALL, TABLE, TABLE, HEAD],
+    "rotate_heads_backward": [QKV, 0, ROW, SMALL, TABLE, TABLE, HEAD, QKV, ROW],
+    "causal_softmax": [(1, 1, 16), 1, SMALL],
+    "softmax_backward": [(1, 1, 16), (1, 1, 16), SMALL],
+    "swiglu": [PAIRS, ROWS],
+    "swiglu_backward": [PAIRS, ROWS, PAIRS],
+}
+
+
+def bits_amid(clutter, name, arguments):
+    """Shuffle the heap, call a kernel on copies of its arguments, and give their bytes."""
+    clutter += [torch.empty(random.randint(1, 40)) for _ in range(3)]
+    if len(clutter) > 50:
+        clutter[:] = random.sample(clutter, random.randint(0, 40))
+    copies = [each.clone().numpy() if torch.is_tensor(each) else each for each in arguments]
+    getattr(kernels, name)(*copies)
+    return b"".join(each.tobytes() for each in copies if isinstance(each, np.ndarray))
+
+
+@pytest.mark.parametrize("name", KERNEL_ARGUMENTS)
+def test_the_bits_of_a_kernel_do_not_depend_on_where_its_arrays_lie(name):
+    """Arrays that happen to be neighbours on the heap send a compiled loop down its scalar path."""
+    clutter = []
+    for _ in range(4):
+        arguments = [torch.randn(each) if isinstance(each, tuple) else each for each in KERNEL_ARGUMENTS[name]]
+        assert len({bits_amid(clutter, name, arguments) for _ in range(1500)}) == 1
 
 
 def test_one_pass_adds_a_gradient_as_pytorch_does_and_finds_its_peak():

@@ -53,7 +53,7 @@ def test_a_moved_or_changed_store_is_named_and_the_model_loads_without_it(tmp_pa
     for use in (lambda: train(on_store(out, here)), lambda: evaluate(out)):
         with pytest.raises(InputError, match=f"token store {here}, which has moved"):
             use()
-    assert load(out).generate("the", max_tokens=3) and write_report(out, tmp_path / "report.html").exists()
+    assert load(out).generate("the", max_tokens=3, seed=0) and write_report(out, tmp_path / "report.html").exists()
 
     prepare_data(tiny(here, write_jsonl(tmp_path / "other.jsonl", sentences(80, seed=1))))
     with pytest.raises(InputError, match=f"data has changed: .* in the token store {here}"):

@@ -1,4 +1,4 @@
-"""Arithmetic on single numbers for numba's kernels, in forms that its compiler turns into vector instructions.
+"""Arithmetic on single numbers and rows for numba's kernels, in forms that its compiler turns into vector instructions.
 
 NumPy has no bfloat16, so such an array comes as the int16 of its bits. `read` and `write` take that, or float32.
 """
@@ -10,10 +10,10 @@ from numba import types
 from numba.extending import overload, register_jitable
 
 Array = np.ndarray
-FASTMATH = {"reassoc", "contract"}  # Sums may be reordered, but NaN and infinity keep their meaning.
 
 f32, i32 = np.float32, np.int32
 _inlined = register_jitable(fastmath={"contract"}, error_model="numpy")
+_reordered = register_jitable(fastmath={"reassoc", "contract"})  # NaN and infinity keep their meaning.
 
 
 def read(values: Array, index: int) -> np.float32:
@@ -53,6 +53,30 @@ def exp(x: np.float32) -> np.float32:
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     return series * i32((i32(n) + 127) << 23).view(np.float32)
+
+
+@_reordered
+def total(values: Array) -> np.float32:
+    result = f32(0)
+    for index in range(len(values)):
+        result += read(values, index)
+    return result
+
+
+@_reordered
+def dot(first: Array, second: Array) -> np.float32:
+    result = f32(0)
+    for index in range(len(first)):
+        result += read(first, index) * read(second, index)
+    return result
+
+
+@_reordered
+def weighted_dot(first: Array, second: Array, weight: Array) -> np.float32:
+    result = f32(0)
+    for index in range(len(first)):
+        result += read(first, index) * read(second, index) * weight[index]
+    return result
 
 
 @_inlined

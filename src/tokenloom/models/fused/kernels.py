@@ -6,19 +6,19 @@ Shapes: N tokens, W width, B batch, T time, K key-value heads, G query heads for
 import numpy as np
 
 from tokenloom.core.jit import compiler
-from tokenloom.core.scalars import FASTMATH, Array, exp, f32, i32, largest, read, write
+from tokenloom.core.scalars import Array, dot, exp, f32, i32, largest, read, total, weighted_dot, write
 
-jit = compiler(fastmath=FASTMATH)
+# A loop that writes has a vector and a scalar version, and the addresses of its arrays decide which one runs. Under
+# fastmath the two would round differently. So only the sums may be reordered, in loops of their own that only read.
+jit = compiler()
 
 
 @jit
 def rms_norm(x: Array, weight: Array, eps: np.float32, out: Array) -> None:
     width = len(weight)
     for row in range(len(x)):
-        values, result, squares = x[row], out[row], f32(0)
-        for j in range(width):
-            squares += values[j] * values[j]
-        shrink = f32(1) / np.sqrt(squares / f32(width) + eps)
+        values, result = x[row], out[row]
+        shrink = f32(1) / np.sqrt(dot(values, values) / f32(width) + eps)
         for j in range(width):
             write(result, j, values[j] * shrink * weight[j])
 
@@ -31,12 +31,8 @@ def rms_norm_backward(
     width = len(weight)
     for row in range(len(x)):
         values, grads, around, result = x[row], grad[row], residual[row], grad_x[row]
-        squares = along = f32(0)
-        for j in range(width):
-            squares += values[j] * values[j]
-            along += read(grads, j) * weight[j] * values[j]
-        shrink = f32(1) / np.sqrt(squares / f32(width) + eps)
-        along *= shrink * shrink / f32(width)
+        shrink = f32(1) / np.sqrt(dot(values, values) / f32(width) + eps)
+        along = weighted_dot(grads, values, weight) * shrink * shrink / f32(width)
         for j in range(width):
             result[j] = around[j] + shrink * (read(grads, j) * weight[j] - along * values[j])
         for j in range(width):
@@ -53,10 +49,8 @@ def rotate_heads(qkv: Array, first: int, weight: Array, eps: np.float32, cos: Ar
     half = width // 2
     for b, t in np.ndindex(batch, time):
         for k, g in np.ndindex(kv_heads, group):
-            values, result, squares = qkv[b, t, first + k * group + g], out[b, k, t, g], f32(0)
-            for j in range(width):
-                squares += read(values, j) * read(values, j)
-            shrink = f32(1) / np.sqrt(squares / f32(width) + eps) if eps else f32(1)
+            values, result = qkv[b, t, first + k * group + g], out[b, k, t, g]
+            shrink = f32(1) / np.sqrt(dot(values, values) / f32(width) + eps) if eps else f32(1)
             upper, upper_result, upper_weight = values[half:], result[half:], weight[half:]
             for j in range(half):
                 low, high = read(values, j) * shrink * weight[j], read(upper, j) * shrink * upper_weight[j]
@@ -86,12 +80,8 @@ def rotate_heads_backward(
             for j in range(half):
                 low, high = read(grads, j), read(upper_grads, j)
                 unrotated[j], upper[j] = low * cos[t, j] + high * sin[t, j], high * cos[t, j] - low * sin[t, j]
-            squares = along = f32(0)
-            for j in range(width):
-                squares += read(values, j) * read(values, j)
-                along += unrotated[j] * weight[j] * read(values, j)
-            shrink = f32(1) / np.sqrt(squares / f32(width) + eps) if eps else f32(1)
-            along = along * shrink * shrink / f32(width) if eps else f32(0)
+            shrink = f32(1) / np.sqrt(dot(values, values) / f32(width) + eps) if eps else f32(1)
+            along = weighted_dot(unrotated, values, weight) * shrink * shrink / f32(width) if eps else f32(0)
             for j in range(width):
                 write(result, j, shrink * (unrotated[j] * weight[j] - along * read(values, j)))
                 grad_weight[j] += unrotated[j] * read(values, j) * shrink
@@ -103,12 +93,11 @@ def causal_softmax(scores: Array, group: int, scale: np.float32) -> None:
     heads, rows, keys = scores.shape
     weights = np.empty(keys, np.float32)
     for head, row in np.ndindex(heads, rows):
-        values, total, last = scores[head, row], f32(0), i32(keys - rows // group + row // group)
+        values, last = scores[head, row], i32(keys - rows // group + row // group)
         best = largest(values[: last + 1])
         for j in range(keys):  # A loop over whole vectors is faster than one that ends at the diagonal.
             weights[j] = exp((read(values, j) - best) * scale) * f32(i32(j) <= last)
-            total += weights[j]
-        share = f32(1) / total
+        share = f32(1) / total(weights)
         for j in range(keys):
             write(values, j, weights[j] * share)
 
@@ -118,9 +107,8 @@ def softmax_backward(probabilities: Array, grad: Array, scale: np.float32) -> No
     """Turn the gradient of the probabilities into that of the scores, in place."""
     heads, rows, keys = grad.shape
     for head, row in np.ndindex(heads, rows):
-        own, grads, mean = probabilities[head, row], grad[head, row], f32(0)
-        for j in range(keys):
-            mean += read(own, j) * read(grads, j)
+        own, grads = probabilities[head, row], grad[head, row]
+        mean = dot(own, grads)
         for j in range(keys):
             write(grads, j, read(own, j) * (read(grads, j) - mean) * scale)
 
@@ -154,11 +142,10 @@ def swiglu_backward(gate_up: Array, grad: Array, out: Array) -> None:
 def cross_entropy(logits: Array, targets: Array, losses: Array, shares: Array) -> None:
     """Give each row's loss, and overwrite its logits so that, times its share, they are the gradient of that loss."""
     for row in range(len(logits)):
-        values, target, total = logits[row], targets[row], f32(0)
+        values, target = logits[row], targets[row]
         best, own = largest(values), read(values, target)
         for j in range(len(values)):
-            weight = exp(read(values, j) - best)
-            total += weight
-            write(values, j, weight)
-        write(values, target, exp(own - best) - total)
-        losses[row], shares[row] = np.log(total) + (best - own), f32(1) / total
+            write(values, j, exp(read(values, j) - best))
+        normalizer = total(values)
+        write(values, target, read(values, target) - normalizer)
+        losses[row], shares[row] = np.log(normalizer) + (best - own), f32(1) / normalizer

@@ -26,7 +26,9 @@ robot-demo: install
 	$(BIN)/tokenloom rollout runs/pick-place $(PICK_PLACE) --max-steps 200 --episodes 20
 	-$(BIN)/tokenloom rollout runs/pick-place $(PICK_PLACE) --max-steps 80 --episodes 4 --video runs/pick-place.gif
 
+# The tests start many processes, and each would compile the source again where Python may not cache bytecode.
 test: install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --quiet
 
 # Checks this code against the released commit. Select some cases with: make compat CASES="sft policy*"

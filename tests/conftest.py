@@ -1,3 +1,4 @@
+import gc
 import logging
 import random
 import shutil
@@ -27,6 +28,12 @@ settings.load_profile("seeded")
 assert callable(providers._get_local_constants)
 providers._get_local_constants = providers.Constants
 torch.set_num_threads(1)  # The tests themselves run in parallel.
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection a walk over all that the imports made, which takes half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -38,6 +38,7 @@ def backbone_of(run):
     return load(run)._sampler.network.vision.backbones[0].model.state_dict()
 
 
+@pytest.mark.slow
 def test_the_bytes_are_the_same_on_any_number_of_workers_and_after_a_kill(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # The environment is there.
     data = write_views(tmp_path / "views.npz", keys=("top", "wrist"))

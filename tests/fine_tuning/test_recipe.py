@@ -6,11 +6,13 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT
 
 from tokenloom import load
 
 
+@pytest.mark.slow
 def test_pretraining_sft_and_dpo_with_their_defaults_end_in_a_chat(tmp_path, monkeypatch, command):
     page = (ROOT / "docs/recipe.md").read_text()
     make_data, *stages, chat = map(shlex.split, re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines())

@@ -37,7 +37,7 @@ def fail_from(patch, first):
     patch.setattr(safetensors.torch, "save_file", failing(safetensors.torch.save_file))
 
 
-@pytest.mark.parametrize("longer", [False, True])
+@pytest.mark.parametrize("longer", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_failure_at_any_write_sync_rename_or_delete_loses_nothing(tmp_path, corpus, longer):
     changes = SHORT | {"train.steps": 5} if longer else SHORT
     train(tiny(tmp_path / "shorter", corpus, SHORT))

@@ -87,6 +87,7 @@ def test_a_repeated_sigterm_still_saves():
     assert requested.is_set()
 
 
+@pytest.mark.slow
 def test_a_few_random_kills(tmp_path):
     assert chaos(tmp_path, kills=5, seed=1, settings=SETTINGS | {"train.steps": 40}).total() == 5
 
@@ -107,6 +108,7 @@ def node(port, number, *arguments):
     return "--nnodes", 2, "--local-addr", "127.0.0.1", "--max-restarts", 5, *rendezvous, "-m", "tokenloom", *arguments
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_survive_the_death_of_one(tmp_path, corpus, port, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or torchrun lets no node in a second time.
     run, changes = (
@@ -133,6 +135,7 @@ def test_two_torchrun_nodes_survive_the_death_of_one(tmp_path, corpus, port, mon
     assert logs.count("Tokenizing") == 1 and "Workers: 2" in logs and "Resuming from step" in logs
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_worker(tmp_path, corpus):
     run, changes = tmp_path / "run", {"train.steps": 100, "checkpoint.every": 5, "validation.every": 50}
     torchrun = "--max-restarts", 2, *TORCHRUN

@@ -1,6 +1,8 @@
 """A mirrored run survives the loss of its folder, and nothing that is done to the mirror loses work."""
 
 import json
+import re
+import shlex
 import shutil
 import threading
 from pathlib import Path
@@ -113,6 +115,34 @@ def test_download_gives_a_model_and_changes_nothing(first, mirror, tmp_path, com
     assert load(tmp_path / "copy")
     status, _, error = command("download", tmp_path / "nothing", tmp_path / "other")
     assert status == 2 and "no mirrored checkpoint" in error and not (tmp_path / "other").exists()
+
+
+def test_download_keeps_the_finished_model_of_a_run_that_is_being_extended(launch, mirror, tmp_path, command, caplog):
+    finished = find_checkpoint(launch("short", {"train.steps": 10}) / "checkpoints")
+    launch("extended", {"train.steps": 20, "stop_at": 9})
+    for _ in range(2):
+        assert command("download", mirror, tmp_path / "copy")[1].startswith("At step 9 of 20, unfinished")
+        (aside,) = (tmp_path / "copy/superseded").iterdir()
+    assert find_checkpoint(aside / "checkpoints").files == finished.files and str(aside) in caplog.text
+    assert command("export", aside, tmp_path / "model")[0] == 0
+
+
+def test_the_advice_on_a_changed_setting_works_on_a_new_machine(first, mirror, tmp_path, corpus, command):
+    changes = OFTEN | {"train.batch_size": 4}
+    changed = flags(tmp_path / "new", corpus, changes | {"checkpoint.mirror": mirror})
+    error = command(*changed)[2]
+    assert f"The mirror {mirror} holds a run that differs" in error and "--resume-from" not in error
+    assert command(*shlex.split(error.rpartition("tokenloom ")[2]))[0] == 0
+    parent = re.search(r"--resume-from (\S+)", command(*changed)[2])[1]
+    assert command(*flags(tmp_path / "branch", corpus, changes | {"resume_from": parent}))[0] == 0
+
+
+def test_a_bucket_without_its_scheme_draws_a_warning(launch, mirror, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    launch("first", {"stop_at": 1})
+    assert "on this machine" not in caplog.text and f"--checkpoint.mirror {mirror}" in caplog.text
+    launch("second", {"stop_at": 1, "checkpoint.mirror": "my-bucket/run"})
+    assert f"the folder {tmp_path}/my-bucket/run on this machine" in caplog.text
 
 
 def test_a_mirror_is_added_to_a_finished_run(finished_run, tmp_path, mirror, command):

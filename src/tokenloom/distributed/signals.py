@@ -28,7 +28,8 @@ def stop_requests(quiet: bool = False, torchrun: bool = False) -> Iterator[threa
         pressed |= number == signal.SIGINT
         if not quiet and not requested.is_set():
             # This avoids logging, whose lock the interrupted code may hold.
-            os.write(2, b"\nFinishing this step and saving. A second Ctrl-C leaves at once.\n")
+            way_out = b" A second Ctrl-C leaves at once." if pressed else b""
+            os.write(2, b"\nFinishing this step and saving." + way_out + b"\n")
         requested.set()
 
     with handling(STOP_SIGNALS, handle):

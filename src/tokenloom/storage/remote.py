@@ -60,6 +60,8 @@ class Remote:
             _import_driver(url.partition(":")[0])
         self.url = url if _URL.match(url) else str(self.path)
         """It names the same place from any working folder."""
+        self.is_relative = not _URL.match(url) and not Path(url).expanduser().is_absolute()
+        """Whether it was given as a relative path, as a bucket is whose scheme was forgotten."""
 
     @cached_property
     def _connection(self) -> tuple[Any, str]:

@@ -71,8 +71,10 @@ def work(
         collectives.barrier()  # No rank leaves before the last checkpoint is written.
     set_fused(context.model, False)  # The caller may give the network another dtype or device, or hooks.
     if collectives.rank == 0 and not context.finished:
-        command = f"tokenloom train --out {shlex.quote(str(run.folder.path))}"
-        advice = f"To go on, run: {command}"
+        command = ["tokenloom", "train", "--out", str(run.folder.path)]
+        if mirror := context.config.checkpoint.mirror:  # With this, the command works on another machine too.
+            command += ["--checkpoint.mirror", mirror]
+        advice = f"To go on, run: {shlex.join(command)}"
         if any(value is not None for value in vars(overrides).values()):
             advice = "To go on, call train again with the same objects."
         log.info(f"Stopped at step {context.step:,}. {advice}")

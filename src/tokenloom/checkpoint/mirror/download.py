@@ -5,13 +5,13 @@ import logging
 import shutil
 from pathlib import Path
 
-from tokenloom.checkpoint.format import MANIFEST, Checkpoint, folder_name
+from tokenloom.checkpoint.format import MANIFEST, Checkpoint, folder_name, scan
 from tokenloom.checkpoint.mirror.format import Contents, Copy, Index, Mirror, log_files
 from tokenloom.core.errors import DamagedError
 from tokenloom.core.fingerprints import file_fingerprint
-from tokenloom.storage.atomic import sync
+from tokenloom.storage.atomic import atomic_write, sync, unused_name
 from tokenloom.storage.remote import Vanished
-from tokenloom.storage.run_folder import RunFolder
+from tokenloom.storage.run_folder import CHECKPOINTS, SUPERSEDED, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,25 @@ def stage_branch_point(mirror: Mirror, contents: Contents, staging: RunFolder, l
     return bool(_stage_checkpoints(mirror, contents, wanted, staging.branch_point, []))
 
 
+def download_superseded(mirror: Mirror, folder: RunFolder) -> list[Path]:
+    """Download the last checkpoint of each replaced history that is not here yet. Returns their run folders."""
+    contents, places = mirror.read(), []
+    local = [each for path in folder.path.glob(f"{SUPERSEDED}/step-*/{CHECKPOINTS}") for each in scan(path)[0]]
+    superseded = contents.latest.superseded if contents.latest else []
+    for copy in superseded:
+        if any(map(copy.holds, local)):
+            continue
+        name = folder_name(copy.step)
+        place = unused_name(folder.path / SUPERSEDED / name)
+        try:
+            with atomic_write(place) as staging:
+                _stage_checkpoint(mirror, contents, copy, staging / CHECKPOINTS / name)
+            places.append(place)
+        except DamagedError:
+            _warn_of_damage(copy)
+    return places
+
+
 def stage_log(mirror: Mirror, contents: Contents, index: Index, target: Path) -> bool:
     """Download the file of this name beside `index`. Returns whether it is intact. If not, `target` is left alone."""
     name = index.folder + target.name
@@ -65,7 +84,7 @@ def _stage_checkpoints(
                 _stage_checkpoint(mirror, contents, copy, folder / folder_name(copy.step))
             copies.insert(0, copy)
         except DamagedError:
-            log.warning("%s in the mirror is damaged or incomplete. Passing over that checkpoint.", copy.folder)
+            _warn_of_damage(copy)
             mirror.damaged.add(copy.folder)
         except Vanished:
             if not copies:  # An earlier one that another machine has just pruned is not missed.
@@ -92,3 +111,7 @@ def _verify(copy: Copy, path: Path) -> None:
     checkpoint.verify()
     if not copy.holds(checkpoint):
         raise DamagedError(copy.folder)
+
+
+def _warn_of_damage(copy: Copy) -> None:
+    log.warning("%s in the mirror is damaged or incomplete. Passing over that checkpoint.", copy.folder)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import tyro
 
+from tokenloom.cli.shared import print_text
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -17,9 +19,14 @@ class Arguments:
 
 
 def run(arguments: Arguments) -> None:
+    from tokenloom.checkpoint.locate import locate
+    from tokenloom.checkpoint.standing import standing
     from tokenloom.config.train import refuse_url_as_out
     from tokenloom.trainer.setup.mirror import download
 
     refuse_url_as_out(arguments.out)
-    step = download(arguments.mirror, Path(arguments.out).expanduser().absolute())
-    print(f"At step {step:,}: {arguments.out}")
+    out = Path(arguments.out).expanduser().absolute()
+    step = download(arguments.mirror, out)
+    reached = standing(locate(out, "latest"))
+    rest = f" of {reached.planned_steps:,}, unfinished" if reached and not reached.finished else ""
+    print_text(f"At step {step:,}{rest}: {arguments.out}")

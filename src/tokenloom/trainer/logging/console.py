@@ -57,6 +57,8 @@ def show_progress(state: WorkerState) -> Iterator[Callable[[dict[str, Any]], Non
 
         def show(metrics: dict[str, Any]) -> None:
             recent.append((time.monotonic(), metrics["step"]))
+            if len(recent) == 3 and recent[0][1] == first:
+                recent.popleft()  # The first step pays for allocating and compiling.
             then, earlier = recent[0]
             now, step = recent[-1]
             left = datetime.timedelta(seconds=round((steps - step) * (now - then) / (step - earlier)))

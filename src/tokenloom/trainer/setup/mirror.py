@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.checkpoint.format import Checkpoint, folder_name, scan
-from tokenloom.checkpoint.mirror.download import stage_branch_point, stage_log, stage_run
+from tokenloom.checkpoint.mirror.download import download_superseded, stage_branch_point, stage_log, stage_run
 from tokenloom.checkpoint.mirror.format import LINEAGE, Contents, Index, Lineage, Mirror, log_files
 from tokenloom.checkpoint.retention import set_aside
 from tokenloom.checkpoint.rules import Rule, first_intact
@@ -20,6 +20,7 @@ from tokenloom.core.errors import DamagedError, InputError, TokenloomError, requ
 from tokenloom.storage.atomic import atomic_write, discard, rename_aside, sync
 from tokenloom.storage.remote import RemoteError, Vanished
 from tokenloom.storage.run_folder import RunFolder
+from tokenloom.trainer.setup.resume import RunDiffers
 from tokenloom.trainer.setup.rewind import move_aside
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,11 @@ def restored(given: TrainConfig, folder: RunFolder, dry: bool) -> Iterator[Mirro
         other = Path(given.out).expanduser().resolve()
         is_apart = not one.is_relative_to(other) and not other.is_relative_to(one)
         require(is_apart, "The mirror and --out lie one inside the other. Put the mirror on another disk.")
+    if mirror.remote.is_relative:
+        log.warning(
+            f"The mirror is the folder {mirror.url} on this machine, and may be lost with it. For object storage, "
+            "give a URL such as s3://BUCKET/NAME."
+        )
     if dry and given.out and (lineage := Lineage.read(RunFolder(Path(given.out).expanduser()))):
         lineage.write(folder)  # A dry run's folder is a temporary twin of --out.
     was_empty = not folder.config.exists() and not any(folder.checkpoints.glob("*step-*"))
@@ -58,6 +64,12 @@ def restored(given: TrainConfig, folder: RunFolder, dry: bool) -> Iterator[Mirro
         _remove_if_empty(folder.branch_point)
         _remove_if_empty(folder.checkpoints)
         command = shlex.join(["tokenloom", "download", mirror.url, given.out or "RUN"])
+        if isinstance(error, RunDiffers):  # Its own advice names the checkpoints that have just been removed.
+            raise InputError(
+                f"The mirror {mirror.url} holds {error.differences}\nNothing was changed. Undo that to resume, or give "
+                "another --checkpoint.mirror to start afresh.\nTo go on from its weights with the change, download "
+                f"them, and then repeat this command for the next step: {command}"
+            ) from None
         raise type(error)(
             f"{error}\nThe run came from the mirror {mirror.url}, and was not kept here. A new run needs another "
             f"--checkpoint.mirror. To get this one's checkpoints, run: {command}"
@@ -70,6 +82,8 @@ def download(url: str, out: Path) -> int:
     with folder.claim(patience=2):
         with _reachable(mirror):
             _catch_up(mirror, folder, _latest(folder), None)
+            for aside in download_superseded(mirror, folder):
+                log.info("The run was rewound or extended. Its last checkpoint from before that is in %s.", aside)
         checkpoints = scan(folder.checkpoints)[0]
         require(checkpoints, f"There is no mirrored checkpoint in {mirror.url}.")
     return checkpoints[-1].step
@@ -236,6 +250,7 @@ def _reachable(mirror: Mirror) -> Iterator[None]:
         yield
     except RemoteError as error:
         raise TokenloomError(
-            f"The mirror {mirror.url} cannot be read: {error}. It may hold the run, so nothing was started. Check the "
-            "address and the credentials, and that the bucket exists, and run the command again."
+            f"The mirror {mirror.url} cannot be read: {error}. An unread mirror is never taken for an empty one, so "
+            "nothing was started. Check the address and the credentials, and that the bucket exists, and run the "
+            "command again."
         ) from None

@@ -24,6 +24,13 @@ from tokenloom.tasks.base import Task
 log = logging.getLogger(__name__)
 
 
+class RunDiffers(InputError):
+    """The settings or the data are not those of the run that is to be resumed."""
+
+    differences = ""
+    """The part of the message that lists them."""
+
+
 def settings_to_continue(out: str | None, resume_from: str | None) -> TrainConfig:
     """The settings of the run in `out`, or else of the one to branch from, or else the defaults."""
     folder = RunFolder(Path(out or "").expanduser())
@@ -129,7 +136,8 @@ def rewind_point(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) ->
             return start
         gone = f"step {before.decay_start}, where the decay began, is gone, or lies before the start of this run"
         raise _refusal(checkpoint, [f"{change}, but {gone}"])
-    raise _refusal(checkpoint, [f"{change}, which would change the rates already used from step {same + 1} on"])
+    used = f"{change}, which would change the rates already used from step {same + 1} on"
+    raise _refusal(checkpoint, [f"{used}. The run's own budget is --train.steps {before.total_steps}"])
 
 
 def _without_last_validation(folder: RunFolder, checkpoint: Checkpoint, new: TrainConfig) -> Checkpoint:
@@ -153,8 +161,10 @@ def _refusal(checkpoint: Checkpoint, changes: Sequence[object], advice: str | No
     branch = (
         f"To go on from its weights with the change, branch: --resume-from {checkpoint.path} --out NEW_FOLDER{budget}"
     )
-    return InputError(
-        "\n  ".join([f"{checkpoint.path.parent.parent} holds a run that differs from this one:", *map(str, changes)])
-        + "\nNothing was changed. Undo that to resume, or give a new --out to start afresh.\n"
-        + (advice or branch)
+    differences = "\n  ".join(["a run that differs from this one:", *map(str, changes)])
+    error = RunDiffers(
+        f"{checkpoint.path.parent.parent} holds {differences}\n"
+        f"Nothing was changed. Undo that to resume, or give a new --out to start afresh.\n{advice or branch}"
     )
+    error.differences = differences
+    return error

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -238,3 +239,9 @@ def test_real_sets_train_on_every_camera_with_no_other_setting(name, tmp_path, c
         assert (pixels == prepare(camera, images[camera.name])).all(axis=(1, 2, 3)).any()
     policy.reset(task=episode.task, command=episode.actions[4])
     assert np.isfinite(policy.act({"state": episode.states[5], "images": images})).all()
+
+
+def test_a_missing_extra_is_not_blamed_on_the_episodes(tmp_path, videos, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match=r'^[^\n]*pip install "tokenloom\[cameras\]"$'):
+        train(seeing(tmp_path / "run", videos))

@@ -12,6 +12,7 @@ from tokenloom import InputError, TrainConfig, evaluate, load, train
 from tokenloom.data.batches import collate
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
+from tokenloom.inference.policy.policy import check_task
 from tokenloom.robot.normalize import Normalizer
 
 FAST = ramps((0.05, 0.02))
@@ -58,6 +59,12 @@ def test_it_learns_to_follow_the_text_and_flags_another(slow, tmp_path, caplog):
     assert reached(tuned, task="go right")[0][0] > 0.15 and reached(tuned, task="go left")[0][0] < -0.15
     assert not reached(tuned, task="advance")[1]["unseen_task"] and "not trained on the task" not in caplog.text
     assert reached(tuned, task="go up")[1]["unseen_task"] == 1 and "not trained on the task 'go up'" in caplog.text
+    with pytest.raises(InputError, match=r"Its tasks are .*'advance'"):
+        check_task(load(tuned), None)
+    strict = load(tuned, limits={"unfamiliar": "stop"})
+    check_task(strict, "advance")
+    with pytest.raises(InputError, match=r"'Advance' \(the nearest that it knows is 'advance'\)"):
+        check_task(strict, "Advance")
 
 
 def test_widening_undoes_nothing(slow, tmp_path):

@@ -4,6 +4,8 @@ import functools
 import sys
 from typing import Any
 
+from tokenloom.inference.policy.policy import check_task
+
 
 def hook_rollout() -> None:
     """Wrap lerobot-rollout's factory of inference engines, which runs before it connects to the robot.
@@ -23,6 +25,7 @@ def hook_rollout() -> None:
             return create(*arguments, **options)
         states = options["dataset_features"].get("observation.state", {}).get("names", [])
         policy.match_robot(options["ordered_action_keys"], states, options["fps"])
+        check_task(policy.policy, options["task"] or None)
         engine = create(*arguments, **options)
         _report_actions(engine, policy)
         return engine

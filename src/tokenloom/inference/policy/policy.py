@@ -246,7 +246,7 @@ class Policy:
                 )
             is_new = episode.chunk is None or text != episode.task
             if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
-                self._flag(robot, "unseen_task", f"{text!r:.200}")
+                self._flag(robot, "unseen_task", self._processor.tasks.describe_unseen(text))
         # Nothing above has changed the episodes, so an observation that is refused leaves no trace in them.
         for episode, reading, seen, text in zip(episodes, readings, images, tasks, strict=True):
             episode.observe(reading, seen)
@@ -295,6 +295,14 @@ class Policy:
         rows = zip(seeds, _texts(task, count), commands, strict=True)
         history = self._processor.settings.history, self._processor.vision.history if self._processor.vision else 1
         return [Controller(limits, history, self.interventions, *row) for row in rows]
+
+
+def check_task(policy: Policy, task: str | None) -> None:
+    """Refuse now the task for which a policy of one robot would refuse its first action."""
+    tasks = policy._processor.tasks  # noqa: SLF001 (As a method, this would be public.)
+    tasks.ids(task, 0)
+    if task is not None and policy._sampler.limits[0].enabled and tasks.is_unseen(task):  # noqa: SLF001
+        policy._flag(0, "unseen_task", tasks.describe_unseen(task))  # noqa: SLF001
 
 
 def warm_up(policy: Policy) -> None:

@@ -1,5 +1,6 @@
 """The task's text (the language instruction), as token ids at the start of the prompt."""
 
+import difflib
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,8 @@ from tokenloom.core.errors import InputError
 from tokenloom.sources.robot.episodes import Episode
 from tokenloom.text.fit import fit_bpe
 from tokenloom.text.tokenizer import JsonTokenizer
+
+_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,22 @@ class TaskVocabulary:
     def ids(self, task: str | None, first_id: int) -> list[int]:
         """The ids of the task's text, in a model whose id `first_id` is the tokenizer's id 0."""
         if self.tokenizer and task is None:
-            raise InputError('This policy has learned several tasks. Name one: reset(task="..."), or --task.')
+            known = f" Its tasks are {self.listed()}." if self.texts else ""
+            raise InputError(f'This policy has learned several tasks. Name one: reset(task="..."), or --task.{known}')
         if not self.tokenizer or not task or task == self.untold:
             return []
         return [first_id + token for token in self.tokenizer.encode(task)]
+
+    def listed(self) -> str:
+        """The first few texts, for a message."""
+        texts = self.texts or ()
+        more = f" and {len(texts) - _LISTED:,} more" if len(texts) > _LISTED else ""
+        return ", ".join(f"{text!r:.200}" for text in texts[:_LISTED]) + more
+
+    def describe_unseen(self, task: str) -> str:
+        """The text of a task that was not trained on, with the known one that was most likely meant."""
+        nearest = difflib.get_close_matches(task[:200], self.texts or (), n=1, cutoff=0)
+        return f"{task!r:.200}" + (f" (the nearest that it knows is {nearest[0]!r:.200})" if nearest else "")
 
     def is_unseen(self, task: str) -> bool:
         if self.texts is not None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from tokenloom.actions.geometry.paths import offsets_of
-from tokenloom.core.errors import InputError
+from tokenloom.core.errors import InputError, MissingExtra
 from tokenloom.core.fingerprints import fingerprint
 from tokenloom.core.resources import count_cores
 from tokenloom.sources.robot.cameras.footage import Footage, NoFootage
@@ -79,6 +79,8 @@ def on_all_cores(work: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterato
     def attempt(item: T) -> R | InputError:
         try:
             return work(item)
+        except MissingExtra:  # That is no fault of the item.
+            raise
         except InputError as error:
             return error.with_traceback(None)  # The traceback would keep frames in memory.
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from html.parser import HTMLParser
 
+import pytest
 from helpers import contents, tiny
 from robots import reaching, tiny_policy
 from shown import END, save
@@ -91,3 +92,12 @@ def test_mistakes_name_their_cause(tmp_path, command, finished_run):
     assert "a.txt does not exist" in command("data", "show", "--data.path", "a.txt", "b.txt")[2]
     (run / "data/0.train.tokens").write_bytes(b"")
     assert "damaged" in command("data", "show", run)[2]
+
+
+@pytest.mark.parametrize("name", ["inputrc.arrows", "notes.parquet", "old.txt.gz"])
+def test_a_file_that_is_not_what_its_name_says_can_be_left_out_as_advised(tmp_path, command, name):
+    (tmp_path / "a.txt").write_text("A text. " * 100)
+    (tmp_path / name).write_bytes(b"\x1f\x8b Neither Arrow, nor Parquet, nor gzip.")
+    status, _, error = command("data", "show", "--data.path", tmp_path)
+    assert status == 2 and f"add {name} to --data.exclude" in error
+    assert command("data", "show", "--data.path", tmp_path, "--data.exclude", name)[0] == 0

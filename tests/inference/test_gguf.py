@@ -237,6 +237,7 @@ def test_a_missing_library_names_the_extra(finished_run, tmp_path, monkeypatch):
 
 def test_only_a_model_that_has_learned_to_chat_is_offered_for_it(version_1, command, caplog):
     assert command("export", "gpt", "base.gguf", "--format", "gguf")[0] == 0
-    assert "To chat" not in caplog.text and "It has not learned to chat" in caplog.text
+    assert "To chat" not in caplog.text and "ollama run base TEXT" in caplog.text
+    assert 'TEMPLATE """{{ .Prompt }}"""' in (version_1 / "base.Modelfile").read_text()
     assert command("export", ROOT / "tests/fixtures/additions-1/sft", "sft.gguf", "--format", "gguf")[0] == 0
-    assert "To chat in Ollama" in caplog.text
+    assert "To chat in Ollama" in caplog.text and "range .Messages" in (version_1 / "sft.Modelfile").read_text()

@@ -85,15 +85,22 @@ class Comparison:
             counted = self.ask_ollama("/api/generate", 1, prompt=text, raw=True)["prompt_eval_count"]
             self.same(f"Ollama's number of tokens in {text!r}", len(ours), counted)
 
+    def rendered(self, route, **body):
+        return self.ask_ollama(route, 1, _debug_render_only=True, **body)["_debug_info"]["rendered_template"]
+
     def compare_prompts(self, llama):
+        if is_base := "{{ .Prompt }}" in self.file.with_suffix(".Modelfile").read_text():
+            self.same("Ollama's plain prompt", "It was", self.rendered("/api/generate", prompt="It was"))
         for chat in CHATS:
             try:
                 ours = self.generator.chat_prompt(chat)
             except InputError:  # The template of a user's model may refuse a system message.
                 continue
             applied = llama.ask("/apply-template", messages=chat)["prompt"]
-            rendered = self.ask_ollama("/api/chat", 1, messages=chat, _debug_render_only=True)["_debug_info"]
-            for engine, prompt in (("llama.cpp", applied), ("Ollama", rendered["rendered_template"])):
+            prompts = {"llama.cpp": applied}
+            if not is_base:
+                prompts["Ollama"] = self.rendered("/api/chat", messages=chat)
+            for engine, prompt in prompts.items():
                 theirs = llama.ask("/tokenize", content=prompt, add_special=True)["tokens"]
                 self.same(f"{engine}'s prompt {prompt!r}", ours, theirs)
 

@@ -1,6 +1,7 @@
 """lm-evaluation-harness gives the same figures through `eval --tasks`, the server and its own `hf` back end."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,3 +125,12 @@ def test_mistakes_are_named(tmp_path, finished_run, tasks, command):
     ]:
         status, _, error = command("eval", finished_run, *flags)
         assert status == 2 and said in error
+
+
+def test_answers_that_name_no_choice_are_counted(tmp_path, finished_run, tasks, caplog):
+    evaluate_tasks(load(finished_run), tasks["choice"])
+    assert "none of their choices" not in caplog.text
+    task = yaml.safe_load(Path(tasks["choice"]).read_text()) | {"doc_to_target": "{{'AB'[answer]}}"}
+    (tmp_path / "letters.yaml").write_text(yaml.safe_dump(task))
+    evaluate_tasks(load(finished_run), tmp_path / "letters.yaml")
+    assert f"The answer of {len(DOCUMENTS)} document(s) is none of their choices" in caplog.text

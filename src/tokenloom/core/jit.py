@@ -2,12 +2,32 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from numba import njit
+from numba.core import event
 
 log = logging.getLogger(__name__)
+
+
+class _FirstCompilation(event.Listener):
+    """Explains, once, the wait at a terminal. Code that comes from the cache starts no such event."""
+
+    has_told = False
+
+    def on_start(self, started: Any) -> None:
+        is_ours = str(started.data["dispatcher"].py_func.__module__).startswith("tokenloom.")
+        if is_ours and not self.has_told and sys.stderr.isatty():
+            self.has_told = True
+            log.info("Compiling kernels for this processor. That takes some seconds, and only the first time.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _FirstCompilation())
 
 
 def compiler(**options: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
+from tokenloom.core.progress import progress_bar
 from tokenloom.data.batches import Batch, collate
 from tokenloom.data.examples import Examples, lengths_of
 from tokenloom.data.order.micro_batches import in_chunks
@@ -64,7 +65,10 @@ def summed_loss(model: nn.Module, examples: Examples, longest: int, device: torc
     """The cross-entropy of a whole data set, whose longest example has this many tokens."""
     lengths = lengths_of(examples)
     order = np.arange(len(examples)) if lengths is None else np.argsort(lengths)
-    batches = (
-        collate(examples, each.tolist()) for each in in_chunks(order, ceil_div(_EVALUATION_BATCH_TOKENS, longest))
-    )
-    return math.fsum(float(next_token(model, batch.to(device))[0]) for batch in batches)
+    losses, done = [], 0
+    with progress_bar("example", len(order), 0) as draw:
+        for chunk in in_chunks(order, ceil_div(_EVALUATION_BATCH_TOKENS, longest)):
+            losses.append(float(next_token(model, collate(examples, chunk.tolist()).to(device))[0]))
+            done += len(chunk)
+            draw(done, "scored")
+    return math.fsum(losses)

@@ -1,6 +1,7 @@
 """tokenloom data show (RUN | STORE | [CONFIG.toml] --data.path PATH), and tokenloom data prepare"""
 
 import json
+import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from tokenloom.core.settings import flatten
 from tokenloom.distributed.signals import exiting_on_preemption
 
 _SOURCE = tyro.conf.arg(metavar="[RUN|STORE|CONFIG.toml]", help_behavior_hint="")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +93,7 @@ def _show(arguments: Arguments) -> None:
     plots, strips = summary.pop("plots"), summary.pop("strips")
     if arguments.html:
         write_page(summary, plots, strips, arguments.html)
+        log.info("The page is in %s.", arguments.html)
     if arguments.json:
         print(json.dumps(summary))
     else:

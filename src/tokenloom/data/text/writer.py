@@ -5,7 +5,9 @@ token of text has something before it to be predicted from. The boundaries are t
 Each document begins with the store's `opening`, such as a BOS token.
 """
 
+import contextlib
 import logging
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -26,6 +28,7 @@ from tokenloom.data.writing.processes import ordered_map
 from tokenloom.data.writing.progress import megabytes_bar, part_of
 from tokenloom.sources.io.notes import Notes
 from tokenloom.sources.io.readers import TOKEN_SUFFIX, format_suffix
+from tokenloom.sources.io.streams import UnreadableFile
 from tokenloom.sources.text.documents import Document, read_file_documents
 from tokenloom.sources.text.token_ids import holds_ids
 from tokenloom.text.config import TokenizerConfig
@@ -127,7 +130,7 @@ class TextWriter(CorpusWriter):
             _open_spool(journal, source, split, as_ids).verify()
         for number, path in enumerate(paths):
             own = _open_spool(journal, source, split, as_ids)
-            with part_of(advance, path.stat().st_size) as report:
+            with part_of(advance, path.stat().st_size) as report, _offering_to_exclude(path, len(paths)):
                 if number == state["files"]:
                     own.append(self._documents_of(path, source, as_ids, state["columns"]), report)
                     state["files"] += 1
@@ -248,3 +251,14 @@ def _batched(chunks: Iterable[Chunk], holds_ids: bool) -> Iterator[ChunkBatch]:
             batch, size = [], 0
     if batch:
         yield ChunkBatch(batch, holds_ids)
+
+
+@contextlib.contextmanager
+def _offering_to_exclude(path: Path, files: int) -> Iterator[None]:
+    """A folder may hold a file whose suffix only happens to be that of a format."""
+    try:
+        yield
+    except UnreadableFile as error:
+        if files == 1:
+            raise
+        raise InputError(f"{error} To leave it out, add {shlex.quote(path.name)} to --data.exclude.") from error

@@ -42,14 +42,18 @@ def export(
     target = Path(out).expanduser().resolve()  # It may be a link to an empty folder on another disk.
     if format == "gguf":
         require(not adapter, "A GGUF holds a whole model. Leave out --adapter, and the LoRA is merged into its base.")
-        found = locate(path, rule)
-        export_gguf(path, found, target, base, dtype)
     else:
         empty = not target.exists() or (target.is_dir() and not any(target.iterdir()))
         require(empty, f"{target} exists, and nothing is overwritten. Give a new or empty folder.")
-        found = locate(path, rule)
+    found = locate(path, rule)
+    reached = standing(found)  # A run that is still training may finish during the export.
+    if found.checkpoint and found.rule:
+        log.info(f"Exporting step {found.checkpoint.step:,}, which the rule {found.rule} picks.")
+    if format == "gguf":
+        export_gguf(path, found, target, base, dtype)
+    else:
         _export_folder(path, found, target, format, adapter, base, dtype)
-    if (reached := standing(found)) and not reached.finished:
+    if reached and not reached.finished:
         log.warning(
             f"{path} is unfinished: it is at step {reached.step:,} of {reached.planned_steps:,}. "
             "For the final weights, export the run when it has finished."

@@ -45,6 +45,7 @@ def export_gguf(path: StrPath, found: Located, target: Path, base: str | None, d
         require(not os.path.lexists(file), f"{file} exists, and nothing is overwritten. Give the name of a new file.")
     layout, settings, tokenizer = _describe(path, found)
     vocabulary = convert_vocabulary(tokenizer)
+    is_base = _is_base_model(found, tokenizer)
     architecture = layout.choose_architecture(settings, vocabulary.pre_tokenizer)
 
     # Weights that are stored in bfloat16 lose nothing by staying so, in half the memory.
@@ -66,7 +67,7 @@ def export_gguf(path: StrPath, found: Located, target: Path, base: str | None, d
             add(f"{architecture}.{key}", value)
         vocabulary.add_to(writer)
         add_chat_settings(writer, tokenizer)
-        partial_modelfile.write_text(make_modelfile(target.name, tokenizer), encoding="utf-8", newline="\n")
+        partial_modelfile.write_text(make_modelfile(target.name, tokenizer, is_base), encoding="utf-8", newline="\n")
 
         # The header lists every tensor, so they are gone through twice. Only one is ever converted at a time.
         dtypes = _list_tensors(gguf, writer, layout.export_tensors(network, architecture, tokenizer.vocab_size), dtype)
@@ -79,8 +80,8 @@ def export_gguf(path: StrPath, found: Located, target: Path, base: str | None, d
     name = re.sub(r"[^a-z0-9]+", "-", target.stem.lower()).strip("-") or "model"
     log.info(f"To continue a text in llama.cpp: llama-completion -no-cnv -m {shlex.quote(str(target))} -p TEXT")
     create = f"ollama create {name} -f {shlex.quote(str(modelfile))}"
-    if _is_base_model(found, tokenizer):
-        log.info(f'To load it in Ollama: {create}. It has not learned to chat, so give its API "raw": true.')
+    if is_base:
+        log.info(f"To continue a text in Ollama: {create} && ollama run {name} TEXT")
     else:
         log.info(f"To chat in llama.cpp: llama-cli -m {shlex.quote(str(target))}")
         log.info(f"To chat in Ollama: {create} && ollama run {name}")

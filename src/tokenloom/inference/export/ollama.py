@@ -38,9 +38,12 @@ _RARE_CHATS = (
 )
 
 
-def make_modelfile(gguf_name: str, tokenizer: JsonTokenizer) -> str:
+def make_modelfile(gguf_name: str, tokenizer: JsonTokenizer, is_base: bool = False) -> str:
+    """A base model has not learned to chat, so its prompt is passed on as it is."""
     lines = [f'FROM "./{gguf_name}"']
-    if separators := _find_separators(tokenizer):
+    if is_base:
+        lines.append('TEMPLATE """{{ .Prompt }}"""')
+    elif separators := _find_separators(tokenizer):
         bos = tokenizer.decode(tokenizer.opening)  # Ollama adds this token itself.
         for roles, text in separators.items():
             separators[roles] = text.removeprefix(bos) if roles[0] == "start" else text

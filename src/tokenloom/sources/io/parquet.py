@@ -9,7 +9,7 @@ from tokenloom.core.errors import InputError
 from tokenloom.sources.io.arrow import BATCH_ROWS, select_columns, to_records
 from tokenloom.sources.io.fields import Records
 from tokenloom.sources.io.notes import Notes
-from tokenloom.sources.io.streams import BLOCK_BYTES, check_decompressed_size, decompressed
+from tokenloom.sources.io.streams import BLOCK_BYTES, UnreadableFile, check_decompressed_size, decompressed
 
 
 def read_parquet_records(path: Path, encoding: str | None, names: Collection[str], notes: Notes) -> Records:
@@ -37,7 +37,7 @@ def read_parquet_records(path: Path, encoding: str | None, names: Collection[str
             raise
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             problem = f"damaged, or not a Parquet file ({error}). Copy or export it again."
-            raise InputError(f"{path}, row {row}: {problem}") from None
+            raise UnreadableFile(f"{path}, row {row}: {problem}") from None
 
 
 def check_parquet_size(path: Path, metadata: Any) -> int:

@@ -41,6 +41,10 @@ def line_error(path: Path, line: int, problem: str) -> InputError:
     return InputError(f"{path}, line {line}: {problem}")
 
 
+class UnreadableFile(InputError):
+    """A file is damaged, or is not of the format that its name says."""
+
+
 @contextmanager
 def blame_file(path: object, problem: str = "damaged or laid out unusually") -> Iterator[None]:
     """Report a failure inside a file format's library as an `InputError` that names the file and keeps the cause.
@@ -53,7 +57,7 @@ def blame_file(path: object, problem: str = "damaged or laid out unusually") -> 
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"Cannot read {path}: it is {problem} ({cause}). Copy or export it again.") from error
+        raise UnreadableFile(f"Cannot read {path}: it is {problem} ({cause}). Copy or export it again.") from error
 
 
 def check_decompressed_size(name: object, decompressed: int, stored: int) -> None:

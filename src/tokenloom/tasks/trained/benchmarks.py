@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,9 @@ from tokenloom.sources.io.walk import Paths, absolute_path, as_paths
 from tokenloom.tasks.questions import accuracies, encode_files, read_files
 
 _GROUP = re.compile(r"""^group:\s*["']?([\w.-]+)""", re.MULTILINE)
+_UNMATCHED = "Label index was not in within range"  # These are the harness's words.
+
+log = logging.getLogger(__name__)
 
 
 def evaluate_questions(
@@ -54,7 +58,7 @@ def evaluate_tasks(
         require_integer("limit", limit)
     if num_fewshot is not None:
         require_integer("num_fewshot", num_fewshot, 0)
-    with contextlib.redirect_stdout(sys.stderr), _blaming_the_task():
+    with contextlib.redirect_stdout(sys.stderr), _blaming_the_task(), _noticing_unmatched_answers():
         manager, names = _find_tasks(as_paths(tasks), as_paths(include_path))
         results = lm_eval.simple_evaluate(
             HarnessModel(generator_of(model), apply_chat_template),
@@ -109,3 +113,26 @@ def _blaming_the_task() -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"lm-evaluation-harness could not run the tasks. {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _noticing_unmatched_answers() -> Iterator[None]:
+    """The harness scores a document as wrong if its answer is none of its choices, and never says how many."""
+    count = 0
+
+    def count_unmatched(record: logging.LogRecord) -> bool:
+        nonlocal count
+        count += record.getMessage().startswith(_UNMATCHED)
+        return True
+
+    harness_log = logging.getLogger("lm_eval.api.task")
+    harness_log.addFilter(count_unmatched)
+    try:
+        yield
+    finally:
+        harness_log.removeFilter(count_unmatched)
+    if count:
+        log.warning(
+            f"The answer of {count:,} document(s) is none of their choices, so they are scored as wrong. The harness "
+            "takes a choice's text, or its index from 0. For letters, give the file as --questions.path."
+        )

@@ -14,6 +14,7 @@ MAX_SNAPSHOT_ON_CPU = 10_000_000
 
 _PROCESS_BYTES = 350e6
 _COMPILER_BYTES = 150e6  # Activation checkpointing imports the compiler.
+_KERNEL_BYTES = 150e6  # The fused kernels import numba and LLVM.
 _CUDA_HOST_BYTES = 1.5e9  # What CUDA's libraries add to a process.
 _CUDA_DEVICE_BYTES = 1.5e9  # The context, and the workspaces of cuBLAS and NCCL.
 _IMAGE_ENCODER_BYTES = 2.5e9  # About what ResNet-50 takes, with the activations of a default micro-batch.
@@ -80,6 +81,8 @@ def estimate_memory(config: TrainConfig, device: Device, workers: int = 1, rank:
     }
     if config.train.recompute and not device.is_gpu:
         parts["process"] += _COMPILER_BYTES
+    if config.train.kernels == "fused":
+        parts["process"] += _KERNEL_BYTES
     if config.vision.encoder not in (None, SMALL_ENCODER):
         parts["image encoder"] = _IMAGE_ENCODER_BYTES
 

@@ -50,7 +50,7 @@ gguf-check: install
 gpu-check:
 	set -f; $(PYTHON) tests/gpu/check.py $(CASES) $(if $(DEVICE),--device $(DEVICE)) $(if $(JOBS),--jobs $(JOBS)) $(if $(PEAK),--peak $(PEAK))
 
-# About half an hour on two cores.
+# Up to an hour on two cores.
 chaos: install
 	$(BIN)/pytest -m slow --quiet
 	$(BIN)/python tests/chaos.py

@@ -104,7 +104,8 @@ def training(text, scratch, rounds):
             "processes": {"workers": processes, "train.micro_batch_size": batch // processes},
             "threads": {"workers": 1, "threads": CORES, "train.micro_batch_size": batch},
         }
-        us = BestWay({k: job("ours", "training", **work, changes=v | {"device": "cpu"}) for k, v in layouts.items()})
+        as_the_peer = {"device": "cpu", "train.precision": "float32"}  # Our default is bfloat16 where that is faster.
+        us = BestWay({k: job("ours", "training", **work, changes=v | as_the_peer) for k, v in layouts.items()})
         gloo = {"ddp_backend": "gloo"}
         them = BestWay(
             {

@@ -120,12 +120,12 @@ def start(folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "plugins" / PACKAGE / "src")
     modeling, joints = importlib.import_module(f"{PACKAGE}.modeling_tokenloom"), ["x.pos", "y.pos"]
 
-    def start(**limits):
+    def start(task="", **limits):
         names = {"action_feature_names": joints, "state_feature_names": joints}
         config = modeling.TokenloomConfig(seed=0, limits={"max_step": [MAX_STEP]} | limits, **names)
         robot = {"ordered_action_keys": joints, "dataset_features": {"observation.state": {"names": joints}}}
         plugin = modeling.TokenloomPolicy(config, folder)
-        engine = context.create_inference_engine(policy=plugin, fps=FPS, **robot)
+        engine = context.create_inference_engine(policy=plugin, fps=FPS, task=task, **robot)
         monkeypatch.setattr(modeling, "time", SimpleNamespace(monotonic=lambda: engine.frame / FPS))
         return engine
 
@@ -231,3 +231,8 @@ def test_a_saved_policy_has_all_the_files_of_the_export(start, folder, tmp_path)
     start().plugin._save_pretrained(tmp_path)
     saved, exported = ({path.relative_to(each) for path in each.rglob("*")} for each in (tmp_path, folder))
     assert saved == exported
+
+
+def test_an_unknown_task_is_refused_before_the_robot_is_connected(start):
+    with pytest.raises(InputError, match="not trained on the task 'Juggle"):
+        start(task="Juggle.", unfamiliar="stop")

@@ -150,6 +150,12 @@ def locate(model: StrPath, rule: str | None = None, purpose: Literal["test", "de
     return found
 
 
+def announce_choice(found: Located, doing: str) -> None:
+    """Say which checkpoint was picked. A run may have another rule for `eval` than for `generate` and `export`."""
+    if found.checkpoint and found.rule:
+        log.info(f"{doing} step {found.checkpoint.step:,}, which the rule {found.rule} picks.")
+
+
 def _locate(model: StrPath, rule: str | None, purpose: str) -> Located:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on an unknown ~user)
     if (path / pretrained.CONFIG).is_file() and (path / "model" / MODEL_RECORD).is_file():

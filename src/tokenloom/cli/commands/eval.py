@@ -76,12 +76,12 @@ def run(arguments: Arguments) -> None:
 
 
 def _run_benchmarks(arguments: Arguments, harness_options: dict[str, Any]) -> None:
-    from tokenloom.checkpoint.locate import locate
+    from tokenloom.checkpoint.locate import announce_choice, locate
     from tokenloom.tasks.trained.benchmarks import evaluate_questions, evaluate_tasks
-    from tokenloom.tasks.trained.evaluate import announce_choice
     from tokenloom.tasks.trained.load import load_text_model
 
-    announce_choice(found := locate(arguments.model, arguments.rule, "test"))
+    found = locate(arguments.model, arguments.rule, "test")
+    announce_choice(found, "Scoring")
     model = load_text_model(
         arguments.model, rule=found.rule, device=arguments.device, dtype=arguments.dtype or "float32"
     )

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Literal
 
-from tokenloom.checkpoint.locate import Located, locate
+from tokenloom.checkpoint.locate import Located, announce_choice, locate
 from tokenloom.checkpoint.model_folder import ModelFolder
 from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
@@ -47,8 +47,7 @@ def export(
         require(empty, f"{target} exists, and nothing is overwritten. Give a new or empty folder.")
     found = locate(path, rule)
     reached = standing(found)  # A run that is still training may finish during the export.
-    if found.checkpoint and found.rule:
-        log.info(f"Exporting step {found.checkpoint.step:,}, which the rule {found.rule} picks.")
+    announce_choice(found, "Exporting")
     if format == "gguf":
         export_gguf(path, found, target, base, dtype)
     else:

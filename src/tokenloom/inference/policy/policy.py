@@ -246,7 +246,7 @@ class Policy:
                 )
             is_new = episode.chunk is None or text != episode.task
             if limits.enabled and is_new and text is not None and self._processor.tasks.is_unseen(text):
-                self._flag(robot, "unseen_task", self._processor.tasks.describe_unseen(text))
+                self._flag(robot, "unseen_task", f"{text!r:.200}")
         # Nothing above has changed the episodes, so an observation that is refused leaves no trace in them.
         for episode, reading, seen, text in zip(episodes, readings, images, tasks, strict=True):
             episode.observe(reading, seen)

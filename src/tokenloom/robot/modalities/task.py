@@ -59,7 +59,10 @@ class TaskVocabulary:
         return ", ".join(f"{text!r:.200}" for text in texts[:_LISTED]) + more
 
     def describe_unseen(self, task: str) -> str:
-        """The text of a task that was not trained on, with the known one that was most likely meant."""
+        """The text of a task that was not trained on, with the known one that was most likely meant.
+
+        It is compared with every known text, which is too slow for a control loop.
+        """
         nearest = difflib.get_close_matches(task[:200], self.texts or (), n=1, cutoff=0)
         return f"{task!r:.200}" + (f" (the nearest that it knows is {nearest[0]!r:.200})" if nearest else "")
 

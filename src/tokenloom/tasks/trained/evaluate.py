@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.checkpoint.format import Checkpoint
-from tokenloom.checkpoint.locate import Located, locate
+from tokenloom.checkpoint.locate import announce_choice, locate
 from tokenloom.checkpoint.recovery import run_settings
 from tokenloom.checkpoint.retry import retry_if_pruned
 from tokenloom.checkpoint.rules import StrPath
@@ -59,7 +59,7 @@ def evaluate(
     require(data or not (cameras or corrected_images), "--data.cameras and --corrected-images are for --data.path.")
     vision = VisionConfig(rotate=(0,), flip=("none",), channels=("rgb",)) if corrected_images else VisionConfig()
     found, where = locate(path, rule, "test"), pick_device(device)
-    announce_choice(found)
+    announce_choice(found, "Scoring")
     trained = (
         stored_config(found.checkpoint).data if found.checkpoint and trainer_state(found.checkpoint) else DataConfig()
     )
@@ -98,12 +98,6 @@ def evaluate(
             dtype=dtype,
         )
         return task.evaluate(found, where, split)
-
-
-def announce_choice(found: Located) -> None:
-    """A run may have another rule for `eval` than for `generate`."""
-    if found.checkpoint and found.rule:
-        log.info(f"Scoring step {found.checkpoint.step:,}, which the rule {found.rule} picks.")
 
 
 def _keys(given: Sequence[str]) -> tuple[str, ...]:

@@ -104,6 +104,17 @@ def test_a_damaged_scratch_file_is_not_built_on(tmp_path, monkeypatch, texts, ca
 
 
 @pytest.mark.parametrize(
+    ("data", "suffix"), [("texts", "tokens"), ("texts", "boundaries"), ("chats", "tokens"), ("chats", "scored")]
+)
+def test_damaged_tokens_are_not_built_on(tmp_path, monkeypatch, request, caplog, data, suffix):
+    path = request.getfixturevalue(data)
+    assert interrupted(monkeypatch, Journal, "save", 5, tiny(tmp_path / "store", path))
+    flip_byte(next(tmp_path.rglob(f"0.train.{suffix}")), 0)
+    stores = [prepare_data(tiny(tmp_path / name, path)) for name in ("store", "whole")]
+    assert written(stores[0]) == written(stores[1]) and "begun again" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("data", "change"),
     [("texts", {"notes": 1}), ("texts", {"0.train.written": {}}), ("chats", {"written": []}), ("chats", {"hashes": 1})],
 )

@@ -166,6 +166,7 @@ class CorpusWriter(StoreWriter):
         inputs = self._inputs.fingerprint(journal.entry("hashes", dict[str, FileHash], {}))
         if (key := self._journal_key(inputs)) and key == journal.state.get("key"):
             log.info("Going on with the token store that was interrupted.")
+            journal.verify()
         else:
             journal.clear()
             journal.state = {"key": key, "hashes": self._inputs.hashes_to_keep}

@@ -1,12 +1,13 @@
 """The journal that lets the writing of a store go on after a kill or a power cut.
 
-A writer only appends to its files. Now and then the journal forces them to the disk, and records their sizes with the
-writer's state. Whatever was appended after that is cut off when the journal is opened again.
+A writer only appends to its files. Now and then the journal forces them to the disk, and records their sizes and
+checksums with the writer's state. Whatever was appended after that is cut off when the journal is opened again.
 """
 
 import os
 import shutil
 import time
+import zlib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -26,11 +27,13 @@ SCRATCH = "scratch"
 JOURNAL = f"{SCRATCH}/journal.json"
 
 _SECONDS_BETWEEN_SAVES = 5.0
+_READ_BYTES = 1 << 20
 
 
 class _Record(msgspec.Struct):
     sizes: dict[str, int]
     state: dict[str, Any]
+    checksums: dict[str, int] = {}
 
 
 class Journal:
@@ -40,6 +43,7 @@ class Journal:
         self.folder = folder
         self.state: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}
+        self._checksums: dict[str, int] = {}  # The CRC-32 of each file that `append` writes.
         self._changed: set[str] = set()
         self._due = time.monotonic() + _SECONDS_BETWEEN_SAVES
         try:
@@ -50,7 +54,7 @@ class Journal:
     def clear(self) -> None:
         shutil.rmtree(self.folder)
         (self.folder / SCRATCH).mkdir(parents=True)
-        self.state, self._sizes = {}, {}
+        self.state, self._sizes, self._checksums = {}, {}, {}
 
     def entry(self, name: str, schema: type[T], initial: T) -> T:
         """A validated copy of a part of `state`, which takes its place, for the caller to change.
@@ -63,6 +67,7 @@ class Journal:
     def append(self, name: str, data: bytes | memoryview) -> None:
         with self.changing(name).open("ab") as file:
             file.write(data)
+        self._checksums[name] = zlib.crc32(data, self._checksums.get(name, 0))
 
     def changing(self, name: str) -> Path:
         """The path of a file that the caller will append to, and close, before the next save."""
@@ -75,6 +80,16 @@ class Journal:
         if not (path := self.folder / name).is_file() or path.stat().st_size != size:
             raise DamagedError(f"{path} disagrees with its journal.")
 
+    def verify(self) -> None:
+        """Refuse files that were damaged since the last save. The finished store's checksums would hide that."""
+        for name in self._sizes.keys() & self._checksums.keys():
+            checksum = 0
+            with (self.folder / name).open("rb") as file:
+                while block := file.read(_READ_BYTES):
+                    checksum = zlib.crc32(block, checksum)
+            if checksum != self._checksums[name]:
+                raise DamagedError(f"{self.folder / name} is damaged: it does not match its checksum.")
+
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
@@ -86,7 +101,8 @@ class Journal:
             name = self._changed.pop()
             sync(self.folder / name)
             self._sizes[name] = (self.folder / name).stat().st_size
-        write_record(self.folder / JOURNAL, "journal", VERSION, {"sizes": self._sizes, "state": self.state})
+        record = {"sizes": self._sizes, "checksums": self._checksums, "state": self.state}
+        write_record(self.folder / JOURNAL, "journal", VERSION, record)
         # On a slow disk, or with the hashes of a million files in the state, saving still takes a small share.
         self._due = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - began))
 
@@ -100,4 +116,4 @@ class Journal:
                 os.truncate(path, record.sizes[name])
             elif name != JOURNAL:
                 path.unlink()
-        self.state, self._sizes = record.state, record.sizes
+        self.state, self._sizes, self._checksums = record.state, record.sizes, record.checksums

@@ -6,6 +6,7 @@ import pytest
 from helpers import tiny
 
 from tokenloom import InputError, train
+from tokenloom.data.config import DataConfig, SourceConfig
 from tokenloom.data.store import Store
 from tokenloom.sources.io.file_choice import FileChoice
 from tokenloom.sources.io.notes import Notes
@@ -106,3 +107,9 @@ def test_a_source_of_a_mixture_has_its_own_patterns(tmp_path):
     mix = [{"path": tmp_path / "code", "include": ".py"}, {"path": tmp_path / "prose"}]
     train(tiny(tmp_path / "run", None, {"data.mix": mix, "data.validation": 0, "train.steps": 3}))
     assert [source.train.documents for source in Store.open(tmp_path / "run/data").sources] == [2, 1]
+
+
+def test_a_source_takes_the_exclusions_of_the_run_unless_it_has_its_own():
+    mix = [SourceConfig("a"), SourceConfig("b", exclude=()), SourceConfig("c", exclude=("old",))]
+    sources = DataConfig(mix=tuple(mix), exclude=("drafts",)).sources
+    assert [source.file_choice.exclude for source in sources] == [("drafts",), (), ("old",)]

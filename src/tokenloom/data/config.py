@@ -199,12 +199,13 @@ class DataConfig:
     @property
     def sources(self) -> tuple[SourceConfig, ...]:
         """Each with the settings of this section that it lacks. The first has `validation_path`, if that is set."""
-        names = ["column", "encoding", "actions", "states", "cameras", "include", "exclude"]
+        names = ["column", "encoding", "actions", "states", "cameras", "include"]
         names += ["prompt_column", "answer_column", "rejected_column"]
         sources = [
             replace(source, **{name: getattr(source, name) or getattr(self, name) for name in names})
             for source in ((SourceConfig(self.path),) if self.path else self.mix)
         ]
+        sources = [fill(source, exclude=self.exclude) for source in sources]  # An empty list excludes nothing.
         if sources and self.validation_path:
             sources[0] = replace(sources[0], validation_path=self.validation_path)
         return tuple(sources)

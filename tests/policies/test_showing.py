@@ -65,6 +65,12 @@ def test_files_a_run_and_a_store_list_all_episodes(command, episodes, policy_run
         assert (shown["findings"], shown["suggested_space"]) == ([], None)
 
 
+def test_the_frame_rate_is_shown(command, episodes):
+    flags = "--data.path", episodes, "--robot.fps", 12.5
+    assert show(command, *flags)["fps"] == 12.5
+    assert "frames at 12.5 fps" in command("data", "show", *flags)[1]
+
+
 def test_a_run_of_the_first_release_is_shown(command):
     shown = show(command, ROOT / "tests/fixtures/version-1/policy")
     assert len(shown["episodes"]) == sum(row["examples"] for row in shown["counts"]) and shown["actions"]

@@ -127,6 +127,13 @@ def test_an_unclear_rate_is_not_guessed(times, save):
     assert next(read_episodes(save("a.csv", "time,action\n" + "".join(f"{t},1\n" for t in times)))).fps is None
 
 
+@pytest.mark.parametrize(("stored", "fps"), [('"30"', None), ("0", None), ("30", 30), ("null", None)])
+def test_a_rate_that_is_no_number_is_named(stored, fps, save, caplog):
+    (episode,) = read_episodes(save("a.json", f'{{"fps": {stored}, "actions": [[1], [2]]}}'))
+    assert episode.fps == fps
+    assert ("--robot.fps" in caplog.text) == (stored in ('"30"', "0"))
+
+
 def test_the_encoding_can_be_given(save):
     path = save("a.csv", CSV.replace("café", "взять").encode("koi8-r"))
     assert next(read_episodes(path, encoding="koi8-r")).task == "взять"

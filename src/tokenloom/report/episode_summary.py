@@ -48,7 +48,8 @@ def tables(summary: dict[str, Any]) -> Iterator[TextTable]:
             for each in episodes
         ]
         frames = sum(each["frames"] for each in episodes)
-        title = f"{len(episodes):,} episode(s) with {frames:,} frames" + (f", in {folder}" if folder else "")
+        rate = f" at {summary['fps']:g} fps" if summary["fps"] and not has_robots else ""
+        title = f"{len(episodes):,} episode(s) with {frames:,} frames{rate}" + (f", in {folder}" if folder else "")
         yield TextTable(title, rows, _TERMINAL_EPISODES)
     if left_out:
         rows = [

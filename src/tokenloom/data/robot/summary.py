@@ -57,6 +57,7 @@ def preview_episodes(dataset: RobotDataset) -> Preview:
         "episodes": episodes,
         "actions": list(map(first.column_name, range(first.space.width))),
         "states": list(map(first.state_name, range(first.state_width))),
+        "fps": first.settings.fps,
         "cameras": parse_record(store.record.get("cameras"), list[str], store.folder),
         "used_cameras": to_dict(vision.cameras) if (vision := dataset.processor.vision) else [],
         "columns": columns,

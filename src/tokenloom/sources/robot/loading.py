@@ -68,7 +68,7 @@ def load_episode(
         name=recording.name,
         actions=actions,
         states=_load_columns(recording, state_columns, frames, "--data.states") if state_columns else None,
-        fps=recording.fps or _estimate_fps(recording),
+        fps=_frame_rate(recording, notes),
         task=frame_tasks[0] if frame_tasks else recording.task,
         action_names=_column_names(recording, action_columns),
         state_names=_column_names(recording, state_columns),
@@ -136,6 +136,17 @@ def _column_names(recording: Recording, columns: list[Column]) -> tuple[str, ...
         default = f"{key}.{index}" if series.width > 1 else key
         names.append(series.names[index] if series.names else default)
     return tuple(names) or None
+
+
+def _frame_rate(recording: Recording, notes: Notes) -> float | None:
+    if fps := recording.fps or _estimate_fps(recording):
+        return fps
+    if rates := recording.stored_rates:
+        notes.warn(
+            f"episode(s) store the frame rate {rates[0]!r:.40}, which is not a number above 0, and is ignored. "
+            "Store a number, or give --robot.fps."
+        )
+    return None
 
 
 def _estimate_fps(recording: Recording) -> float | None:

@@ -63,8 +63,13 @@ class Recording:
     @property
     def fps(self) -> float | None:
         """The control frequency in frames a second, or None if none is stored."""
-        rates = (self._find_metadata(name) for name in _FPS_KEYS)
+        rates = self.stored_rates
         return next((float(rate) for rate in rates if isinstance(rate, int | float) and 0 < rate < math.inf), None)
+
+    @property
+    def stored_rates(self) -> list[Any]:
+        """Whatever is stored under the names of a frame rate, be it a number or not."""
+        return [rate for name in _FPS_KEYS if (rate := self._find_metadata(name)) is not None]
 
     @property
     def success(self) -> bool | None:

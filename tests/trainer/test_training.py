@@ -102,6 +102,17 @@ def test_bfloat16_changes_the_bits_but_hardly_the_loss(tmp_path, corpus, finishe
     assert 0 < abs(loss - metrics(finished_run)[-1]["loss"]) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("precision", "is_fast", "warns"), [("bfloat16", False, True), ("bfloat16", True, False), ("auto", False, False)]
+)
+def test_bfloat16_on_a_processor_that_is_slow_at_it_is_named(
+    tmp_path, corpus, monkeypatch, caplog, precision, is_fast, warns
+):
+    monkeypatch.setattr("tokenloom.trainer.setup.machine.cpu_has_fast_bfloat16", lambda: is_fast)
+    train(tiny(tmp_path / "run", corpus, {"train.precision": precision, "stop_at": 1}))
+    assert ("--train.precision auto" in caplog.text) == warns
+
+
 def test_real_poems_need_no_setting_for_their_column(tmp_path):
     context = train(tiny(tmp_path / "run", public_data("text/poems-zh.csv"), {"model.kind": "lstm"}))
     assert context.tokenizer.unknown_id not in context.tokenizer.encode("车遥遥兮马洋洋，追思君兮不可忘。")

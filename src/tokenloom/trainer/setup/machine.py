@@ -1,5 +1,6 @@
 """What this machine offers: its kind of device, how many workers start, and whether a run fits its memory."""
 
+import logging
 import os
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from tokenloom.core.arithmetic import ceil_div
 from tokenloom.core.errors import require
 from tokenloom.core.resources import count_cores, cpu_has_fast_bfloat16, total_memory
 from tokenloom.trainer.setup.memory import Device, estimate_memory
+
+log = logging.getLogger(__name__)
 
 USABLE_MEMORY = 0.85
 """The share of a device's memory that automatic choices plan with. The rest is for errors of the estimate."""
@@ -53,6 +56,14 @@ def check_workers(config: TrainConfig) -> None:
         not devices or config.workers is None or config.workers <= devices,
         f"--workers {config.workers} needs a device for each, and there are {devices}. Or use --device cpu.",
     )
+
+
+def warn_of_slow_precision(config: TrainConfig) -> None:
+    if config.train.precision == "bfloat16" and not find_device(config.device).has_bfloat16:
+        log.warning(
+            "train.precision is bfloat16, for which this device is not known to have fast matmuls. "
+            "A new run with --train.precision auto may be more than twice as fast."
+        )
 
 
 def choose_workers(config: TrainConfig) -> int:

@@ -30,7 +30,7 @@ from tokenloom.trainer.logging.trackers import check_extras
 from tokenloom.trainer.setup import resume
 from tokenloom.trainer.setup.defaults import choose_defaults
 from tokenloom.trainer.setup.init_from import lora_record, with_architecture
-from tokenloom.trainer.setup.machine import check_workers
+from tokenloom.trainer.setup.machine import check_workers, warn_of_slow_precision
 from tokenloom.trainer.setup.memory_advice import check_memory
 from tokenloom.trainer.setup.mirror import record_lineage, restored
 from tokenloom.trainer.setup.paths import with_absolute_paths
@@ -164,5 +164,6 @@ def _resolve(given: TrainConfig, folder: RunFolder, overrides: Overrides, dry: b
     checkpoint = resume.rewind_point(folder, own, task.config) if own else parent
     if checkpoint is None:
         warn_of_unused_settings(given, task, has_tokenizer)
+        warn_of_slow_precision(task.config)
     check_memory(task.config, checkpoint.path if checkpoint else None, branches=bool(parent))
     return PreparedRun(task.config, folder, checkpoint, task.tokenizer, lora)

@@ -10,7 +10,7 @@ from tokenloom.robot.modalities.images import ImageEncoder, prepare
 from tokenloom.robot.vision.config import VisionConfig
 from tokenloom.robot.vision.fit import fit_vision
 from tokenloom.robot.vision.record import Camera
-from tokenloom.robot.vision.resize import resize
+from tokenloom.robot.vision.resize import _area_means, resize
 
 SIZES = {"observation.images.top": (480, 640), "observation.images.wrist": (60, 60)}
 
@@ -25,6 +25,16 @@ def test_a_resized_pixel_is_the_mean_of_its_area(old_height, old_width, height, 
     fine = frame.repeat(height, axis=0).repeat(width, axis=1)
     means = fine.reshape(height, old_height, width, old_width, 3).mean(axis=(1, 3))
     assert np.abs(resize(frame, height, width) - means).max() <= 0.5 + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [((480, 640), (96, 128)), ((14, 28), (7, 14)), ((42, 66), (7, 11)), ((257, 2), (1, 1)), ((258, 2), (1, 1))],
+)
+def test_whole_blocks_are_resized_to_the_bytes_of_the_general_kernel(old, new):
+    for frame in (noise(*old), np.full((*old, 3), 255, np.uint8)):
+        frame.flags.writeable = False
+        assert np.array_equal(resize(frame, *new), _area_means(frame.reshape(len(frame), -1), *new))
 
 
 @pytest.mark.parametrize("rotate", [0, 90, 180, 270])

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from robots import ENV, LEARNING, Arm, ramps, tiny_policy, write_episodes
 
 from tokenloom import AsyncPolicy, InputError, load, rollout, train
 from tokenloom.actions import ActionSpace, Component
-from tokenloom.inference.policy.blending import BlendedChunk
+from tokenloom.inference.policy.blending import BlendedChunk, only_waits
 from tokenloom.inference.policy.prefix import locate_prefix
 
 STATE = np.array([0.1, 0.2, 0.7, -0.5])
@@ -53,6 +54,15 @@ def test_a_chunk_that_sets_off_the_other_way_is_not_blended_however_near_it_is(e
     chunks = policy.plan(np.zeros((12, 2)), prefix=np.tile([[-0.004, 0.0]], (12, 1, 1)))
     blended = [isinstance(episode.chunk, BlendedChunk) for episode in policy._episodes]
     assert 0 < sum(blended) < 12 and (chunks[blended, -1, 0] < 0).all()
+
+
+def test_a_prefix_that_stands_still_only_postpones_the_chunk(either_way):
+    policy = load(either_way, smooth=False, limits={"safety": False})
+    policy.reset(seed=1)
+    free = policy.plan([0.0, 0.0])
+    policy.reset(seed=1)
+    chunk = policy.plan([0.0, 0.0], prefix=np.zeros((4, 2)))
+    assert abs(free[3, 0]) > 0.05 and not chunk[:4].any() and np.allclose(chunk[4:], free[:4])
 
 
 def test_an_empty_prefix_changes_nothing(policy_run):
@@ -134,6 +144,11 @@ def test_forced_tokens_decode_to_the_prefix_with_two_arms_deltas_and_grippers(or
         assert np.allclose(policy.plan(np.zeros(3), prefix=prefix.astype(np.float32))[:frames], prefix)
         decoded = np.array(policy._episodes[0].chunk.frames(frames))
         assert np.abs(np.cumsum(decoded - prefix, axis=0)).max() <= 0.01 + 1e-6
+    # A prefix that moves, or closes a gripper which the free chunk would open again, does more than wait.
+    (robot,), free = policy._processor.robots, SimpleNamespace(frames=lambda count: [np.zeros(6)] * count)
+    rows = [[0, 0, 0, 0, 0, 0], [0, 0, 0, 0.1, 0, 0], [0, 0, 0, 0, 0, 0.3]]
+    waits = [only_waits(robot, robot.geometry.origin[None], np.array([rows[0], row], float), free) for row in rows]
+    assert waits == [True, False, False]
 
 
 @pytest.mark.parametrize("delay", [1, 3, 4])

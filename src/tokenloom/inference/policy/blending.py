@@ -3,6 +3,9 @@
 A network that is forced through a prefix trusts it, as it could trust the demonstrations. It then carries the last
 chunk's error on, where a free chunk would correct that from the new observation. So the free chunk is preferred, and
 the prefix is forced only when the two go different ways.
+
+A prefix that stands still is not forced. The network would take it for the end of the motion and stand still too, which
+makes the next prefix, and so on for ever. The robot is still where the free chunk begins, so that is only postponed.
 """
 
 import numpy as np
@@ -21,14 +24,17 @@ _NEGLIGIBLE = 2.5  # A gap of fewer grid units than this has no direction.
 class BlendedChunk:
     """A `Chunk` that begins with `prefix` (K, D), and then fades into `free`. Both start from the point `start`."""
 
-    def __init__(self, robot: Robot, start: Floats, prefix: Floats, free: Chunk) -> None:
+    def __init__(self, robot: Robot, start: Floats, prefix: Floats, free: Chunk, replaced: int) -> None:
+        """The prefix takes the place of the first `replaced` frames of `free`."""
         self._robot = robot
         self._start = start
         self._prefix = prefix
         self._free = free
+        self._replaced = replaced
         self.horizon = free.horizon
         self.eager = free.eager
-        self._end, self._free_end = self._path(prefix)[-1:], self._path(np.array(free.frames(len(prefix))))[-1:]
+        self._end = self._path(prefix)[-1:]
+        self._free_end = self._path(np.array(free.frames(replaced)))[-1:] if replaced else start
         self._gap = robot.geometry.between(self._free_end, self._end)
 
     def agrees(self, max_step: tuple[float, ...], envelope: Envelope) -> bool:
@@ -52,8 +58,17 @@ class BlendedChunk:
         if later <= 0:
             return list(self._prefix[:count])
         weights = np.clip(1 - np.arange(1, later + 1) / (_FADE + 1), 0, 1)[:, None]
-        points = geometry.moved(self._path(np.array(self._free.frames(count)))[-later:], weights * self._gap)
+        path = self._path(np.array(self._free.frames(self._replaced + later)))
+        points = geometry.moved(path[-later:], weights * self._gap)
         return [*self._prefix, *geometry.actions(points, offsets_of([later]), self._end)]
 
     def _path(self, rows: Floats) -> Floats:
         return self._robot.geometry.path(rows, offsets_of([len(rows)]), self._start)
+
+
+def only_waits(robot: Robot, start: Floats, prefix: Floats, free: Chunk) -> bool:
+    """Whether a prefix stays at the point `start`, and at the levels with which `free` begins."""
+    geometry, levels = robot.geometry, robot.level_columns
+    moves = geometry.between(start, geometry.path(prefix, offsets_of([len(prefix)]), start))
+    is_still = (np.abs(moves) < geometry.grid / 2).all()  # The codec would round these to no motion.
+    return bool(is_still and np.allclose(prefix[:, levels], free.frames(1)[0][levels]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tokenloom.actions.geometry.paths import Geometry
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
-from tokenloom.inference.policy.blending import BlendedChunk
+from tokenloom.inference.policy.blending import BlendedChunk, only_waits
 from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk, furthest
 from tokenloom.inference.policy.prefix import prefix_cells
 
@@ -35,8 +35,13 @@ class Planner:
             return chunks
         forced = {}
         for row, (query, prefix) in enumerate(zip(queries, prefixes, strict=True)):
-            chunks[row] = blended = BlendedChunk(processor.robots[self.robot], query.start.points, prefix, chunks[row])
-            if not blended.agrees(processor.statistics[self.robot].max_step, processor.envelopes[self.robot]):
+            robot, start, free = processor.robots[self.robot], query.start.points, chunks[row]
+            blended = BlendedChunk(robot, start, prefix, free, replaced=len(prefix))
+            if blended.agrees(processor.statistics[self.robot].max_step, processor.envelopes[self.robot]):
+                chunks[row] = blended
+            elif only_waits(robot, start, prefix, free):
+                chunks[row] = BlendedChunk(robot, start, prefix, free, replaced=0)
+            else:
                 forced[row] = replace(query, committed=prefix_cells(self._geometry, query.start, prefix))
         again = self._sample(list(forced.values()), [prompted[row] for row in forced], compared)
         for row, chunk in zip(forced, again, strict=True):

@@ -114,6 +114,19 @@ def test_damaged_tokens_are_not_built_on(tmp_path, monkeypatch, request, caplog,
     assert written(stores[0]) == written(stores[1]) and "begun again" in caplog.text
 
 
+def test_a_journal_without_checksums_can_be_interrupted_again(tmp_path):
+    journal = Journal(tmp_path)
+    journal.append("tokens", b"first")
+    journal.save()
+    record = read_record(tmp_path / JOURNAL, "journal", 1)
+    write_record(tmp_path / JOURNAL, "journal", 1, {key: record[key] for key in ("sizes", "state")})
+    journal = Journal(tmp_path)
+    journal.append("tokens", b"second")
+    journal.save()
+    Journal(tmp_path).verify()
+    assert (tmp_path / "tokens").read_bytes() == b"firstsecond"
+
+
 @pytest.mark.parametrize(
     ("data", "change"),
     [("texts", {"notes": 1}), ("texts", {"0.train.written": {}}), ("chats", {"written": []}), ("chats", {"hashes": 1})],

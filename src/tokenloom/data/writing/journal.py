@@ -66,8 +66,11 @@ class Journal:
 
     def append(self, name: str, data: bytes | memoryview) -> None:
         with self.changing(name).open("ab") as file:
+            if not file.tell():  # An older journal has files without a checksum, and they stay so.
+                self._checksums[name] = 0
             file.write(data)
-        self._checksums[name] = zlib.crc32(data, self._checksums.get(name, 0))
+        if name in self._checksums:
+            self._checksums[name] = zlib.crc32(data, self._checksums[name])
 
     def changing(self, name: str) -> Path:
         """The path of a file that the caller will append to, and close, before the next save."""

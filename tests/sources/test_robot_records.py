@@ -134,6 +134,12 @@ def test_a_rate_that_is_no_number_is_named(stored, fps, save, caplog):
     assert ("--robot.fps" in caplog.text) == (stored in ('"30"', "0"))
 
 
+def test_a_rate_that_is_no_number_is_named_although_the_timestamps_give_one(save, caplog):
+    text = '{"fps": "30", "timestamp": [0, 0.1, 0.2], "actions": [[1], [2], [3]]}'
+    (episode,) = read_episodes(save("a.json", text))
+    assert episode.fps == 10 and "frame rate '30'" in caplog.text
+
+
 def test_the_encoding_can_be_given(save):
     path = save("a.csv", CSV.replace("café", "взять").encode("koi8-r"))
     assert next(read_episodes(path, encoding="koi8-r")).task == "взять"

@@ -139,14 +139,14 @@ def _column_names(recording: Recording, columns: list[Column]) -> tuple[str, ...
 
 
 def _frame_rate(recording: Recording, notes: Notes) -> float | None:
-    if fps := recording.fps or _estimate_fps(recording):
-        return fps
+    if recording.fps:
+        return recording.fps
     if rates := recording.stored_rates:
         notes.warn(
             f"episode(s) store the frame rate {rates[0]!r:.40}, which is not a number above 0, and is ignored. "
             "Store a number, or give --robot.fps."
         )
-    return None
+    return _estimate_fps(recording)
 
 
 def _estimate_fps(recording: Recording) -> float | None:

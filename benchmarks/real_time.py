@@ -1,6 +1,6 @@
 """Real-time chunks: what an inference delay costs in PushT, and whether asynchronous planning keeps up at 30 Hz.
 
-python benchmarks/real_time.py delay RUN [EPISODES]      RUN is a run of examples/pusht-pixels.toml
+python benchmarks/real_time.py delay RUN [none] [prefixes] [no-prefixes]      RUN is a run of examples/pusht-pixels.toml
 python benchmarks/real_time.py deadlines
 """
 
@@ -21,18 +21,14 @@ from tokenloom.actions import read_episodes
 
 RATE, FRAMES = 30, 2000
 WRIST = "observation.images.wrist"
+DELAYS = {"none": {}, "prefixes": {"delay": 3}, "no-prefixes": {"delay": 3, "prefixes": False}}
 
 
-def delay(run, episodes=200):
-    options = {"episodes": int(episodes), "seed": 200_000, "options": {"obs_type": "pixels_agent_pos"}}
-    cases = {
-        "No delay": {},
-        "3 frames, with prefixes": {"delay": 3},
-        "3 frames, without": {"delay": 3, "prefixes": False},
-    }
-    for name, case in cases.items():
+def delay(run, *names):
+    options = {"episodes": 500, "seed": 200_000, "options": {"obs_type": "pixels_agent_pos"}}
+    for name in names or DELAYS:
         policy = load(run)
-        result = rollout(policy, "gym_pusht/PushT-v0", **options, **case)
+        result = rollout(policy, "gym_pusht/PushT-v0", **options, **DELAYS[name])
         print(
             f"{name}: score {result.score:.3f} ± {result.score_error:.3f}, success {result.success_rate:.1%}; "
             f"{dict(policy.interventions)}",

@@ -2,16 +2,20 @@
 
 import json
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 from robots import ENV, LEARNING, Arm, ramps, tiny_policy, write_episodes
 
 from tokenloom import AsyncPolicy, InputError, load, rollout, train
 from tokenloom.actions import ActionSpace, Component
+from tokenloom.inference.policy.action_sampler import ChunkQuery, _DecodingBatch
 from tokenloom.inference.policy.blending import BlendedChunk, only_waits
-from tokenloom.inference.policy.prefix import locate_prefix
+from tokenloom.inference.policy.prefix import encode_prefix, locate_prefix
+from tokenloom.robot.observation import Observation
 
 STATE = np.array([0.1, 0.2, 0.7, -0.5])
 
@@ -63,6 +67,35 @@ def test_a_prefix_that_stands_still_only_postpones_the_chunk(either_way):
     policy.reset(seed=1)
     chunk = policy.plan([0.0, 0.0], prefix=np.zeros((4, 2)))
     assert abs(free[3, 0]) > 0.05 and not chunk[:4].any() and np.allclose(chunk[4:], free[:4])
+
+
+@pytest.mark.parametrize("frames", [2, 5])
+def test_the_tokens_before_a_prefix_s_last_frame_take_one_pass_and_give_the_same_logits(policy_run, frames):
+    policy = load(policy_run)
+    sampler, (coder,), (robot,) = policy._sampler, policy._processor.coders, policy._processor.robots
+    rest = robot.at_rest(STATE, None)
+    start = robot.geometry.initial_state(1, robot.boundary(np.array([[rest, rest]]), STATE[None]), [("", 0)])
+    prefix = encode_prefix(coder, start, rest + np.random.default_rng(0).normal(0, 0.2, (frames, 2)))
+    query = ChunkQuery(Observation(0, STATE[None], None), start, np.random.default_rng(0), prefix)
+    at_once = _DecodingBatch(sampler, [query], 0)
+    in_steps = _DecodingBatch(sampler, [replace(query, prefix=replace(prefix, tokens=prefix.tokens[:0]))], 0)
+    for token in prefix.tokens:
+        in_steps._logits()
+        in_steps._tokens = token[None]
+        in_steps._advance(token[None], [0])
+    assert np.allclose(at_once._logits(), in_steps._logits(), atol=1e-4)
+    assert len(at_once.frames[0]) == frames - 1 and np.array_equal(at_once.frames, in_steps.frames)
+
+
+def test_a_forced_chunk_does_not_depend_on_the_other_prefixes_of_its_batch(policy_run, monkeypatch):
+    monkeypatch.setattr(BlendedChunk, "agrees", lambda *_: False)
+    policy = load(policy_run, temperature=1.0, limits={"safety": False})
+    prefixes = STATE[:2] + np.random.default_rng(0).normal(0, 0.2, (3, 4, 2)) * [[[0.1]], [[1]], [[9]]]
+    policy.reset(seed=[0, 1, 2])
+    together = policy.plan(np.tile(STATE, (3, 1)), prefix=prefixes)
+    for row in range(3):
+        policy.reset(seed=[row])
+        assert np.allclose(policy.plan(STATE, prefix=prefixes[row]), together[row])
 
 
 def test_an_empty_prefix_changes_nothing(policy_run):
@@ -306,6 +339,39 @@ def test_a_rollout_can_simulate_a_delay(policy_run, command):
         assert status == 0
         scores.append(tuple(json.loads(out)["scores"]))
     assert len(set(scores)) == 3 and scores[1] == rollout(AsyncPolicy(load(policy_run), 2), ENV, episodes=3).scores
+
+
+class EndsBySeed(gymnasium.Env):
+    """An arm that follows its commands. An episode with an odd seed ends after three steps, in a strange state."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 3 if seed % 2 else 12
+        return np.zeros(2), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.array(action) if self.left else self.last, 0.0, not self.left, False, {}
+
+
+gymnasium.register("EndsBySeed-v0", EndsBySeed, max_episode_steps=12)
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+@pytest.mark.parametrize("last", [0.05, 90.0])
+def test_an_episode_that_has_ended_is_neither_counted_nor_refused(either_way, monkeypatch, delay, last):
+    monkeypatch.setattr(EndsBySeed, "last", np.array([last, 0]), raising=False)
+    counts = []
+    for batches in ([(0, 2)], [(0, 1), (1, 1)]):
+        policy = load(either_way, limits={"unfamiliar": "stop", "max_lead": 0.05})
+        for seed, episodes in batches:
+            rollout(policy, "EndsBySeed-v0", seed=seed, episodes=episodes, delay=delay)
+        counts.append(policy.interventions)
+    assert counts[0] == counts[1]
+    with pytest.raises(InputError, match="far outside"):
+        policy.act([[90.0, 0.0]])
 
 
 def test_warming_up_runs_the_kernel_that_forces_a_prefix(policy_run, monkeypatch):

@@ -1,6 +1,6 @@
 """Constrained decoding of action chunks, in batches. Decoding is lazy: it stops at the last frame that is asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from tokenloom.checkpoint.locate import Located
 from tokenloom.checkpoint.tensors import load_weights
 from tokenloom.core.errors import require
 from tokenloom.inference.policy.acting import current_processor
-from tokenloom.inference.policy.prefix import PrefixGrammar, most_prefix_tokens
+from tokenloom.inference.policy.prefix import EncodedPrefix, PrefixGrammar, most_prefix_tokens
 from tokenloom.models.build import build_policy
 from tokenloom.models.family import Shape, get_family, resolve_model
 from tokenloom.models.policy import PolicyNetwork
@@ -33,9 +33,12 @@ class ChunkQuery:
     observation: Observation
     start: CodecState  # The decoder's state before the chunk, as a batch of one.
     generator: np.random.Generator
-    committed: Integers | None = (
-        None  # The cells (K, C) that the chunk must begin with. All of a batch have them, or none.
-    )
+    prefix: EncodedPrefix | None = None  # What the chunk must begin with. All of a batch have one, or none.
+
+    @property
+    def given_tokens(self) -> Integers:
+        """The chunk's first tokens, which are not sampled."""
+        return self.prefix.tokens if self.prefix else np.empty(0, np.int64)
 
 
 class ActionSampler:
@@ -114,10 +117,12 @@ class ActionSampler:
 
     def sample(self, queries: Sequence[ChunkQuery], temperature: float) -> list["LazyChunk"]:
         """A chunk for each query. Those whose prompts have the same shape are decoded together, without padding."""
-        groups: dict[tuple[int, int, int], list[int]] = {}
-        for index, observation in enumerate(query.observation for query in queries):
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for index, query in enumerate(queries):
+            observation = query.observation
             text = self.processor.prompt_ids(observation.robot, observation.task, 0)
-            groups.setdefault((observation.robot, len(text), len(observation.states)), []).append(index)
+            shape = observation.robot, len(text), len(observation.states), len(query.given_tokens)
+            groups.setdefault(shape, []).append(index)
         chunks: dict[int, LazyChunk] = {}
         for indices in groups.values():
             batch = _DecodingBatch(self, [queries[index] for index in indices], temperature)
@@ -157,10 +162,10 @@ class _DecodingBatch:
         self._prompt = processor.encode([query.observation for query in queries], start)
         self._cursors = coder.cursors(start)  # The grammar advances them in place.
         needed = self._prompt.ids.shape[1] + budget - 1
-        if queries[0].committed is None:
+        if queries[0].prefix is None:
             self._grammar = Grammar(coder, sampler.rules[robot], self._cursors, coder.horizon, budget)
         else:
-            committed = np.array([query.committed for query in queries])
+            committed = np.array([query.prefix.cells for query in queries if query.prefix])
             self._grammar = PrefixGrammar(coder, sampler.rules[robot], self._cursors, budget, committed)
             needed += most_prefix_tokens(committed)
         require(needed <= (trunk.max_positions or needed), "The task's text is too long for this policy's context.")
@@ -178,7 +183,10 @@ class _DecodingBatch:
             # The Gumbel-max trick. Each row has its own generator, so its noise does not depend on the batch.
             for row in active:
                 scores[row] += self._temperature * self._queries[row].generator.gumbel(size=scores.shape[1])
-        self._tokens = tokens = np.where(self._grammar.mask(), scores, -np.inf).argmax(axis=1)
+        self._tokens = np.where(self._grammar.mask(), scores, -np.inf).argmax(axis=1)
+        self._advance(self._tokens, active)
+
+    def _advance(self, tokens: Integers, active: Iterable[int]) -> None:
         self._grammar.advance(tokens)
         for row in active:
             self.frames[row] += list(self._decoders[row].push(tokens[row]))
@@ -186,11 +194,19 @@ class _DecodingBatch:
     def _logits(self) -> np.ndarray:
         """Run the network on the prompt (prefill), or later on the last token. Returns (batch, action tokens)."""
         if self._tokens is None:
-            ids = self._prompt.ids
-            features = self._prompt.features(self._cursors[:, None])
+            ids, features = self._begin()
         else:
             ids = self._tokens[:, None]
             features = self._prompt.step_features(self._cursors[:, None])
         scores, self._cache = self._sampler.logits(ids, self._cache, self._seen, features)
         require(np.isfinite(scores).all(), "The policy's logits are not numbers. Use an earlier checkpoint.")
         return scores
+
+    def _begin(self) -> tuple[Integers, dict[str, np.ndarray]]:
+        """Decode the given tokens. Returns the prefill: the ids and features of the prompt and of those tokens."""
+        given = np.array([query.given_tokens for query in self._queries])
+        cursors = [self._cursors.copy()]
+        for tokens in given.T:
+            self._advance(tokens, range(len(tokens)))
+            cursors.append(self._cursors.copy())
+        return np.concatenate([self._prompt.ids, given], axis=1), self._prompt.features(np.stack(cursors, axis=1))

@@ -8,7 +8,7 @@ from tokenloom.actions.kernels.motion import Floats
 from tokenloom.inference.policy.action_sampler import ActionSampler, ChunkQuery
 from tokenloom.inference.policy.blending import BlendedChunk, only_waits
 from tokenloom.inference.policy.consensus import Chunk, ConsensusChunk, furthest
-from tokenloom.inference.policy.prefix import prefix_cells
+from tokenloom.inference.policy.prefix import encode_prefix
 
 _PROMPTING_SAMPLES = 8
 
@@ -42,7 +42,10 @@ class Planner:
             elif only_waits(robot, start, prefix, free):
                 chunks[row] = BlendedChunk(robot, start, prefix, free, replaced=0)
             else:
-                forced[row] = replace(query, committed=prefix_cells(self._geometry, query.start, prefix))
+                # How many random numbers the free chunk has taken depends on the other rows of its batch.
+                (generator,) = query.generator.spawn(1)
+                encoded = encode_prefix(processor.coders[self.robot], query.start, prefix)
+                forced[row] = replace(query, generator=generator, prefix=encoded)
         again = self._sample(list(forced.values()), [prompted[row] for row in forced], compared)
         for row, chunk in zip(forced, again, strict=True):
             chunks[row] = chunk

@@ -20,7 +20,7 @@ from tokenloom.inference.policy.consensus import Chunk
 from tokenloom.inference.policy.controller import Controller
 from tokenloom.inference.policy.interventions import describe, intervene, unlogged
 from tokenloom.inference.policy.planner import Planner
-from tokenloom.inference.policy.prefix import load_forcing_kernel, read_prefix
+from tokenloom.inference.policy.prefix import load_forcing_kernels, read_prefix
 from tokenloom.robot.modalities.images import count_black
 from tokenloom.robot.observation import Received, read_observation
 from tokenloom.robot.safety import Limits
@@ -233,10 +233,12 @@ class Policy:
             raise InputError(f"The batch had {len(episodes)} rows, and now {len(rows)}. Call reset() first.")
         tasks = [e.task if text is None else text for e, text in zip(episodes, _texts(task, len(rows)), strict=True)]
         readings = [limits.read(row) for row in rows]
-        images = self._read_images(robot, received)
+        images = self._read_images(robot, received, episodes)
         for episode, reading, own in zip(episodes, readings, prefixes, strict=True):
             episode.check_prefix(own, reading)
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
+            if episode.counts is None:
+                continue
             if limits.enabled and reading.unfamiliar:
                 self._flag(robot, "unfamiliar_state", reading.unfamiliar)
             if limits.robot.settings.unfamiliar == "stop" and (strayed := episode.strayed(reading)):
@@ -254,12 +256,13 @@ class Policy:
         self._episodes, self._robot = episodes, robot
         return states.ndim == 2, prefixes
 
-    def _read_images(self, robot: int, received: Received) -> list[tuple[Pixels, ...]]:
+    def _read_images(self, robot: int, received: Received, episodes: list[Controller]) -> list[tuple[Pixels, ...]]:
         """For each environment, the prepared frame of each camera."""
         if self._camera_reader is None or self._processor.vision is None:
             return [()] * (received.batch or 1)
         images = self._camera_reader.read(received.images, received.batch)
-        for name, *frames in zip(self._processor.vision.names, *images, strict=True):
+        running = [own for own, episode in zip(images, episodes, strict=True) if episode.counts is not None]
+        for name, *frames in zip(self._processor.vision.names, *running, strict=True):
             if self._sampler.limits[robot].enabled and count_black(np.stack(frames)):
                 self._flag(robot, "black_image", repr(name))
         return images
@@ -318,7 +321,7 @@ def warm_up(policy: Policy) -> None:
             action = policy.act(observation)
             policy.plan(observation, prefix=[action])  # Going on from a prefix has kernels of its own.
     for coder in processor.coders:
-        load_forcing_kernel(coder)
+        load_forcing_kernels(coder)
     policy._sampler.load_kernels()  # noqa: SLF001
     policy.interventions.clear()
     policy.reset()
@@ -338,6 +341,11 @@ def bookmark(policy: Policy) -> Callable[[], None]:
     """A function that undoes the plans that are made from now on, for a client that may not take them."""
     episodes = list(map(copy.copy, policy._episodes))  # noqa: SLF001 (A plan replaces an episode's lists.)
     return lambda: setattr(policy, "_episodes", episodes)
+
+
+def end_episode(policy: Policy, row: int) -> None:
+    """Neither count nor refuse anything more in a row of a batch whose actions are no longer executed."""
+    policy._episodes[row].counts = None  # noqa: SLF001
 
 
 def robot_number(policy: Policy) -> int:

@@ -2,20 +2,21 @@
 
 Where a free chunk would go another way, their tokens are forced, so the network goes on from them as from its
 own. But to encode them alone would end a token where they end, and in training a token ends only where the motion
-changes: a steady move would be taken for one that stops. So the network chooses among the tokens that agree with them,
-and the last may reach past them (token healing).
+changes: a steady move would be taken for one that stops. So from their last frame on, the network chooses among the
+tokens that agree with them, and those may reach past them (token healing). The earlier tokens join the prefill.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tokenloom.actions.coder import Coder
-from tokenloom.actions.geometry.paths import CodecState, Geometry, offsets_of
+from tokenloom.actions.geometry.paths import CodecState, offsets_of
 from tokenloom.actions.grammar import Grammar
 from tokenloom.actions.inputs import as_array
-from tokenloom.actions.kernels import parse
+from tokenloom.actions.kernels import parse, segment
 from tokenloom.actions.kernels.motion import Floats, Integers, jit
 from tokenloom.actions.kernels.segment import DIGITS, ESCAPE_TOKENS, MINUS, PLUS, Arms, next_arm
 from tokenloom.core.errors import require
@@ -40,10 +41,20 @@ def read_prefix(value: Any, robot: Robot, batch: int | None, horizon: int) -> Fl
     return commands.reshape(-1, frames, width)
 
 
-def prefix_cells(geometry: Geometry, start: CodecState, prefix: Floats) -> Integers:
-    """The cells (K, C) with which a chunk from `start` begins, if its first actions are `prefix` (K, D)."""
-    offsets = offsets_of([len(prefix)])
-    return geometry.quantize(geometry.path(prefix, offsets, start.points), offsets, start.copy())
+@dataclass(frozen=True)
+class EncodedPrefix:
+    cells: Integers  # (K, C)
+    tokens: Integers  # The codec's tokens for the cells, before the first one that reaches into the last frame.
+
+
+def encode_prefix(coder: Coder, start: CodecState, prefix: Floats) -> EncodedPrefix:
+    """How a chunk from `start` begins, if its first actions are `prefix` (K, D)."""
+    geometry, offsets = coder.geometry, offsets_of([len(prefix)])
+    cells = geometry.quantize(geometry.path(prefix, offsets, start.points), offsets, start.copy())
+    tokens, _ = segment.encode(coder.vocabulary.trie, coder.arms, cells, offsets, np.array([False]))
+    after_each = parse.trace(coder.rules, coder.arms, coder.cursors(start)[0], tokens, len(prefix))[1:]
+    is_earlier = (after_each[..., parse.POSITION] <= (len(prefix) - 1) * coder.arms.dims).all(axis=1)
+    return EncodedPrefix(cells, tokens[: is_earlier.sum()])
 
 
 def locate_prefix(commands: Floats, prefix: Floats, expected: int) -> int | None:
@@ -88,11 +99,12 @@ class PrefixGrammar(Grammar):
         return self._coder.frames_done(self._cursors) < self._committed.shape[1]
 
 
-def load_forcing_kernel(coder: Coder) -> None:
+def load_forcing_kernels(coder: Coder) -> None:
     """Most prefixes are blended. The first that is forced must not wait for the compiler while the robot moves."""
-    cells = np.zeros((1, 1, len(coder.geometry.grid)), np.int64)
-    cursors = coder.cursors(CodecState(coder.geometry.origin[None], cells[0]))
-    PrefixGrammar(coder, coder.rules, cursors, coder.max_tokens(coder.horizon, None), cells).mask()
+    geometry = coder.geometry
+    start = CodecState(geometry.origin[None], np.zeros((1, len(geometry.grid)), np.int64))
+    cells = encode_prefix(coder, start, geometry.actions(start.points, offsets_of([1]), start.points)).cells
+    PrefixGrammar(coder, coder.rules, coder.cursors(start), coder.max_tokens(coder.horizon, None), cells[None]).mask()
 
 
 def most_prefix_tokens(committed: Integers) -> int:

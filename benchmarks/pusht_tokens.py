@@ -77,7 +77,7 @@ class Baseline:
         self.lengths = [len(tokens) + 1 for tokens in self.tokens]
         self.settings = replace(settings, context=2 * HORIZON + 2)
         width = self.processor.columns["observations"][-1]
-        self.network = build_policy(self.settings, 0, np.zeros((IDS, 1), np.float32), False, (width, width))
+        self.network = build_policy(self.settings, 0, np.zeros((IDS, 1), np.float32), False, (width, width), None)
 
     def __len__(self):
         return len(self.tokens)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from looking import ENV, HEIGHT, WIDTH, seeing, view, write_views
+from looking import ENV, HEIGHT, WIDTH, Look, seeing, view, write_views
 from PIL import Image
 from robots import ENV as BLIND_ENV
 
@@ -158,6 +158,22 @@ def test_a_black_or_stretched_image_is_reported(two_cameras, skilled_run, caplog
     assert caplog.text.count("is stretched") == 1 and policy.interventions["black_image"] == 1
     policy.act({"state": STATE, "pixels": FRAME % 8 + 1})  # A covered sensor still has noise.
     assert policy.interventions["black_image"] == 2
+
+
+def test_a_black_image_that_ends_an_episode_is_not_reported(skilled_run, monkeypatch):
+    step = Look.step
+
+    def step_into_the_dark(env, action):
+        observation, reward, _, truncated, info = step(env, action)
+        ends = env.np_random_seed == 0
+        return observation | {"pixels": 0 * FRAME} if ends else observation, reward, ends, truncated, info
+
+    monkeypatch.setattr(Look, "step", step_into_the_dark)
+    policy = load(skilled_run)
+    rollout(policy, ENV, episodes=2)
+    assert not policy.interventions["black_image"]
+    policy.act({"state": [STATE, STATE], "pixels": np.array([0 * FRAME, FRAME])})
+    assert policy.interventions["black_image"] == 1
 
 
 def test_consensus_samples_share_one_pass_of_the_encoder(skilled_run):

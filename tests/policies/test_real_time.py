@@ -370,8 +370,26 @@ def test_an_episode_that_has_ended_is_neither_counted_nor_refused(either_way, mo
             rollout(policy, "EndsBySeed-v0", seed=seed, episodes=episodes, delay=delay)
         counts.append(policy.interventions)
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+def test_after_a_rollout_the_limits_count_and_refuse_again(either_way, monkeypatch, delay):
+    monkeypatch.setattr(EndsBySeed, "last", np.array([0.05, 0]), raising=False)
+    policy = load(either_way, limits={"unfamiliar": "stop"})
+    actor = AsyncPolicy(policy, delay) if delay else policy
+    rollout(actor, "EndsBySeed-v0", episodes=1)
     with pytest.raises(InputError, match="far outside"):
-        policy.act([[90.0, 0.0]])
+        for _ in range(delay + 2):  # The planner's refusal comes at a later call.
+            actor.act([[90.0, 0.0]])
+    assert policy.interventions["unfamiliar_state"]
+
+
+def test_after_a_rollout_the_policy_keeps_its_task(either_way, monkeypatch):
+    monkeypatch.setattr(EndsBySeed, "last", np.array([0.05, 0]), raising=False)
+    policy = load(either_way)
+    rollout(policy, "EndsBySeed-v0", episodes=1, task="go left")
+    policy.act([[0.05, 0.0]])
+    assert policy._episodes[0].task == "go left"
 
 
 def test_warming_up_runs_the_kernel_that_forces_a_prefix(policy_run, monkeypatch):

@@ -20,7 +20,7 @@ import numpy as np
 from tokenloom.actions.kernels.motion import Floats
 from tokenloom.core.errors import require, require_integer
 from tokenloom.inference.policy.guard import Guard
-from tokenloom.inference.policy.policy import Policy, end_episode, planning_ahead, robot_number, warm_up
+from tokenloom.inference.policy.policy import Policy, planning_ahead, robot_number, set_ended, warm_up
 from tokenloom.robot.observation import read_observation
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class AsyncPolicy:
     def _observe(self, states: Floats) -> bool:
         """Show the guard of each running episode its state. Returns whether any arm has been moved."""
         pairs = zip(self._guards, states, strict=True)
-        moved = [guard.observe(state) for guard, state in pairs if guard.counts is not None]
+        moved = [guard.observe(state) for guard, state in pairs if not guard.has_ended]
         return any(moved)
 
     def _prefix(self, committed: Floats) -> Floats | None:
@@ -144,10 +144,10 @@ class AsyncPolicy:
         return errors
 
 
-def end_asynchronous_episode(runner: AsyncPolicy, row: int) -> None:
-    """As `end_episode`, once the thread has dealt with the observations that came before."""
-    runner._guards[row].counts = None  # noqa: SLF001 (As a method, this would be public.)
-    runner._worker.submit(end_episode, runner._policy, row).result()  # noqa: SLF001
+def set_asynchronous_ended(runner: AsyncPolicy, row: int, has_ended: bool) -> None:
+    """As `set_ended`, once the thread has dealt with the observations that came before."""
+    runner._guards[row].has_ended = has_ended  # noqa: SLF001 (As a method, this would be public.)
+    runner._worker.submit(set_ended, runner._policy, row, has_ended).result()  # noqa: SLF001
 
 
 class WithoutPrefixes(AsyncPolicy):

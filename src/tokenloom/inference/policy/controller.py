@@ -34,8 +34,9 @@ class Controller:
         command: Floats | None,
     ) -> None:
         """`history` is how many states the policy sees, and how many frames of each camera."""
-        self._limits, self._robot = limits, limits.robot
-        self.counts: Counter[str] | None = counts
+        self._limits, self._robot, self._counts = limits, limits.robot, counts
+        self.has_ended = False
+        """Whether the episode only waits for the rest of its batch, so that its commands are not executed."""
         self.seed, self.task = seed, task
         self.command = command
         """The command that `reset` was given."""
@@ -103,11 +104,11 @@ class Controller:
         strayed = self.strayed(reading)
         self._is_blind = reading.has_failed(bool(strayed))
         if self._is_blind:
-            intervene(self.counts, "implausible_state", str(reading.unfamiliar))
+            self._intervene("implausible_state", str(reading.unfamiliar))
             if self._states:
                 return
         elif strayed:
-            intervene(self.counts, "restart", strayed)
+            self._intervene("restart", strayed)
             self.is_stale = True
             self._states.clear()
             self._images.clear()
@@ -232,14 +233,14 @@ class Controller:
         command = self._within_envelope(command, frame) if self._limits.enabled else command
         clipped = command.clip(*robot.limits)
         if columns := np.flatnonzero(np.abs(clipped - command) > 0).tolist():
-            intervene(self.counts, "low_high", ", ".join(map(robot.column_name, columns)))
+            self._intervene("low_high", ", ".join(map(robot.column_name, columns)))
         # A clipped level is no level any more, so that is remembered as it was meant, and clipped on its way out.
         return np.where(robot.level_columns, command, clipped)
 
     def _within_envelope(self, command: Floats, frame: int) -> Floats:
         limits, robot = self._limits, self._robot
         if outward := limits.outward_columns(command, self._states[-1]):
-            intervene(self.counts, "range", ", ".join(map(robot.column_name, outward)))
+            self._intervene("range", ", ".join(map(robot.column_name, outward)))
             command = command.copy()
             command[outward] = 0
         wanted, last = np.split(robot.points(np.array([command, self._command_at(frame - 1)])), 2)
@@ -270,13 +271,17 @@ class Controller:
         commands = self._robot.points(np.array(self._earlier + self._commands))
         executed = self._progress.executed(self._planned_pose, commands, self._pose, self.executed)
         if executed != self.executed:
-            intervene(self.counts, "executed", f"{executed} frames, not {self.executed},")
+            self._intervene("executed", f"{executed} frames, not {self.executed},")
         return executed
 
     def _counted(self, kind: str, point: Floats, cells: Iterable[int]) -> Floats:
         if names := self._names(cells):
-            intervene(self.counts, kind, names)
+            self._intervene(kind, names)
         return point
+
+    def _intervene(self, kind: str, detail: str) -> None:
+        if not self.has_ended:
+            intervene(self._counts, kind, detail)
 
     def _names(self, cells: Iterable[int]) -> str:
         return ", ".join(self._robot.column_name(self._robot.geometry.cell_columns[cell]) for cell in cells)

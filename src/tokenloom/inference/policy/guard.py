@@ -13,8 +13,9 @@ class Guard:
     """Stands between the planner and one robot, for one episode. Call `observe` and then `check` at each frame."""
 
     def __init__(self, limits: Limits, counts: Counter[str]) -> None:
-        self._limits, self._robot = limits, limits.robot
-        self.counts: Counter[str] | None = counts
+        self._limits, self._robot, self._counts = limits, limits.robot, counts
+        self.has_ended = False
+        """Whether the episode only waits for the rest of its batch, so that its commands are not executed."""
         self._sent: Floats | None = None  # The last command, unless the arm has been moved since.
         self._state = np.empty(0)
         self._pose: Floats | None = None  # The latest that was believed, as a point.
@@ -47,7 +48,7 @@ class Guard:
     def _fenced(self, planned: Floats) -> Floats:
         """Stop the deltas and velocities that would drive the robot further out of its range."""
         if outward := self._limits.outward_columns(planned, self._state):
-            intervene(self.counts, "range", ", ".join(map(self._robot.column_name, outward)))
+            self._intervene("range", ", ".join(map(self._robot.column_name, outward)))
             planned = planned.copy()
             planned[outward] = 0
         return planned
@@ -68,8 +69,12 @@ class Guard:
         if not len(cells):
             return planned
         names = ", ".join(robot.column_name(robot.geometry.cell_columns[cell]) for cell in cells)
-        intervene(self.counts, "step" if len(slowed) else "lead", names)
+        self._intervene("step" if len(slowed) else "lead", names)
         return robot.command(point).clip(*robot.limits)
+
+    def _intervene(self, kind: str, detail: str) -> None:
+        if not self.has_ended:
+            intervene(self._counts, kind, detail)
 
     def _point(self, command: Floats) -> Floats:
         """A level may have been clipped on its way out, so the nearest is taken."""

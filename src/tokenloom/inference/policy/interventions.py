@@ -21,13 +21,8 @@ _MESSAGES = {
 }
 
 
-def intervene(counts: Counter[str] | None, kind: str, detail: str) -> None:
-    """Count an intervention. The first of its kind is logged, and then the 10th, the 100th, and so on.
-
-    An episode that has ended, and only waits for the rest of its batch, has no `counts`.
-    """
-    if counts is None:
-        return
+def intervene(counts: Counter[str], kind: str, detail: str) -> None:
+    """Count an intervention. The first of its kind is logged, and then the 10th, the 100th, and so on."""
     counts[kind] += 1
     if str(counts[kind]).rstrip("0") == "1":
         so_far = f" That has happened {counts[kind]:,} times." if counts[kind] > 1 else ""

@@ -237,7 +237,7 @@ class Policy:
         for episode, reading, own in zip(episodes, readings, prefixes, strict=True):
             episode.check_prefix(own, reading)
         for episode, reading, text in zip(episodes, readings, tasks, strict=True):
-            if episode.counts is None:
+            if episode.has_ended:
                 continue
             if limits.enabled and reading.unfamiliar:
                 self._flag(robot, "unfamiliar_state", reading.unfamiliar)
@@ -261,7 +261,7 @@ class Policy:
         if self._camera_reader is None or self._processor.vision is None:
             return [()] * (received.batch or 1)
         images = self._camera_reader.read(received.images, received.batch)
-        running = [own for own, episode in zip(images, episodes, strict=True) if episode.counts is not None]
+        running = [own for own, episode in zip(images, episodes, strict=True) if not episode.has_ended]
         for name, *frames in zip(self._processor.vision.names, *running, strict=True):
             if self._sampler.limits[robot].enabled and count_black(np.stack(frames)):
                 self._flag(robot, "black_image", repr(name))
@@ -343,9 +343,9 @@ def bookmark(policy: Policy) -> Callable[[], None]:
     return lambda: setattr(policy, "_episodes", episodes)
 
 
-def end_episode(policy: Policy, row: int) -> None:
-    """Neither count nor refuse anything more in a row of a batch whose actions are no longer executed."""
-    policy._episodes[row].counts = None  # noqa: SLF001
+def set_ended(policy: Policy, row: int, has_ended: bool) -> None:
+    """Nothing is counted or refused in a row of a batch whose episode has ended. Its actions are not executed."""
+    policy._episodes[row].has_ended = has_ended  # noqa: SLF001
 
 
 def robot_number(policy: Policy) -> int:

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from tokenloom.core.errors import InputError, require, require_integer
-from tokenloom.inference.policy.asynchronous import AsyncPolicy, WithoutPrefixes, end_asynchronous_episode
+from tokenloom.inference.policy.asynchronous import AsyncPolicy, WithoutPrefixes, set_asynchronous_ended
 from tokenloom.inference.policy.environments import as_batch, env_action, make_env
-from tokenloom.inference.policy.policy import Policy, end_episode
+from tokenloom.inference.policy.policy import Policy, set_ended
 from tokenloom.inference.policy.video import record_video
 
 _GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
@@ -116,8 +116,6 @@ def run_group(
         sees = bool(getattr(policy, "cameras", None))
         record_step = None if video is None else stack.enter_context(record_video(Path(video), envs[:recorded]))
         policy.reset(seed=list(seeds), **reset_options)
-        if isinstance(policy, Policy | AsyncPolicy):
-            stack.callback(policy.reset)  # Whoever drives it next must not inherit an episode that has ended.
         scores = [-math.inf] * len(envs)
         successes: list[bool | None] = [None] * len(envs)
         lengths: dict[int, int] = {}  # The steps of each row that has finished.
@@ -133,7 +131,8 @@ def run_group(
                     successes[row] = bool(successes[row]) or any(reports)
                 if terminated or truncated:
                     lengths[row] = step
-                    _end_episode(policy, row)
+                    _set_ended(policy, row, True)
+                    stack.callback(_set_ended, policy, row, False)  # The caller may go on driving the policy.
             if record_step:
                 record_step(step, {row: length for row, length in lengths.items() if row < recorded})
             if len(lengths) == len(envs):
@@ -141,12 +140,12 @@ def run_group(
     return [Outcome(seed, scores[row], successes[row], lengths[row]) for row, seed in enumerate(seeds)]
 
 
-def _end_episode(policy: Actor, row: int) -> None:
+def _set_ended(policy: Actor, row: int, has_ended: bool) -> None:
     """A row that repeats its observation looks like a blocked arm, which is no intervention of a real episode."""
     if isinstance(policy, Policy):
-        end_episode(policy, row)
+        set_ended(policy, row, has_ended)
     elif isinstance(policy, AsyncPolicy):
-        end_asynchronous_episode(policy, row)
+        set_asynchronous_ended(policy, row, has_ended)
 
 
 def summarize(outcomes: Iterable[Outcome]) -> Rollout:

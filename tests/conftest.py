@@ -2,6 +2,7 @@ import gc
 import logging
 import random
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,8 @@ settings.load_profile("seeded")
 assert callable(providers._get_local_constants)
 providers._get_local_constants = providers.Constants
 torch.set_num_threads(1)  # The tests themselves run in parallel.
+# A shell's background job ignores SIGINT, and so would the processes that tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

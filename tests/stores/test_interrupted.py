@@ -2,11 +2,12 @@
 
 import itertools
 import signal
+import time
 from pathlib import Path
 
 import pytest
 from helpers import flags, flip_byte, sentences, tiny, write_jsonl
-from processes import alive, family, running, wait_until
+from processes import alive, family, running, stall, wait_until
 
 from tokenloom import InputError, prepare_data, train
 from tokenloom.data.store import Store
@@ -176,7 +177,11 @@ def test_the_command_goes_on_after_a_signal(tmp_path, number):
     command = ["data", "prepare", "--data.path", path, "--out"]
     with running(tmp_path / "log", *command, tmp_path / "store") as process:
         journal = tmp_path / "store/.unfinished/data.unfinished" / JOURNAL
-        wait_until(lambda: journal.exists() and "written" in journal.read_text())
+        wait_until(lambda: "Tokenizing" in (tmp_path / "log").read_text())
+        while not (journal.exists() and "written" in journal.read_text()):
+            assert alive(process), "It finished without a save."
+            stall(process, 1)  # Saves are timed, and a quick machine would finish before the next is due.
+            time.sleep(0.05)
         processes = family(process)
         process.send_signal(number)
         wait_until(lambda: not any(map(alive, processes)))

@@ -133,9 +133,7 @@ def worker(process, rank):
 
 
 @pytest.mark.parametrize("launcher", ["local", pytest.param("torchrun", marks=pytest.mark.slow)])
-def test_a_second_ctrl_c_leaves_though_a_worker_is_frozen(tmp_path, corpus, launcher, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores SIGINT.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_a_second_ctrl_c_leaves_though_a_worker_is_frozen(tmp_path, corpus, launcher):
     with training(tmp_path, corpus, launcher, {}) as process:
         leader, frozen = process if launcher == "local" else worker(process, 0), worker(process, 1)
         frozen.suspend()

@@ -67,10 +67,7 @@ def test_the_exit_code_tells_an_unfinished_run_from_a_finished_one(tmp_path, cor
     assert [status({}), status({})] == [0, 0]
 
 
-def test_a_second_ctrl_c_leaves_at_once(tmp_path, corpus, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores SIGINT.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-
+def test_a_second_ctrl_c_leaves_at_once(tmp_path, corpus):
     def press_twice(context):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)

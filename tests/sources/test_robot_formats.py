@@ -246,6 +246,30 @@ def test_hdf5_rate_task_and_cameras(tmp_path):
     assert next(read_episodes(aloha(tmp_path) / "episode_*")).cameras == ("observations/images/top",)
 
 
+@pytest.mark.parametrize("suffix", ["npz", "hdf5", "zarr"])
+@pytest.mark.parametrize("ends", [{}, {"episode_ends": [1, 2]}])
+def test_a_task_and_a_rate_may_be_arrays_without_axes(tmp_path, caplog, suffix, ends):
+    arrays, path = {"action": ACTIONS[0], "task": "püsh", "fps": 20, **ends}, tmp_path / f"a.{suffix}"
+    if suffix == "npz":
+        np.savez(path, **arrays)
+    elif suffix == "zarr":
+        group = zarr.open_group(path)
+        for key, value in arrays.items():
+            group.create_array(key, shape=np.shape(value), dtype=str if key == "task" else float)[...] = value
+    else:
+        with h5py.File(path, "w") as file:
+            file.update(arrays)
+    was_misread = suffix != "zarr"  # The first release lost both, except in zarr, which gives plain scalars.
+    assert {(each.task, each.fps, each.is_corrected) for each in read_episodes(path)} == {("püsh", 20, was_misread)}
+    assert "frame rate" not in caplog.text
+
+
+def test_a_pickled_object_in_an_npz_file_is_named_and_not_loaded(tmp_path, caplog):
+    np.savez(tmp_path / "a.npz", action=ACTIONS[0], settings={"task": "push"})
+    assert [episode.task for episode in read_episodes(tmp_path / "a.npz")] == [""]
+    assert "not trained on: settings" in caplog.text
+
+
 def test_keys_are_chosen_by_name_place_or_glob(tmp_path):
     episode = next(read_episodes(libero(tmp_path), actions=["actions.1", "obs/gripper*"], states="obs.joint_states"))
     assert_array_equal(episode.actions, np.column_stack([ACTIONS[0][:, 1], STATES[0][:, 2]]))

@@ -247,7 +247,9 @@ def _slice_arrays(name: str, arrays: dict[str, Any], metadata: dict[str, Any], p
         shape = np.broadcast_to(0, array.shape or ())[part].shape  # This finds the shape and loads nothing.
         if shape:
             series[key] = Series(shape, partial(_load_series, name, array, part), array.dtype.kind in "biuf")
-        elif not (isinstance(array, _NpzArray) and array.dtype.hasobject):
+        elif isinstance(array, _NpzArray) and array.dtype.hasobject:
+            metadata[key] = None  # It is never unpickled, but its key is reported.
+        else:
             metadata[key] = _load_checked(name, array, part)
     return Recording(name, series, metadata)
 

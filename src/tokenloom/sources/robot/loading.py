@@ -76,7 +76,7 @@ def load_episode(
         success=recording.success,
         split=recording.split,
         frame_tasks=frame_tasks,
-        is_corrected=recording.is_corrected or frame_tasks is not None,
+        is_corrected=recording.is_corrected or recording.has_scalar_description or frame_tasks is not None,
         footage=footage,
     )
     is_late = [key in recording.late_keys for key, _ in state_columns]

@@ -83,6 +83,12 @@ class Recording:
                     return True in flags
         return None
 
+    @property
+    def has_scalar_description(self) -> bool:
+        """Whether the task or the frame rate is an array without axes, which version 1 of the token store lacks."""
+        names = (*_TASK_KEYS, *_FPS_KEYS)
+        return any(leaf_name(key) in names and _is_scalar_array(value) for key, value in self.metadata.items())
+
     def frame_tasks(self, frames: int) -> tuple[str, ...] | None:
         """The instruction of each frame, or None if it never changes. A frame without one keeps the one before."""
         for name in _TASK_KEYS:
@@ -166,8 +172,12 @@ def recording_name(source: object, episode: object, number: int) -> str:
 
 
 def _to_python(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
+    value = value.item() if isinstance(value, np.generic) or _is_scalar_array(value) else value
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _is_scalar_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not value.ndim
 
 
 def _as_outcome(value: Any) -> bool | None:

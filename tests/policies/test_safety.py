@@ -105,6 +105,25 @@ def test_a_blocked_arm_winds_nothing_up(slow, chunk):
     assert STEP <= leads.max() <= 1.05 * STEP * (chunk or 1) + 2 * TOLERANCE and policy.interventions["lead"] > 20
 
 
+@pytest.mark.parametrize("delay", [0, 3])
+def test_the_command_of_a_blocked_arm_falls_back_within_a_given_step(slow, delay):
+    policy, arm, commands = started(slow, limits={"max_step": [0.008]}), Arm([0.1, 0]), []
+    arm.blocked = True
+    chunk = policy.plan(arm.pose)
+    for _ in range(6):
+        commands += list(chunk[:8, 0])
+        chunk = policy.plan(arm.pose, prefix=chunk[8 : 8 + delay]) if delay else policy.plan(arm.pose, executed=8)
+    assert max(commands) > 0.1 + 3 * SLACK and np.abs(np.diff(commands)).max() <= 0.008 + 1e-9
+    assert commands[-8:] == pytest.approx([0.1 + SLACK] * 8, rel=0.01)
+
+
+def test_a_given_step_does_not_go_on_from_a_command_that_may_not_have_been_sent(slow):
+    policy = started(slow, limits={"max_step": [0.008]})
+    policy.reset(seed=0, command=[0.3, 0])
+    for _ in range(3):
+        assert policy.plan([0.1, 0])[0, 0] <= 0.1 + 1.01 * SLACK
+
+
 def test_the_chunk_after_a_blocked_one_starts_near_the_pose(slow):
     policy = started(slow)
     assert policy.plan([0.1, 0])[7, 0] > 0.1 + 4 * STEP

@@ -60,6 +60,7 @@ class Controller:
         self._observed_at = 0  # How many of those came before the latest observation.
         self._home: Floats | None = None  # The state that the episode began in, until the robot has left it.
         self._earlier_frames = 0  # The frames that have been executed since then, before the present chunk.
+        self._last_executed: Floats | None = None  # The command before the chunk, if that is no guess.
         self._is_at_rest = True  # Whether the chunk begins from the pose, and not from a command.
         self._smoothed: dict[int, Floats] = {}  # The last two points of the smoothed path, by the frame that follows.
         self._pose: Floats | None = None  # The latest, as a point.
@@ -156,6 +157,8 @@ class Controller:
     def next_start(self, number: int) -> tuple[Observation, list[Floats]]:
         """What the next chunk of the robot with this index depends on, and the last two executed commands."""
         robot = self._robot
+        is_known = self.executed and not self.needs_chunk
+        self._last_executed = self._commands[self.executed - 1] if is_known else None
         if self.chunk is None:
             rest = robot.at_rest(self._states[0], self.command)
             return self._observation(number), [
@@ -255,6 +258,10 @@ class Controller:
             # A chunk's later frames may lead further, as the arm will have moved on, unless it is seen to be blocked.
             below, above = (np.where(self._pressing == sign, limits.leads[0], lead) for sign in (-1, 1))
             point = self._counted("lead", *limits.within(point, self._pose, -below, above))
+            sent = self._commands[frame - 1] if frame else self._last_executed
+            # A step that the user set beats a demonstrated lead, so a blocked joint's command falls back gradually.
+            if robot.settings.max_step and not robot.settings.max_lead and sent is not None:
+                point = self._counted("step", *limits.within(point, robot.points(sent[None]), -steps, steps))
         return command if np.array_equal(point, wanted) else robot.command(point)
 
     def _near_pose(self, command: Floats) -> Floats:

@@ -174,6 +174,8 @@ def test_a_black_image_that_ends_an_episode_is_not_reported(skilled_run, monkeyp
     assert not policy.interventions["black_image"]
     policy.act({"state": [STATE, STATE], "pixels": np.array([0 * FRAME, FRAME])})
     assert policy.interventions["black_image"] == 1
+    policy.act({"state": [STATE, STATE], "pixels": np.array([0 * FRAME, 0 * FRAME])})
+    assert policy.interventions["black_image"] == 3
 
 
 def test_consensus_samples_share_one_pass_of_the_encoder(skilled_run):

@@ -78,6 +78,18 @@ def test_finished_rows_repeat_their_last_observation():
     assert np.array(policy.seen)[:, :, 0].tolist() == [[0, 0], [1, 1], [1, 2]]
 
 
+def test_an_episode_that_ends_in_a_state_of_nan_repeats_the_one_before():
+    policy, options = Scripted(), {"wrap": lambda state: state * (np.nan if state[0] == state[1] else 1)}
+    assert run_group(policy, LINE, [0, 2], options) == [Outcome(0, 0, True, 1), Outcome(2, 0, True, 3)]
+    assert np.array(policy.seen)[:, :, 0].tolist() == [[0, 0], [0, 1], [0, 2]]
+
+
+def test_each_episode_may_have_a_task_of_its_own():
+    policy = Scripted()
+    rollout(policy, LINE, episodes=12, seed=5, task=list("abcdefghijkl"))
+    assert ["".join(each["task"]) for each in policy.resets] == ["abcdefghij", "kl"]
+
+
 def test_success_and_best_reward_count_at_any_step():
     assert run_group(Scripted(), LINE, [1], {"stop": False, "report": "success"}) == [Outcome(1, 0, True, 5)]
 
@@ -121,7 +133,9 @@ def test_discrete_actions_are_rounded():
     [
         ({"env": "TokenloomLime-v0"}, "Did you mean"),
         ({"env": "absent_package/Thing-v0"}, "MODULE:absent_package/Thing-v0"),
-        ({"env": "absent_package:Thing-v0"}, "No module named"),
+        ({"env": "absent_package:Thing-v0"}, "No module named.*PYTHONPATH"),
+        ({"env": Line()}, "give its id"),
+        ({"policy": "runs/arm"}, "such as `load` gives"),
         ({"env": "TokenloomEndless-v0"}, "--max-steps"),
         ({"options": {"colour": 1}}, "unexpected keyword argument 'colour'"),
         ({"options": {"seed": 1}}, "--seed"),

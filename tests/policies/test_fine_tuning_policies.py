@@ -3,12 +3,13 @@
 import re
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from robots import LEARNING, Arm, drive, ramps, tiny_policy, write_episodes
 
-from tokenloom import InputError, TrainConfig, evaluate, load, train
+from tokenloom import InputError, TrainConfig, evaluate, load, rollout, train
 from tokenloom.data.batches import collate
 from tokenloom.data.robot.dataset import RobotDataset
 from tokenloom.data.store import Store
@@ -54,8 +55,38 @@ def test_a_joint_that_only_jittered_gets_a_tolerance_for_its_new_range(tmp_path)
     assert old[0] == new[0] and old[1] < 1e-6 and new[1] == pytest.approx(0.004, rel=0.1)
 
 
-def test_it_learns_to_follow_the_text_and_flags_another(slow, tmp_path, caplog):
-    tuned = trained(tmp_path, TWO_TASKS, {"init": slow, "train.steps": 200})
+@pytest.fixture(scope="module")
+def two_tasks(slow, tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("two"), TWO_TASKS, {"init": slow, "train.steps": 200})
+
+
+class LeftOrRight(gymnasium.Env):
+    """It names the task by its seed, and rewards the distance that the arm has gone that way."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-9, 9, (2,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        self.task, self.way = [("go right", 1), ("go left", -1)][seed % 2]
+        return {"state": np.zeros(2), "prompt": self.task}, {}
+
+    def step(self, action):
+        return {"state": action, "prompt": self.task}, self.way * action[0], False, False, {}
+
+
+gymnasium.register("LeftOrRight-v0", LeftOrRight, max_episode_steps=20)
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_rollout_follows_the_task_of_the_environment_unless_it_is_given_one(two_tasks, caplog, delay):
+    policy = load(two_tasks)
+    assert min(rollout(policy, "LeftOrRight-v0", episodes=2, delay=delay).scores) > 0.1
+    assert "another task" not in caplog.text
+    right, left = rollout(policy, "LeftOrRight-v0", episodes=2, delay=delay, task="go right").scores
+    assert right > 0.1 > left and "In 1 of 2 episodes the environment names another task" in caplog.text
+
+
+def test_it_learns_to_follow_the_text_and_flags_another(two_tasks, caplog):
+    tuned = two_tasks
     assert reached(tuned, task="go right")[0][0] > 0.15 and reached(tuned, task="go left")[0][0] < -0.15
     assert not reached(tuned, task="advance")[1]["unseen_task"] and "not trained on the task" not in caplog.text
     assert reached(tuned, task="go up")[1]["unseen_task"] == 1 and "not trained on the task 'go up'" in caplog.text

@@ -237,6 +237,8 @@ def test_a_refused_observation_stops_an_asynchronous_policy_within_its_delay(eit
     assert np.abs(runner.act([0.0, 0.0])).max() < 0.07
     with pytest.raises(InputError, match="executes 4 of 8, which allows 4"):
         AsyncPolicy(load(either_way), 5)
+    with pytest.raises(InputError, match="Set execute below the horizon, 8"):
+        AsyncPolicy(load(either_way, execute=8))
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_lead": 0.03}])

@@ -238,7 +238,7 @@ class RolloutConfig:
     max_steps: int | None = free(None)
     """The most steps in an episode. Default: the environment's time limit."""
     task: str | None = free(None)
-    """The task instruction to give a policy that has learned several tasks."""
+    """The task instruction to give a policy that has learned several tasks. Default: the environment's."""
     robot: str | None = free(None)
     """The name of the robot to drive, for a policy that was trained on several."""
     command: tuple[float, ...] = free(())

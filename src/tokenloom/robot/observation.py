@@ -52,7 +52,7 @@ def read_observation(observation: Any, sees: bool) -> Received:
         fields = {key: value for key, value in observation.items() if key not in images}
     else:
         fields = {} if images else {"state": observation}
-    task = fields.get("task", fields.get("prompt"))
+    task = task_of(fields)
     keys = [key for key in _EXACT_KEYS if key in fields][:1]
     if images and not keys and not first_layout([key for key in fields if isinstance(key, str)], _LAYOUTS):
         image = next(iter(images.values()))
@@ -63,6 +63,10 @@ def read_observation(observation: Any, sees: bool) -> Received:
     alike = all(array.ndim and array.shape[:-1] == arrays[0].shape[:-1] for array in arrays)
     require(alike, "The observation's state must be a vector, or a batch of them, under each of its keys.")
     return Received(np.concatenate(arrays, axis=-1, dtype=np.float64), task, images)
+
+
+def task_of(observation: Mapping[Any, Any]) -> Any:
+    return observation.get("task", observation.get("prompt"))
 
 
 def state_keys(observation: Mapping[Any, Any]) -> list[str]:

@@ -28,7 +28,7 @@ class Arguments(PolicyFlags, OutputFlags, DeviceFlags):
     video: str | None = None
     """Record the first four episodes side by side in this .gif or .mp4 file."""
     task: str | None = None
-    """The task instruction to give a policy that has learned several tasks."""
+    """The task instruction to give a policy that has learned several tasks. Default: the environment's."""
     command: tuple[float, ...] | None = None
     """The action in force before the first step, for a policy with absolute actions and no matching state columns."""
     execute: Annotated[int | None, tyro.conf.arg(aliases=["--policy.execute"])] = None

@@ -37,7 +37,8 @@ class AsyncPolicy:
     def __init__(self, policy: Policy, delay: int | None = None) -> None:
         require(isinstance(policy, Policy), "AsyncPolicy takes the policy that `load` gives.")
         most = min(policy.execute, policy.horizon - policy.execute)
-        delay = max(1, most) if delay is None else delay
+        require(most > 0, f"AsyncPolicy needs frames to spare. Set execute below the horizon, {policy.horizon}.")
+        delay = most if delay is None else delay
         require_integer("delay", delay)
         require(
             delay <= most,

@@ -3,13 +3,14 @@
 import importlib.util
 import inspect
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenloom.core.errors import InputError, TokenloomError, import_extra, require, require_integer
-from tokenloom.robot.observation import read_observation, state_keys
+from tokenloom.robot.observation import read_observation, state_keys, task_of
 
 
 def make_env(
@@ -21,6 +22,7 @@ def make_env(
     So each episode gets a new one, and a constructor that has a `seed` parameter is given the episode's.
     """
     gymnasium = import_extra("gymnasium", "sim", "A rollout")
+    require(isinstance(env, str), 'Each episode makes its own environment, so give its id, such as "module:Arm-v0".')
     settings = {"disable_env_checker": True, **(options or {})}
     require("seed" not in settings, "Each episode has its own seed. Take seed out of the options, and use --seed.")
     if max_steps is not None:
@@ -55,13 +57,15 @@ def _register(env: str, registry: Mapping[str, Any]) -> str:
     module, _, name = env.rpartition(":")
     namespace = name.rpartition("/")[0]
     if module:
+        found = module in sys.modules or importlib.util.find_spec(module.partition(".")[0])
+        require(found, f"No module named {module!r} is found for {env}. Install it, or put its folder in PYTHONPATH.")
         importlib.import_module(module)
     elif namespace and not any(spec.namespace == namespace for spec in registry.values()):
         package = namespace.lower().replace("-", "")
         if package in ("gym_pusht", "metaworld"):
             import_extra(package, "sim", env)
-        elif found := [each for each in (namespace, package) if importlib.util.find_spec(each)]:
-            importlib.import_module(found[0])
+        elif installed := [each for each in (namespace, package) if importlib.util.find_spec(each)]:
+            importlib.import_module(installed[0])
         else:
             raise InputError(f"No package is known to register {env}. Install it, and name it as MODULE:{env}.")
     return name
@@ -75,6 +79,16 @@ def as_batch(observations: Sequence[Any], sees: bool) -> Any:
     require(rows[0].images, "The policy needs cameras, and the environment gives no images. Choose --options that do.")
     images = {key: np.stack([row.images[key] for row in rows]) for key in rows[0].images}
     return {"state": np.stack([row.states.ravel() for row in rows]), **images}
+
+
+def has_finite_state(observation: Any, sees: bool) -> bool:
+    return bool(np.isfinite(read_observation(observation, sees).states if sees else _state_vector(observation)).all())
+
+
+def named_tasks(observations: Sequence[Any]) -> list[str | None]:
+    """The task that each environment's observation names, if it has one in words."""
+    tasks = [task_of(each) if isinstance(each, Mapping) else None for each in observations]
+    return [task if isinstance(task, str) else None for task in tasks]
 
 
 def _state_vector(observation: Any) -> np.ndarray:

@@ -263,8 +263,9 @@ class Policy:
         images = self._camera_reader.read(received.images, received.batch)
         running = [own for own, episode in zip(images, episodes, strict=True) if not episode.has_ended]
         for name, *frames in zip(self._processor.vision.names, *running, strict=True):
-            if self._sampler.limits[robot].enabled and count_black(np.stack(frames)):
-                self._flag(robot, "black_image", repr(name))
+            if self._sampler.limits[robot].enabled and frames:
+                for _ in range(count_black(np.stack(frames))):
+                    self._flag(robot, "black_image", repr(name))
         return images
 
     def _flag(self, robot: int, kind: str, detail: str) -> None:

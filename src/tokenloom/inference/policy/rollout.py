@@ -1,5 +1,6 @@
 """Closed-loop evaluation: rollouts of a policy in a Gymnasium environment, on seeded episodes."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,9 +14,11 @@ import numpy as np
 
 from tokenloom.core.errors import InputError, require, require_integer
 from tokenloom.inference.policy.asynchronous import AsyncPolicy, WithoutPrefixes, set_asynchronous_ended
-from tokenloom.inference.policy.environments import as_batch, env_action, make_env
+from tokenloom.inference.policy.environments import as_batch, env_action, has_finite_state, make_env, named_tasks
 from tokenloom.inference.policy.policy import Policy, set_ended
 from tokenloom.inference.policy.video import record_video
+
+log = logging.getLogger(__name__)
 
 _GROUP = 10  # The episodes in a batch. It is fixed, since the batch size can change the bits of a policy's output.
 _RECORDED = 4  # The episodes in a video.
@@ -71,11 +74,12 @@ def rollout(
 
     `env` is a Gymnasium id or "module:Id", and `options` go to `gymnasium.make`. `max_steps` replaces the
     registered time limit. `video`, a .gif or .mp4 file, shows the first episodes side by side.
-    `reset_options` go to the policy's `reset`.
+    `reset_options` go to the policy's `reset`. Without a `task`, a `Policy` takes the one that an observation names.
 
     With a `delay`, each chunk of a `Policy` arrives that many frames after its observation, as with `AsyncPolicy`.
     Without `prefixes`, it is then planned in ignorance of the frames that run meanwhile.
     """
+    require(hasattr(policy, "act"), f"A rollout needs a policy, such as `load` gives, and not {policy!r:.60}.")
     require_integer("delay", delay, 0)
     require(delay or prefixes, "Without a delay there are no prefixes to leave out.")
     if delay:
@@ -84,7 +88,10 @@ def rollout(
         policy = (AsyncPolicy if prefixes else WithoutPrefixes)(policy, delay)
     outcomes: list[Outcome] = []
     for seeds in groups(seed, episodes):
-        outcomes += run_group(policy, env, seeds, options, max_steps, None if outcomes else video, **reset_options)
+        own = dict(reset_options)
+        if isinstance(tasks := own.get("task"), list | tuple) and len(tasks) == episodes:
+            own["task"] = tasks[len(outcomes) : len(outcomes) + len(seeds)]
+        outcomes += run_group(policy, env, seeds, options, max_steps, None if outcomes else video, **own)
     return summarize(outcomes)
 
 
@@ -116,16 +123,25 @@ def run_group(
         sees = bool(getattr(policy, "cameras", None))
         record_step = None if video is None else stack.enter_context(record_video(Path(video), envs[:recorded]))
         policy.reset(seed=list(seeds), **reset_options)
+        task = reset_options.get("task")
+        _warn_of_other_tasks(task, named_tasks(observations))
+        takes_tasks = task is None and isinstance(policy, Policy | AsyncPolicy)
         scores = [-math.inf] * len(envs)
         successes: list[bool | None] = [None] * len(envs)
         lengths: dict[int, int] = {}  # The steps of each row that has finished.
         for step in count(1):
-            actions = np.asarray(policy.act(as_batch(observations, sees)))
+            batch = as_batch(observations, sees)
+            if takes_tasks:
+                batch = (batch if sees else {"state": batch}) | {"task": named_tasks(observations)}
+            actions = np.asarray(policy.act(batch))
             for row, each in enumerate(envs):
                 if row in lengths:
                     continue
                 action = env_action(actions[row], each.action_space)
-                observations[row], reward, terminated, truncated, info = each.step(action)
+                observation, reward, terminated, truncated, info = each.step(action)
+                # A simulator that has diverged ends its episode, and the others go on.
+                if not (terminated or truncated) or has_finite_state(observation, sees):
+                    observations[row] = observation
                 scores[row] = max(scores[row], float(reward))
                 if reports := [info[key] for key in ("is_success", "success") if key in info]:
                     successes[row] = bool(successes[row]) or any(reports)
@@ -138,6 +154,14 @@ def run_group(
             if len(lengths) == len(envs):
                 break
     return [Outcome(seed, scores[row], successes[row], lengths[row]) for row, seed in enumerate(seeds)]
+
+
+def _warn_of_other_tasks(task: Any, named: list[str | None]) -> None:
+    if isinstance(task, str) and (others := [each for each in named if each not in (None, task)]):
+        log.warning(
+            f"In {len(others)} of {len(named)} episodes the environment names another task than the one given, such "
+            f"as {others[0]!r:.200}. Give no task, and the policy follows the environment's."
+        )
 
 
 def _set_ended(policy: Actor, row: int, has_ended: bool) -> None:

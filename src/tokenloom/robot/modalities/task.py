@@ -47,7 +47,10 @@ class TaskVocabulary:
         """The ids of the task's text, in a model whose id `first_id` is the tokenizer's id 0."""
         if self.tokenizer and task is None:
             known = f" Its tasks are {self.listed()}." if self.texts else ""
-            raise InputError(f'This policy has learned several tasks. Name one: reset(task="..."), or --task.{known}')
+            raise InputError(
+                'This policy has learned several tasks. Name one: reset(task="..."), or --task, '
+                f"which is --rollout.task in training.{known}"
+            )
         if not self.tokenizer or not task or task == self.untold:
             return []
         return [first_id + token for token in self.tokenizer.encode(task)]
